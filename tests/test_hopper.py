@@ -95,6 +95,12 @@ def test_many_faint_keys_count_beside_one_strong_key(attention):
     assert error(attention(q, k, v), exact(q, k, v)) <= 0.045
 
 
+def test_padding_never_outscores_the_key_that_it_repeats(attention):
+    """With logits in the thousands, one rounding of a key is enough to leave every real key with no weight."""
+    q, k, v = inputs(240, 48)
+    assert attention(q * 50, k * 50, v).isfinite().all()
+
+
 def test_scores_that_keep_rising(attention):
     q, k, v = inputs(1500, 2)
     q[..., 0] = 8
@@ -139,7 +145,7 @@ def test_python_and_cuda_agree_on_sizes():
 
 def test_another_device_is_refused_by_name():
     with pytest.raises(UnavailableError, match=r"H100.*cpu"):
-        hopper.check(torch.device("cpu"))
+        hopper.check("cpu")
 
 
 def test_wrong_shapes_and_types_are_refused():

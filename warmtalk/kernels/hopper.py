@@ -33,9 +33,9 @@ class Packed(NamedTuple):
     tokens: int
 
 
-def check(device: torch.device) -> None:
+def check(device: torch.device | str) -> None:
     """Compile and load the kernels, or raise UnavailableError with the reason."""
-    _kernels(device)
+    _kernels(torch.device(device))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Tensor:

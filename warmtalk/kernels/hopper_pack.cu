@@ -189,6 +189,8 @@ pack_keys(SOURCE(k), const float* weight, const float* rope, const float* invers
     if (threadIdx.x % 32 == 0) tops[warp] = top;
     __syncthreads();
     top = max_or_nan(top, tops[warp ^ 1]);
+    if ((blockIdx.y + 1) * KEYS > tokens)  // under another scale, a padding key could outscore the key that it repeats
+        for (float other : tops) top = max_or_nan(top, other);
 
     const float by = 127 / top;
 #pragma unroll

@@ -49,17 +49,23 @@ def centre(x: Tensor) -> Tensor:
 
 def quantise_queries(q: Tensor) -> Quantised:
     """int8 [heads, tokens, 128], with a scale for each token."""
-    return _quantise(q.float().transpose(0, 1), (2,), torch.int8)
+    heads = q.float().transpose(0, 1)
+    return _quantise(heads, _largest(heads, (2,)), torch.int8)
 
 
 def quantise_keys(k: Tensor) -> Quantised:
     """int8 [heads, tiles, 8, 4, 4, 128]: the four runs of 4 keys in every 16 each have a scale for the tile."""
-    return _quantise(_tiled(k - centre(k)).unflatten(2, (8, 4, 4)), (2, 4, 5), torch.int8)
+    runs = _tiled(k - centre(k)).unflatten(2, (8, 4, 4))
+    top = _largest(runs, (2, 4, 5))
+    if len(k) % KEYS:  # under another scale, a padding key could outscore the key that it repeats
+        top[:, -1] = top[:, -1].amax(2, keepdim=True)
+    return _quantise(runs, top, torch.int8)
 
 
 def quantise_values(v: Tensor) -> Quantised:
     """e4m3 [heads, tiles, 128 keys, 128], with a scale for each tile."""
-    return _quantise(_tiled(v - centre(v)), (2, 3), torch.float8_e4m3fn)
+    tiles = _tiled(v - centre(v))
+    return _quantise(tiles, _largest(tiles, (2, 3)), torch.float8_e4m3fn)
 
 
 def simulate(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Tensor:
@@ -93,8 +99,11 @@ def _tiled(x: Tensor) -> Tensor:
     return torch.cat([x, x[-1:].expand(-len(x) % KEYS, -1, -1)]).transpose(0, 1).unflatten(1, (-1, KEYS))
 
 
-def _quantise(x: Tensor, over: tuple[int, ...], dtype: torch.dtype) -> Quantised:
+def _largest(x: Tensor, over: tuple[int, ...]) -> Tensor:
+    return x.abs().amax(over, keepdim=True).clamp(min=SMALLEST)
+
+
+def _quantise(x: Tensor, top: Tensor, dtype: torch.dtype) -> Quantised:
     limit = 127 if dtype == torch.int8 else 448
-    top = x.abs().amax(over, keepdim=True).clamp(min=SMALLEST)
     scaled = x * (torch.full_like(top, limit) / top)  # a true division: `limit / top` would round twice
     return Quantised((scaled.round() if dtype == torch.int8 else scaled).to(dtype), top * (1 / limit))
