@@ -130,7 +130,7 @@ def test_the_host_never_waits_inside_a_window(monkeypatch):
 
 @pytest.mark.gpu
 def test_kernels_that_cannot_run_are_replaced_out_loud(monkeypatch, caplog):
-    def refuse(device):
+    def refuse(*_):
         raise warmtalk.UnavailableError("No compiler.")
 
     monkeypatch.setattr(hopper, "check", refuse)

@@ -55,8 +55,9 @@ def settle(profile: Profile, device: torch.device) -> Profile:
     elif backend == "tensorrt" and not has_fp8:
         raise UnavailableError(f"The tensorrt backend cannot run, because {lack}; --backend reference can.")
     if compiled and backend != "reference":
+        config = layout.layout("tiny" if profile.tiny else "published")[layout.DIT_CONFIG]["content"]
         try:
-            passes.check(device)
+            passes.check(device, config["dim"], config["ffn_dim"])
         except UnavailableError as reason:
             log.warning("%s Falling back to plain PyTorch in place of our kernels, which is slower.", reason)
             compiled = False
