@@ -13,6 +13,7 @@ from warmtalk.backends.fp8 import Plan, quantise_block
 from warmtalk.model.block import BlockSizes
 from warmtalk.model.checkpoint import Checkpoint, State
 from warmtalk.model.stem import StemSizes
+from warmtalk.model.transfer import upload
 from warmtalk.model.weights import open_tensors, read_all
 
 
@@ -33,7 +34,7 @@ class Prepared:
 
 def _read(path: Path, device: torch.device) -> State:
     tensors = open_tensors(path)
-    return read_all(tensors.shapes, lambda name: tensors.read(name).to(device))
+    return read_all(tensors.shapes, lambda name: upload(tensors.read(name), device))
 
 
 def open_prepared(folder: Path) -> Prepared:

@@ -13,6 +13,7 @@ from warmtalk.model.layers import HEAD_WIDTH
 from warmtalk.model.layout import Shapes
 from warmtalk.model.lora import Lora, match_lora
 from warmtalk.model.stem import Stem, StemSizes
+from warmtalk.model.transfer import upload
 from warmtalk.model.weights import Tensors, Weights, overlay, read_all, shapes_of
 
 State = dict[str, Tensor]
@@ -34,7 +35,7 @@ class Checkpoint:
         """One of the model's tensors, merged, in fp32."""
         if len(parts := _published_names(name)) > 1:
             return torch.cat([self.read(part, device) for part in parts])
-        value = self.tensors.read(name).to(device).float()
+        value = upload(self.tensors.read(name), device).float()
         for lora in self.loras:
             if name in lora.changes:
                 value = lora.merge(name, value)

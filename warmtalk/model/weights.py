@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,10 +20,12 @@ from torch import Tensor, nn
 from warmtalk.errors import WeightsError, some
 from warmtalk.model import layout
 from warmtalk.model.layout import Shapes
+from warmtalk.model.transfer import upload
 
 log = logging.getLogger(__name__)
 
 READERS = 8
+FEW_VALUES = 2**20
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -104,13 +107,18 @@ def is_safetensors(path: Path) -> bool:
 
 
 def _open_safetensors(path: Path) -> Tensors:
-    def read(name: str) -> Tensor:
-        # Mapped anew for each tensor: a lasting map would keep every page read so far in this process's memory.
-        with _reading(path), safe_open(path, "pt") as file:
-            return file.get_tensor(name)
+    kept = safe_open(path, "pt", backend="pread")
+    shapes = {name: tuple(kept.get_slice(name).get_shape()) for name in kept.offset_keys()}
 
-    with safe_open(path, "pt") as file:
-        return Tensors(str(path), {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}, read)
+    def read(name: str) -> Tensor:
+        with _reading(path):
+            if math.prod(shapes[name]) < FEW_VALUES:  # a LoRA has 1,749 of these, and its header takes 3 ms to parse
+                return kept.get_tensor(name)
+            # Mapped anew for each tensor: a lasting map would keep every page read so far in this process's memory.
+            with safe_open(path, "pt") as file:
+                return file.get_tensor(name)
+
+    return Tensors(str(path), shapes, read)
 
 
 @contextmanager
@@ -169,5 +177,5 @@ def fill(
     wanted = shapes_of(module.state_dict())
     source = {name: respell(name, spelling or {}) for name in wanted}
     tensors.require({source[name]: shape for name, shape in wanted.items()}, unused)
-    values = read_all(source.values(), lambda name: tensors.read(name).to(device, dtype))
+    values = read_all(source.values(), lambda name: upload(tensors.read(name), device).to(dtype))
     return assign(module, {name: values[source[name]] for name in wanted})
