@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from benchmarks import baselines
-from benchmarks.attention import time_attentions
+from benchmarks.attention import sage_version, time_attentions
 from benchmarks.shares import project
 from warmtalk.backends.attention import attention_named, fastest_attention
 from warmtalk.backends.build import reference_dit
@@ -120,7 +120,7 @@ def bench(
         "floor_seconds": floor,
         "rows": rows,
         "shares": shares,
-        "attention_ms": time_attentions(tokens, heads, device) if device.type == "cuda" else {},
+        "attention_ms": time_attentions(tokens, heads, device, say) if device.type == "cuda" else {},
     }
 
 
@@ -186,4 +186,5 @@ def _block_flop(sizes: BlockSizes, tokens: int) -> float:
 def _machine(device: torch.device) -> dict[str, str]:
     found = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"}
     found |= {"python": platform.python_version(), "torch": str(torch.__version__)}
-    return found | {name: metadata.version(name) for name in ("triton", "transformers")}
+    found |= {name: metadata.version(name) for name in ("triton", "transformers")}
+    return found | ({"sageattention": sage} if (sage := sage_version()) else {})

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from app.options import with_profile
+from app.options import check_weights_folder, with_profile
 from app.terminal import console
 from bootstrap import engines
 from bootstrap.digests import Digests
@@ -30,10 +30,11 @@ def bench(
         raise InputError("bench times one GPU: --shares projects more, and `generate --stand-in --gpus N` times them.")
     if shares and (profile.backend == "tensorrt" or profile.cuda_graphs):
         raise InputError("--shares takes neither the tensorrt backend nor cuda_graphs, as --gpus does not.")
-    from benchmarks import measure
-
     if not profile.tiny and profile.weights is None:
         profile = replace(profile, stand_in=True)
+    check_weights_folder(profile)
+    from benchmarks import measure
+
     figures = measure.bench(profile, size, windows, baselines, console.print, _engines(profile), shares)
     print(json.dumps(figures, indent=2) if as_json else as_text(figures))
 
@@ -66,8 +67,8 @@ def as_text(figures: dict[str, Any]) -> str:
     ]
     lines = [
         f"{machine.pop('device')}; " + ", ".join(f"{name} {version}" for name, version in machine.items()),
-        f"{figures['weights']} weights; {figures['window']} frames of {figures['size']}, {figures['tokens']:,} tokens; "
-        f"an H100's floor is {figures['floor_seconds']:.3g} s a forward",
+        f"{figures['weights']} weights; {figures['window']} frames of {figures['size']}, {figures['tokens']:,} tokens"
+        + (f"; an H100's floor is {figures['floor_seconds']:.3g} s a forward" if rows[0]["over_floor"] else ""),
         "",
     ]
     for label in columns[0]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-MOST_GRAPHS = 4  # each keeps its own copy of the arguments, which for a forward is 1 GB; the oldest goes first
+MOST_GRAPHS = 4  # each keeps a copy of the arguments, which for a forward is 1 GB; the longest unused goes first
 
 
 def graphed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -28,7 +28,7 @@ def graphed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             with torch.cuda.graph(graph, pool=pool):
                 output = function(*fixed)
             graphs[key] = graph, [x for x in held if isinstance(x, Tensor)], output
-        graph, inputs, output = graphs[key]
+        graph, inputs, output = graphs[key] = graphs.pop(key)  # to the end of the line
         torch._foreach_copy_(inputs, [x for x in leaves if isinstance(x, Tensor)])
         graph.replay()
         return output.clone()  # the next replay of any graph may reuse its memory
