@@ -213,8 +213,10 @@ def _faults(context: Context, plans: Plans, recipe: Recipe, which: list[int]) ->
     """One worker runs them in order. When it dies, the plan in hand is at fault, and another takes the rest."""
     left = list(which)
     while left:
+        faults = from_worker(context, f"{WORK}:validate", plans.folder, recipe, left, patience=PATIENCE)
+        next(faults)  # a worker that cannot even start says nothing of any plan
         try:
-            for fault in from_worker(context, f"{WORK}:validate", plans.folder, recipe, left, patience=PATIENCE):
+            for fault in faults:
                 plan = left.pop(0)
                 context.progress("check engines", len(which) - len(left), len(which), "plans")
                 if fault:

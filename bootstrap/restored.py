@@ -32,9 +32,10 @@ def load(profile: Profile, on_block: Callable[[int, int], None] | None = None) -
     context = Context("load", profile, Digests(profile.home, remember=False))
     asked = profile.backend
     if asked == "tensorrt" and (built := engines.check(context)).status != "ok":
-        raise UnavailableError(
-            f"The engines cannot be used ({built.detail}); `warmtalk restore --backend tensorrt` rebuilds them."
+        advice = (
+            "`warmtalk restore --backend tensorrt` builds them" if built.status == "needed" else "use --backend auto"
         )
+        raise UnavailableError(f"The engines cannot be used ({built.detail}); {advice}.")
     # Under `auto`, engines that are stale or not yet proved take nothing from the rest of the proof.
     proving = replace(context, profile=replace(profile, backend="fp8")) if asked == "auto" else context
     prepared, proved = prepare.check(context), prove.check(proving)

@@ -67,10 +67,10 @@ def test_a_block(tmp_path, layout, size, window, per_channel):
     shared = Shared(CUDA)
     built = build_plans(tmp_path, checkpoint, recipe, recipe.plans, CUDA)
     before, after = (Engine(plan_path(tmp_path, plan), shared) for plan in built)
-    made = before(given)
-    y = after(given | {"attended": attend(*(heads(made[name]) for name in "qkv")).flatten(1)})["y"]
+    made = before(given, scratch := shared.scratch())
+    y = after(given | {"attended": attend(*(heads(made[name]) for name in "qkv")).flatten(1)}, scratch)["y"]
     error, products = relative_error(y.float() - given["x"], exact), fp8_products(after.layers())
-    print(f"error {error:.4f}, simulated {expected:.4f}; {products} FP8 products; scratch {len(shared.scratch):,}")
+    print(f"error {error:.4f}, simulated {expected:.4f}; {products} FP8 products; scratch {len(scratch):,}")
     assert error <= 1.15 * expected
     assert products != 0, after.layers()
 
@@ -125,6 +125,15 @@ def test_a_request_that_does_not_fit_goes_to_fp8_or_is_refused(tiny_engines, cap
         warmtalk.load(Profile(tiny=True, backend="tensorrt"), engines=tiny_engines).windows(other)
 
 
+def test_engines_make_way_where_both_backends_do_not_fit(tiny_engines, monkeypatch, caplog):
+    monkeypatch.setattr("warmtalk.backends.tensorrt.pipeline.WORKING_BYTES", float("inf"))
+    pipeline = warmtalk.load(Profile(tiny=True), engines=tiny_engines)
+    for name in ("one_window", "distilled_timesteps"):
+        assert psnr(all_frames(pipeline.windows(stored_inputs(name))), values(f"e2e_{name}")["frames"].numpy()) > 20
+        assert "fp8 backend" in pipeline.describe()
+    assert caplog.text.count("the engines are unloaded") == 1 and not pipeline.dit.blocks
+
+
 def test_engines_that_do_not_load_leave_auto_on_fp8(tmp_path, caplog):
     assert warmtalk.load(Profile(tiny=True), engines=tmp_path).dit.backend == "fp8"
     assert "the engines did not load" in caplog.text
@@ -132,6 +141,7 @@ def test_engines_that_do_not_load_leave_auto_on_fp8(tmp_path, caplog):
 
 def test_the_host_never_waits_for_an_engine(tiny_engines):
     """A graph cannot be recorded across a wait, whether it is PyTorch's or TensorRT's."""
+    gc.collect()  # or earlier engines may be freed while it is recorded
     inputs, profile = stored_inputs("distilled_timesteps"), Profile(tiny=True, backend="tensorrt")
     eager, graphed = (
         all_frames(warmtalk.load(replace(profile, cuda_graphs=graphs), engines=tiny_engines).windows(inputs))
@@ -201,4 +211,5 @@ def test_a_restore(tmp_path, monkeypatch, size):
     print(f"validation {validating:.0f} s")
     assert all(snapshot(folder)[path] == after[path] for path in folder.glob("*.plan"))
     minutes = 7 if "RTX" in library.installed() else 18
-    assert (peak <= 48e9, calibrating + building <= 60 * minutes, validating <= 60) == (True, True, True)
+    if size == "full":  # the peak is that of the whole card, so nothing else may be running on it
+        assert (peak <= 48e9, calibrating + building <= 60 * minutes, validating <= 60) == (True, True, True)

@@ -43,7 +43,7 @@ def _engines(profile: Profile) -> Path | None:
     """The restore's engines for these weights, if they hold. A benchmark builds none."""
     built = engines.check(Context("bench", profile, Digests(profile.home, remember=False)))
     if built.status == "needed":
-        console.print(f"Leaving out tensorrt ({built.detail}): a restore with the same weights builds its engines.")
+        console.print(f"Leaving out tensorrt ({built.detail}): --weights must name those that its engines came from.")
     return profile.home / "engines" if built.status == "ok" else None
 
 

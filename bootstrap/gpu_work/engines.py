@@ -32,11 +32,12 @@ def try_one(voice: Voice, profile: Profile, folder: Path, recipe: Recipe, plan: 
 
 
 def validate(voice: Voice, profile: Profile, folder: Path, recipe: Recipe, plans: list[int]) -> None:
-    """Sends what is wrong with each plan, or None."""
+    """Sends None once it is set up, and then what is wrong with each plan, or None."""
     device = choose_device(profile)
     shared = Shared(device)
     question = Question.draw(_checkpoint(profile, device).stem_sizes, recipe.fit, device)
     inputs = question.inputs()
+    voice.send(None)
     for plan in plans:
         try:
             engine = Engine(plan_path(folder, plan), shared)
@@ -44,7 +45,7 @@ def validate(voice: Voice, profile: Profile, folder: Path, recipe: Recipe, plans
             voice.send(str(reason))
             continue
         answer = load_file(answer_path(folder, plan), str(device))
-        error = question.error(engine(inputs), answer)
+        error = question.error(engine(inputs, shared.scratch()), answer)
         voice.send(None if error <= answer["allowed"].item() else f"It is {error:.0%} off its known answer.")
 
 

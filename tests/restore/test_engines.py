@@ -178,6 +178,15 @@ def test_plans_that_do_not_load_stop_nothing_under_auto(built):
     why(replace(built, backend="tensorrt"), "needed")
 
 
+def test_no_plan_is_blamed_when_the_check_cannot_start(built):
+    plans_of(built).settle_scales(True)
+    before = snapshot(built.home / "engines")
+    state, warnings = run_step("engines", replace(built, backend="tensorrt"))
+    assert state.status == "failed" and "PyTorch sees none" in state.detail and "rebuilt" not in warnings
+    after = snapshot(built.home / "engines")
+    assert all(before[path] == after[path] for path in (built.home / "engines").glob("*.plan"))
+
+
 def test_a_build_that_overruns_its_time_is_stopped(built, monkeypatch):
     monkeypatch.setattr(engines, "PATIENCE", 0.01)
     state, _ = run_step("engines", replace(built, backend="tensorrt"))

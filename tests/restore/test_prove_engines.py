@@ -26,6 +26,7 @@ def test_from_building_to_serving(prepared, monkeypatch, caplog):
     assert run_step("prove", replace(prepared, backend="fp8"))[0].status == "ok"
     rows = bench(prepared, None, 1, False, print, _engines(prepared))["rows"]
     assert [row["name"] for row in rows] == ["reference", "fp8", "tensorrt"]
+    assert rows[2]["error"] <= 1.5 * rows[1]["error"]
 
     # On tiny weights any backend may be the fastest.
     monkeypatch.setattr(restored, "read_verdict", lambda _: sorted(trials, key=lambda trial: trial not in engines))

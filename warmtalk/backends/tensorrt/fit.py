@@ -54,7 +54,7 @@ class Fit:
     def _other_shape(self, settings: Resolved) -> str | None:
         if (math.prod(Size.parse(settings.size)), settings.window) == (math.prod(Size.parse(self.size)), self.window):
             return None
-        return f"were built for {self.window} frames of {self.size}, not {settings.window} of {settings.size}"
+        return f"take {self.window} frames of {self.size}, not {settings.window} of {settings.size}"
 
 
 def timesteps(schedule: Schedule, steps: int, shift: float) -> list[float]:

@@ -15,7 +15,7 @@ from warmtalk.settings import Resolved
 
 log = logging.getLogger(__name__)
 
-WORKING_BYTES = 16e9  # what a large request takes beside the weights
+WORKING_BYTES = 22e9  # what a 720p request takes beside the weights
 
 
 @dataclass

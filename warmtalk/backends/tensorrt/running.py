@@ -1,5 +1,6 @@
 """The DiT on engines, with a self-attention of ours between each and the next."""
 
+import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -35,21 +36,20 @@ class Shared:
         if device.type != "cuda":
             raise UnavailableError("Engines run only on a CUDA GPU, and PyTorch sees none.")
         self.stream = torch.cuda.Stream(device)  # on the default stream, TensorRT would wait for the GPU at each call
-        self.scratch = torch.empty(256, dtype=torch.uint8, device=device)
+        self.scratch_bytes = 256  # the most that any engine needs
 
-    def reserve(self, size: int) -> None:
-        if size > len(self.scratch):
-            self.scratch = self.scratch.new_empty(size)
+    def scratch(self) -> Tensor:
+        """Taken for one forward at a time, so that the VAE can use the same memory."""
+        return torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.stream.device)
 
 
 class Engine:
     def __init__(self, path: Path, shared: Shared) -> None:
         self.name, self.bytes, self.shared = path.name, path.stat().st_size, shared
-        self._engine = engine = library.checked(_runtime().deserialize_cuda_engine(path.read_bytes()), f"load {path}")
+        self._engine = engine = _deserialise(path)
         self._context, self._config = library.new_context(engine)
         library.checked(self._context, f"set up {path}")
-        shared.reserve(engine.device_memory_size_v2)
-        self._lent = (0, 0)
+        shared.scratch_bytes = max(shared.scratch_bytes, engine.device_memory_size_v2)
         self._inputs: dict[str, tuple[Any, tuple[int, ...]]] = {}
         self._outputs: dict[str, tuple[int, ...]] = {}
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
@@ -58,17 +58,15 @@ class Engine:
             else:
                 self._outputs[name] = tuple(engine.get_tensor_shape(name))
 
-    def __call__(self, given: State) -> State:
+    def __call__(self, given: State, scratch: Tensor) -> State:
         """Queue a run on those of `given` that this engine takes. The host does not wait for it."""
-        scratch, stream = self.shared.scratch, self.shared.stream
+        stream = self.shared.stream
         inputs = {name: given[name].contiguous() for name in self._inputs}
         for name, x in inputs.items():  # TensorRT sees only addresses, so a wrong shape would read other memory
             if (trt_type(x.dtype), tuple(x.shape)) != self._inputs[name] or x.device != scratch.device:
                 raise ValueError(f"{self.name} takes {name} as {self._inputs[name]}, not {x.dtype} {list(x.shape)}.")
         outputs = {name: scratch.new_empty(shape, dtype=torch.bfloat16) for name, shape in self._outputs.items()}
-        if (lent := (scratch.data_ptr(), len(scratch))) != self._lent:  # it grows while the engines are being loaded
-            self._context.set_device_memory(*lent)
-            self._lent = lent
+        self._context.set_device_memory(scratch.data_ptr(), len(scratch))
         for name, x in (inputs | outputs).items():
             library.checked(self._context.set_tensor_address(name, x.data_ptr()), f"bind {name} of {self.name}")
         # Each stream waits for the other, so PyTorch may reuse any of this memory as if there were only its own.
@@ -116,12 +114,13 @@ class EngineDit(Dit):
         after_block: Callable[[], None] = lambda: None,
     ) -> Tensor:
         x, fixed = self.stem.tokens(latent, condition).to(self.dtype), {"time": time.blocks, "rope": rope}
-        made = self.entry(fixed | {"x": x})
+        scratch = self.entry.shared.scratch()
+        made = self.entry(fixed | {"x": x}, scratch)
         for index, (engine, attention, context) in enumerate(zip(self.blocks, self.attentions, contexts, strict=True)):
             with nvtx(f"block {index}"):
                 attended = attention.attend(*(heads(made.pop(name)) for name in "qkv")).flatten(1)
                 rows = {"text": context.text.k, "image": context.image.k, "audio": context.audio.k}
-                made = engine(fixed | rows | {"x": x, "attended": attended})
+                made = engine(fixed | rows | {"x": x, "attended": attended}, scratch)
                 x = made["y"]
             after_block()
         return self.stem.velocity(x, time, latent.shape)
@@ -145,15 +144,24 @@ def engine_dit(
 ) -> EngineDit:
     """Only the stem is read from `source`."""
     recipe, shared, engines = Recipe.read(folder), Shared(device), []
+    torch.cuda.empty_cache()  # TensorRT cannot take what PyTorch has freed but kept
     trial = Question.draw(source.stem_sizes, recipe.fit, device).inputs()
     for plan in recipe.plans:
         engines.append(Engine(plan_path(folder, plan), shared))
-        engines[-1](trial)  # a first run loads its kernels, which no job should wait for
+        engines[-1](trial, shared.scratch())  # a first run loads its kernels, which no job should wait for
         if on_block and plan >= 0:
             on_block(plan + 1, recipe.blocks)
     attentions = planned_attentions(attention, Plan(attentions=frozenset(recipe.attentions)), recipe.blocks, device)
     entry, *blocks = engines
     return EngineDit("tensorrt", load_stem(source, device), blocks, attentions, torch.bfloat16, entry, recipe.fit)
+
+
+def _deserialise(path: Path) -> Any:
+    """From a map, since reading a plan into fresh memory takes longer than loading it."""
+    if not path.stat().st_size:
+        raise UnavailableError(f"{path} is empty.")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as plan:
+        return library.checked(_runtime().deserialize_cuda_engine(plan), f"load {path}")
 
 
 @cache
