@@ -50,6 +50,7 @@ class Engine:
         self._context, self._config = library.new_context(engine)
         library.checked(self._context, f"set up {path}")
         shared.scratch_bytes = max(shared.scratch_bytes, engine.device_memory_size_v2)
+        self._lent = (0, 0)
         self._inputs: dict[str, tuple[Any, tuple[int, ...]]] = {}
         self._outputs: dict[str, tuple[int, ...]] = {}
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
@@ -66,7 +67,9 @@ class Engine:
             if (trt_type(x.dtype), tuple(x.shape)) != self._inputs[name] or x.device != scratch.device:
                 raise ValueError(f"{self.name} takes {name} as {self._inputs[name]}, not {x.dtype} {list(x.shape)}.")
         outputs = {name: scratch.new_empty(shape, dtype=torch.bfloat16) for name, shape in self._outputs.items()}
-        self._context.set_device_memory(scratch.data_ptr(), len(scratch))
+        if (lent := (scratch.data_ptr(), len(scratch))) != self._lent:  # PyTorch mostly hands out the same block again
+            self._context.set_device_memory(*lent)
+            self._lent = lent
         for name, x in (inputs | outputs).items():
             library.checked(self._context.set_tensor_address(name, x.data_ptr()), f"bind {name} of {self.name}")
         # Each stream waits for the other, so PyTorch may reuse any of this memory as if there were only its own.
