@@ -12,13 +12,11 @@ from bootstrap.pins import ROOT
 from tests.test_hopper import SAME, error, hopper_gpu, inputs, random_turn  # noqa: F401
 from warmtalk.kernels import hopper
 
-RACE = pytest.mark.xfail(strict=True, reason="it reports the reuse of a stage: see docs/attention.md")
-
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper_gpu")
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "initcheck", "synccheck", pytest.param("racecheck", marks=RACE)])
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck", "synccheck", "racecheck"])
 def test_it_finds_nothing(tool):
     # cuda.bindings asks the driver for functions that it may lack, which would count as errors.
     command = ["compute-sanitizer", f"--tool={tool}", "--report-api-errors=no", "--error-exitcode=1"]

@@ -163,9 +163,8 @@ __device__ inline Sum consume(Shared& shared, int group, const float* query_scal
         sum.make_room(top);
         finish_product(product);
 
-        __syncwarp();  // one lane frees the stage for all, so all must have read its scales
-        if (elected())
-            for (int block = 0; block < CLUSTER; ++block) barrier_arrive(shared_address(&shared.freed[stage]), block);
+        // Each lane read the stage's scales, so each arrives: it is no slower, and racecheck can follow it.
+        for (int block = 0; block < CLUSTER; ++block) barrier_arrive(shared_address(&shared.freed[stage]), block);
         sum.add(product, top, v_scale);
     }
     return sum;
@@ -179,7 +178,7 @@ attend(const u8* queries, const float* query_scales, const Tile* tiles, const fl
     if (threadIdx.x == 0) {
         barrier_init(shared_address(&shared.queries_filled), 1);
         for (u64& barrier : shared.filled) barrier_init(shared_address(&barrier), 1);
-        for (u64& barrier : shared.freed) barrier_init(shared_address(&barrier), 4 * CONSUMERS * CLUSTER);  // warps
+        for (u64& barrier : shared.freed) barrier_init(shared_address(&barrier), 128 * CONSUMERS * CLUSTER);
     }
     if (threadIdx.x < sizeof(Stage::zeros) / 4)
         for (Stage& stage : shared.stages) reinterpret_cast<u32*>(stage.zeros)[threadIdx.x] = 0;

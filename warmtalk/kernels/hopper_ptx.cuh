@@ -47,13 +47,6 @@ __device__ inline void copy_to_cluster(u32 to, const void* from, int bytes, u32 
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"((unsigned short)((1 << BLOCKS) - 1)) : "memory");
 }
 
-// True in one lane of the warp.
-__device__ inline bool elected() {
-    u32 chosen;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
-    return chosen;
-}
-
 // threadIdx.x, read anew, so that nothing made from it is kept in a register from an earlier use.
 __device__ inline u32 thread_index() {
     u32 index;
