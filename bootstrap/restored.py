@@ -90,4 +90,7 @@ def _chosen(profile: Profile, trials: list[Trial]) -> Profile:
     best = allowed[0]
     for trial in rejected:
         log.warning("Running %s. The restore rejected %s: %s", best, trial, trial.reason)
+    for trial in allowed:  # an absent library is no news, but our own kernel is expected
+        if (trial.attention, trial.outcome) == ("hopper", "unavailable") and trial.backend == best.backend:
+            log.warning("Running %s, which is slower. %s", best, trial.reason)
     return replace(profile, backend=best.backend, attention=best.attention, compile=best.compile and profile.compile)

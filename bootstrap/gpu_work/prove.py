@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from bootstrap.calibrate import ANSWER, PROBE, REPORT
 from bootstrap.verdict import Trial
 from bootstrap.worker import Voice
-from warmtalk.backends.attention import attention_named
+from warmtalk.backends.attention import WrongAnswerError, attention_named
 from warmtalk.backends.build import planned_attentions, simulated
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.fp8 import Plan
@@ -38,7 +38,8 @@ def try_each(voice: Voice, profile: Profile, untried: list[Trial], tried: list[T
         try:
             attention = attention_named(trial.attention, device)
         except UnavailableError as reason:
-            voice.send(replace(trial, outcome="unavailable", reason=str(reason)))
+            wrong = isinstance(reason, WrongAnswerError)
+            voice.send(replace(trial, outcome="rejected" if wrong else "unavailable", reason=str(reason)))
             continue
         if (trial.backend, trial.compile) not in loaded:
             loaded.clear()  # the GPU holds one at a time

@@ -33,7 +33,7 @@ def outcomes(profile):
     return {(trial.backend, trial.attention, trial.compile): trial for trial in read_verdict(profile.home / "proof")}
 
 
-def test_it_ends_with_a_window_and_then_holds(prepared, monkeypatch):
+def test_it_ends_with_a_window_and_then_holds(prepared, monkeypatch, caplog):
     state, warnings = run_step("prove", prepared)
     assert state.status == "done" and "REJECTED" not in warnings + state.detail
     passed = [trial for trial in outcomes(prepared).values() if trial.outcome == "passed"]
@@ -41,6 +41,11 @@ def test_it_ends_with_a_window_and_then_holds(prepared, monkeypatch):
     with av.open(prepared.home / "proof/window.mp4") as video:
         assert len(list(video.decode(video=0))) == 17
     assert restored.load(prepared).dit.backend == passed[0].backend
+
+    absent = [Trial("fp8", name, True, "unavailable", reason=f"No {name}.") for name in ("hopper", "xformers")]
+    monkeypatch.setattr(restored, "read_verdict", lambda folder: [*read_verdict(folder), *absent])
+    restored.load(replace(prepared, backend="fp8"))
+    assert "which is slower. No hopper." in caplog.text and "No xformers." not in caplog.text
 
     before = snapshot(prepared.home / "proof")
     assert run_step("prove", prepared)[0].status == "ok" and snapshot(prepared.home / "proof") == before
@@ -77,7 +82,7 @@ def test_wrong_prepared_weights_do_not_excuse_themselves(prepared):
 @pytest.mark.gpu
 def test_a_planted_fault_in_the_attention_kernel_falls_back_to_another(prepared, tmp_path, monkeypatch):
     plant(tmp_path, monkeypatch, "warmtalk/kernels/hopper_attend.cu", "by = weight * v_scale", "by = v_scale / 256")
-    state, _ = run_step("prove", prepared)
-    assert state.status == "done" and outcomes(prepared)["fp8", "hopper", True].outcome == "rejected"
+    state, warnings = run_step("prove", prepared)
+    assert state.status == "done" and "fp8 with hopper is REJECTED" in warnings
     assert outcomes(prepared)["fp8", "cudnn", True].outcome == "passed"
     assert "hopper" not in restored.load(prepared).dit.attention

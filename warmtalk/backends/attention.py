@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 LARGEST_ERROR = 0.06  # on normal values, where 8 bits cost 0.04
 
 
+class WrongAnswerError(UnavailableError):
+    """An attention that is not merely missing: it ran, and was wrong."""
+
+
 class Attention(NamedTuple):
     name: str
     attend: Attend
@@ -59,19 +63,20 @@ def attention_named(name: str, device: torch.device) -> Attention:
         try:
             if name == "hopper":
                 hopper.check(device)
-            _check_answer(ATTENTIONS[name], device)
+            off = _error_of(ATTENTIONS[name], device)
         except Exception as error:  # a library that is absent, built for another torch, or not meant for this GPU
             torch.cuda.synchronize(device)  # raises again if the fault has poisoned CUDA, when nothing is left to try
             reason = (str(error).splitlines() or [type(error).__name__])[0].rstrip(".")
             raise UnavailableError(f"The {name} attention cannot run here: {reason}.") from error
+        if not off <= LARGEST_ERROR:
+            raise WrongAnswerError(f"The {name} attention is {off:.0%} off a known answer here.")
     return Attention(name, ATTENTIONS[name])
 
 
-def _check_answer(candidate: Attend, device: torch.device) -> None:
+def _error_of(candidate: Attend, device: torch.device) -> float:
     drawn = torch.randn(3, 700, 2, HEAD_WIDTH, generator=torch.Generator().manual_seed(0))
     q, k, v = drawn.to(device, torch.bfloat16)
-    if not (error := relative_error(candidate(q, k, v), attend(q, k, v)).item()) <= LARGEST_ERROR:
-        raise UnavailableError(f"its answer is {error:.0%} off")
+    return relative_error(candidate(q, k, v), attend(q, k, v)).item()
 
 
 def fastest_attention(device: torch.device, eight_bit: bool) -> Attention:
