@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from warmtalk import Settings, read_inputs
+from warmtalk.conditioning import Encoders
 
 VALUES = Path(__file__).parent / "values"
 _LISTING = json.loads((VALUES / "cases.json").read_text(encoding="utf-8"))
@@ -57,6 +58,30 @@ def all_frames(windows):
 
 def case_psnr(pipeline, name):
     return psnr(all_frames(pipeline.windows(case_inputs(name))), values(f"e2e_{name}")["frames"].numpy())
+
+
+def typical_psnr(pipeline, name, inputs, draws=24):
+    """A run's PSNR moves by a decibel or more with how its roundings fall.
+
+    So each draw nudges all that the DiT is told by about one rounding of bf16, and they all fall anew.
+    """
+    torch.manual_seed(0)
+
+    def nudged(encoder):
+        return lambda given: (encoded := encoder(given).float()) * (1 + 2e-3 * torch.randn_like(encoded))
+
+    encoders = Encoders(*map(nudged, vars(pipeline.encoders).values()))
+    pipeline = replace(pipeline, encoders=encoders, encode=nudged(pipeline.encode))
+    expected = values(f"e2e_{name}")["frames"].numpy()
+    found = [psnr(all_frames(pipeline.windows(inputs)), expected) for _ in range(draws)]
+    pipeline.use_adapter(1)  # it shares its tensors with the pipeline that it was made from
+    return np.array(found)
+
+
+def assert_as_good_as(pipeline, simulation, name, inputs):
+    ours, plain = (typical_psnr(each, name, inputs) for each in (pipeline, simulation))
+    print(f"{name}: {ours.mean():.2f} ± {ours.std():.2f} dB, simulated {plain.mean():.2f} ± {plain.std():.2f} dB")
+    assert ours.mean() >= plain.mean() - 1
 
 
 def assert_as_upstream(windows, name):

@@ -8,13 +8,12 @@ import pytest
 import torch
 
 import warmtalk
-from tests.reference import CASES, CPU, all_frames, case_inputs, case_psnr, psnr, relative_error, values
+from tests.reference import CASES, CPU, all_frames, assert_as_good_as, case_inputs, case_psnr, relative_error
 from warmtalk import Profile
 from warmtalk.backends import fp8, reference
 from warmtalk.backends.attention import attention_named
 from warmtalk.backends.build import simulated
 from warmtalk.choices import checkpoint_of
-from warmtalk.conditioning import Encoders
 from warmtalk.kernels import hopper, passes
 from warmtalk.model.block import Context
 from warmtalk.model.layers import attend
@@ -74,32 +73,12 @@ def on_gpu(**profile):
     return warmtalk.load(Profile(tiny=True, **profile))
 
 
-def typical_psnr(pipeline, name, draws=24):
-    """A run's PSNR moves by a decibel or more with how its roundings fall.
-
-    So each draw nudges all that the DiT is told by about one rounding of bf16, and they all fall anew.
-    """
-    torch.manual_seed(0)
-
-    def nudged(encoder):
-        return lambda given: (encoded := encoder(given).float()) * (1 + 2e-3 * torch.randn_like(encoded))
-
-    encoders = Encoders(*map(nudged, vars(pipeline.encoders).values()))
-    pipeline = replace(pipeline, encoders=encoders, encode=nudged(pipeline.encode))
-    inputs, expected = case_inputs(name), values(f"e2e_{name}")["frames"].numpy()
-    found = [psnr(all_frames(pipeline.windows(inputs)), expected) for _ in range(draws)]
-    pipeline.use_adapter(1)  # it shares its tensors with the pipeline that it was made from
-    return np.array(found)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("attention", ["hopper", "cudnn"])
 @pytest.mark.parametrize("name", CASES)
 def test_a_whole_case(name, attention):
     pipeline = on_gpu(backend="fp8", attention=attention, lora_scale=CASES[name]["lora_scale"])
-    ours, plain = typical_psnr(pipeline, name), typical_psnr(replace(pipeline, dit=simulated(pipeline.dit)), name)
-    print(f"{name}: {ours.mean():.2f} ± {ours.std():.2f} dB, simulated {plain.mean():.2f} ± {plain.std():.2f} dB")
-    assert ours.mean() >= plain.mean() - 1
+    assert_as_good_as(pipeline, replace(pipeline, dit=simulated(pipeline.dit)), name, case_inputs(name))
 
 
 @pytest.mark.gpu

@@ -2,8 +2,10 @@
 
 import gc
 import time
+from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import replace
 from functools import cache
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import torch
 import warmtalk
 from bootstrap import worker
 from tests.engines import ONE_SPEAKER, measure, random_inputs, scales_for, simulated, stored_inputs, write_calibration
-from tests.reference import CASES, all_frames, psnr, relative_error, values
+from tests.reference import CASES, all_frames, assert_as_good_as, psnr, relative_error, values
 from tests.restore.helpers import run_step, small_profile, snapshot
 from warmtalk import InputError, Profile
 from warmtalk.backends import fp8, reference, static
@@ -72,7 +74,7 @@ def test_a_block(tmp_path, layout, size, window, per_channel):
     error, products = relative_error(y.float() - given["x"], exact), fp8_products(after.layers())
     print(f"error {error:.4f}, simulated {expected:.4f}; {products} FP8 products; scratch {len(scratch):,}")
     assert error <= 1.15 * expected
-    assert products != 0, after.layers()
+    assert products is None or products >= 5, after.layers()
 
 
 @cache
@@ -90,20 +92,10 @@ def build_for(folder, plain, settings, scales):
 
 @pytest.mark.parametrize("name", ONE_SPEAKER)
 def test_a_whole_case(tmp_path, name):
-    """On frames this small, the simulation itself moves by up to 3 dB with how the roundings fall. Scales that are
-    spread over an octave each make them fall differently, so the means are compared."""
     plain, inputs = on_gpu(lora_scale=CASES[name]["lora_scale"]), stored_inputs(name)
-    scales, wanted, decibels = scales_for(plain, inputs), values(f"e2e_{name}")["frames"].numpy(), []
-    for stretch in 2 ** (np.arange(5) / 5):
-        stretched = {linear: torch.tensor(scale * stretch).bfloat16().item() for linear, scale in scales.items()}
-        recipe = build_for(tmp_path, plain, inputs.settings, stretched)
-        engines = replace(plain, dit=engine_dit(tmp_path, plain.checkpoint_for(1), CUDA, plain.dit.attentions[0]))
-        decibels.append(
-            [psnr(all_frames(each.windows(inputs)), wanted) for each in (engines, simulated(plain, recipe))]
-        )
-    ours, expected = np.mean(decibels, axis=0)
-    print(f"{ours:.2f} dB, simulated {expected:.2f} dB")
-    assert ours >= expected - 1, decibels
+    recipe = build_for(tmp_path, plain, inputs.settings, scales_for(plain, inputs))
+    engines = replace(plain, dit=engine_dit(tmp_path, plain.checkpoint_for(1), CUDA, plain.dit.attentions[0]))
+    assert_as_good_as(engines, simulated(plain, recipe), name, inputs)
 
 
 @pytest.fixture(scope="module")
@@ -157,10 +149,24 @@ def timed(step):
     return time.perf_counter() - start
 
 
-def emptied():
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+def make_a_window(profile, folder):
+    pipeline = warmtalk.load(profile, engines=folder)
+    (window,) = pipeline.windows(random_inputs(profile))
+    print(f"{pipeline.describe()}: {window.seconds}; PyTorch reserved {window.memory.peak / 1e9:.1f} GB", flush=True)
+    assert len(window.frames) == profile.window and window.frames.std() > 0
+    assert len(pipeline.dit.blocks) == (3 if profile.tiny else 40)
+    assert {engine.shared for engine in pipeline.dit.blocks} == {pipeline.dit.entry.shared}
+
+
+def peak_of(work, *arguments):
+    """The most that it takes of the card, as `nvidia-smi` would show it, in a process that holds nothing else."""
+    least_free = free = torch.cuda.mem_get_info()[0]
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        job = pool.submit(work, *arguments)
+        while not wait([job], timeout=0.02).done:
+            least_free = min(least_free, torch.cuda.mem_get_info()[0])
+        job.result()
+    return free - least_free
 
 
 @pytest.mark.parametrize("size", ["tiny", "full"])
@@ -177,20 +183,13 @@ def test_a_restore(tmp_path, monkeypatch, size):
     start = time.perf_counter()
     write_calibration(profile, measure(warmtalk.load(replace(profile, backend="reference")), profile))
     calibrating = time.perf_counter() - start
-    emptied()
+    gc.collect()
+    torch.cuda.empty_cache()
     building = timed(restore)
     print(f"calibration {calibrating:.0f} s, a full build with its checks {building:.0f} s")
 
-    pipeline = warmtalk.load(profile, engines=folder)
-    (window,) = pipeline.windows(random_inputs(profile))
-    free, total = torch.cuda.mem_get_info()
-    peak = total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
-    print(f"{pipeline.describe()}: {window.seconds}, at most {peak / 1e9:.1f} GB")
-    assert len(window.frames) == profile.window and window.frames.std() > 0
-    assert len(pipeline.dit.blocks) == (3 if size == "tiny" else 40)
-    assert {engine.shared for engine in pipeline.dit.blocks} == {pipeline.dit.entry.shared}
-    del pipeline
-    emptied()
+    peak = peak_of(make_a_window, profile, folder)
+    print(f"at most {peak / 1e9:.1f} GB")
 
     with (folder / "block0.plan").open("r+b") as short, (folder / "block2.plan").open("r+b") as holed:
         short.truncate(short.seek(0, 2) // 2)
