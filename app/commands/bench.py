@@ -30,6 +30,8 @@ def bench(
         raise InputError("bench times one GPU: --shares projects more, and `generate --stand-in --gpus N` times them.")
     if shares and (profile.backend == "tensorrt" or profile.cuda_graphs):
         raise InputError("--shares takes neither the tensorrt backend nor cuda_graphs, as --gpus does not.")
+    if profile.two_speakers:
+        console.print("bench times one speaker, whatever two_speakers says.")
     if not profile.tiny and profile.weights is None:
         profile = replace(profile, stand_in=True)
     check_weights_folder(profile)
