@@ -12,7 +12,7 @@ from warmtalk.errors import UnavailableError
 from warmtalk.profile import FIRST_WITH_FP8, Profile
 
 RAM, TINY_RAM = 30 * GB, 2 * GB  # a machine sold as 32 GB reports a little less
-RAM_A_RANK = 13 * GB  # loading takes up to 12.3
+RAM_A_RANK = 13 * GB  # most of it the text encoder's file, which is mapped while it loads
 PREPARED, TINY_PREPARED = 22 * GB, GB // 10  # 18.9 billion weights at a byte each, and those kept in 16 bits
 
 

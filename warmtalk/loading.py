@@ -69,6 +69,7 @@ def load_here(
     # The DiT's names and shapes are checked first and its values read last, so that a bad file shows early.
     source = open_prepared(prepared) if prepared and profile.backend != "reference" else checkpoint_for(1)
     encoders, vae = load_encoders(weights, device), load_vae(weights, device)
+    coders = vae_coders(vae, profile)
     dit: Dit | None = None
     if engines and asked in ("auto", "tensorrt") and profile.backend != "reference":
         try:
@@ -79,9 +80,9 @@ def load_here(
             log.warning("Running the fp8 backend, because the engines did not load: %s", str(error))
     if dit:
         load_fp8 = partial(load_dit, profile, source, device) if asked == "auto" else None
-        return EnginePipeline(profile, device, encoders, dit, *vae_coders(vae, profile), checkpoint_for, load_fp8)
+        return EnginePipeline(profile, device, encoders, dit, *coders, checkpoint_for, load_fp8)
     dit = load_dit(profile, source, device, on_block)
-    return DevicePipeline(profile, device, encoders, dit, *vae_coders(vae, profile), checkpoint_for)
+    return DevicePipeline(profile, device, encoders, dit, *coders, checkpoint_for)
 
 
 def load_encoders(weights: Weights, device: torch.device) -> Encoders:

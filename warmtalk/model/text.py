@@ -17,9 +17,9 @@ from warmtalk.model.weights import Weights, fill
 log = logging.getLogger(__name__)
 
 END_OF_TEXT = 1
+TABLE = "token_embedding.weight"
 
 _PUBLISHED_SPELLING = {
-    r"^(shared|encoder\.embed_tokens)": "token_embedding",
     r"^encoder\.final_layer_norm": "norm",
     r"^encoder\.block": "blocks",
     r"layer\.0\.layer_norm": "norm1",
@@ -36,6 +36,7 @@ _PUBLISHED_SPELLING = {
 @dataclass(frozen=True)
 class TextEncoder:
     tokenizer: Tokenizer
+    table: Tensor  # stays on the host: it is 2 GB, and a prompt takes a few rows
     model: UMT5EncoderModel
 
     def ids(self, prompt: str) -> list[int]:
@@ -47,12 +48,13 @@ class TextEncoder:
 
     def __call__(self, prompt: str) -> Tensor:
         """A row for each of the prompt's tokens."""
-        return self.model(torch.tensor([self.ids(prompt)], device=self.model.device)).last_hidden_state[0]
+        rows = self.table[self.ids(prompt)].to(self.model.device)
+        return self.model(inputs_embeds=rows[None]).last_hidden_state[0]
 
 
 def load_text_encoder(weights: Weights, device: torch.device, dtype: torch.dtype) -> TextEncoder:
     tensors = weights.tensors(layout.TEXT_ENCODER)
-    vocabulary, width = tensors.shape("token_embedding.weight")
+    vocabulary, width = tensors.shape(TABLE)
     buckets, heads = tensors.shape("blocks.0.pos_embedding.embedding.weight")
     config = UMT5Config(
         vocab_size=vocabulary,
@@ -67,7 +69,9 @@ def load_text_encoder(weights: Weights, device: torch.device, dtype: torch.dtype
     )
     with torch.device("meta"):
         model = UMT5EncoderModel(config)
+    del model.shared, model.encoder.embed_tokens
+    table = tensors.read(TABLE).to(device if device.type == "meta" else "cpu", dtype, copy=True)
     tokenizer = weights.tokenizer()
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    return TextEncoder(tokenizer, fill(model, tensors, device, dtype, _PUBLISHED_SPELLING))
+    return TextEncoder(tokenizer, table, fill(model, tensors, device, dtype, _PUBLISHED_SPELLING, unused=TABLE))

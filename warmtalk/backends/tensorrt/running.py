@@ -147,6 +147,7 @@ def engine_dit(
 ) -> EngineDit:
     """Only the stem is read from `source`."""
     recipe, shared, engines = Recipe.read(folder), Shared(device), []
+    stem = load_stem(source, device)  # first, or it would settle in the scratch buffer's memory and split it
     torch.cuda.empty_cache()  # TensorRT cannot take what PyTorch has freed but kept
     trial = Question.draw(source.stem_sizes, recipe.fit, device).inputs()
     for plan in recipe.plans:
@@ -156,7 +157,7 @@ def engine_dit(
             on_block(plan + 1, recipe.blocks)
     attentions = planned_attentions(attention, Plan(attentions=frozenset(recipe.attentions)), recipe.blocks, device)
     entry, *blocks = engines
-    return EngineDit("tensorrt", load_stem(source, device), blocks, attentions, torch.bfloat16, entry, recipe.fit)
+    return EngineDit("tensorrt", stem, blocks, attentions, torch.bfloat16, entry, recipe.fit)
 
 
 def _deserialise(path: Path) -> Any:
