@@ -132,6 +132,7 @@ class DevicePipeline(Pipeline):
         with watch.stage("condition"):
             self.use_adapter(len(inputs.voices))
             conditioning = Conditioning(inputs, self.encoders, self.dit, self.encode, self.device)
+            torch.cuda.empty_cache()  # or the DiT's memory comes on top of what encoding the picture left cached
 
         for index, span in enumerate(spans[first:], first):
 
