@@ -39,7 +39,7 @@ from warmtalk.settings import FPS, SAMPLES_PER_FRAME, Settings, Size
 from warmtalk.windows import latent_frames
 
 FORMAT = 1
-FP8_RATE = 1350e12  # the best FP8 matrix rate seen on an H100, in FLOP/s
+FP8_RATE = 1350e12  # about the best FP8 matrix rate of an H100, in FLOP/s
 CROSS_KEYS = 512 + 257 + 32  # the prompt's, the picture's and a frame's audio
 
 
