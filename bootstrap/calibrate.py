@@ -1,14 +1,15 @@
 """The `calibrate` step: run the 16-bit model on a sample, and decide which layers cannot go to 8 bits."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from bootstrap.derived import Derived
-from bootstrap.sample import FILES, place_sample
+from bootstrap.sample import DRAWN, FETCHED, FILES, keep, kept, place_sample
 from bootstrap.sources import model_sources, without_gpu
 from bootstrap.step import Context, Finding
 from bootstrap.worker import from_worker
-from warmtalk.errors import some
+from warmtalk.errors import WeightsError, some
 
 FORMAT = 2
 REPORT, PROBE, ANSWER = "calibration.json", "probe.safetensors", "answer.safetensors"
@@ -51,11 +52,25 @@ def check(context: Context) -> Finding:
 
 
 def run(context: Context) -> None:
-    if context.calibrate_with:  # a file that cannot be read must not cost the calibration that is there
+    # A file that cannot be read must not cost the calibration that is there.
+    for path, _ in context.profile.extra_loras:
+        if not path.is_file():
+            raise WeightsError(f"The LoRA {path} is not a file that exists.")
+    if given := context.calibrate_with:
         from warmtalk.inputs import read_inputs
 
-        read_inputs(*context.calibrate_with, profile=context.profile)
+        read_inputs(*given, profile=context.profile)
+        keep(context, given, " and ".join(path.name for path in given))
+    elif not kept(context).folder.exists():
+        _rescue_sample(context)
     with derived(context).building() as folder:
         sample = place_sample(context, folder)
         (found,) = from_worker(context, "bootstrap.gpu_work.calibrate:work", folder)
         (folder / REPORT).write_text(json.dumps({"sample": sample} | found, indent=1) + "\n")
+
+
+def _rescue_sample(context: Context) -> None:
+    """A user's sample may be left in the calibration alone, which is about to be replaced."""
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        if (name := report(context)["sample"]) not in (FETCHED, DRAWN):
+            keep(context, (context.profile.home / "calibration" / file for file in FILES), name)

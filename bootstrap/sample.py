@@ -1,16 +1,22 @@
 """The picture and the recording that a restore calibrates on, and makes its proof from."""
 
 import hashlib
+import os
 import shutil
 import urllib.request
 import wave
+from collections.abc import Iterable
 from http.client import HTTPException
 from pathlib import Path
 
+from bootstrap.derived import Derived
 from bootstrap.step import Context
 from warmtalk.settings import SAMPLE_RATE
 
+FORMAT = 1
 PICTURE, SPEECH = "sample-picture", "sample-speech"  # read by content, so they need no extension
+NAME = "name.txt"
+FETCHED, DRAWN = "InfiniteTalk's sample", "the built-in drawn sample"
 
 # InfiniteTalk's own example, under Apache-2.0.
 PUBLISHED = (
@@ -23,12 +29,27 @@ FILES = {
 LARGEST = 2**23  # bytes
 
 
+def kept(context: Context) -> Derived:
+    """A copy of the user's own sample, which outlives the calibrations that are made on it."""
+    return Derived(context, context.profile.home / "calibration-sample", FORMAT, {})
+
+
+def keep(context: Context, files: Iterable[Path], name: str) -> None:
+    contents = [path.read_bytes() for path in files]  # they may lie in the folder that is about to be replaced
+    with kept(context).building() as folder:
+        for file, content in zip((*FILES, NAME), (*contents, os.fsencode(name)), strict=True):
+            (folder / file).write_bytes(content)
+
+
 def place_sample(context: Context, folder: Path) -> str:
     """Put the sample's two files in `folder`, and say which sample it is."""
-    if context.calibrate_with:
-        for given, name in zip(context.calibrate_with, FILES, strict=True):
-            shutil.copyfile(given, folder / name)
-        return " and ".join(path.name for path in context.calibrate_with)
+    own = kept(context)
+    if not (why := own.why_stale()):
+        for name in FILES:
+            shutil.copyfile(own.folder / name, folder / name)
+        return os.fsdecode((own.folder / NAME).read_bytes())
+    if own.folder.exists():
+        context.warn(f"The copy of your sample cannot be used ({why}): name it again with --calibrate-with.")
     if not (context.profile.tiny or context.profile.stand_in):
         try:
             _fetch(folder)
@@ -38,10 +59,10 @@ def place_sample(context: Context, folder: Path) -> str:
                 "A real face and voice are a better test: name them with --calibrate-with IMAGE AUDIO."
             )
         else:
-            return "InfiniteTalk's sample"
+            return FETCHED
     _draw_face(folder / PICTURE)
     _hum_syllables(folder / SPEECH)
-    return "the built-in drawn sample"
+    return DRAWN
 
 
 def _fetch(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler
 
 import pytest
@@ -13,7 +14,7 @@ from bootstrap import restored, sample
 from bootstrap.digests import Digests
 from bootstrap.step import Context
 from tests.reference import PORTRAIT, SPEECH
-from tests.restore.helpers import restore_tiny, run_step, serving, small_profile, statuses
+from tests.restore.helpers import flip_a_byte, restore_tiny, run_step, serving, small_profile, statuses
 from warmtalk import Profile
 from warmtalk.backends.fp8 import LINEARS, Fp8Linear
 from warmtalk.model import layout
@@ -55,13 +56,31 @@ def test_planted_outliers_stay_in_16_bits(tiny_folder, tmp_path):
     assert dit.attentions[2].name != "hopper"
 
 
-def test_another_sample_is_needed_and_a_bad_one_costs_nothing(prepared, tmp_path):
+def test_another_sample_is_needed_and_a_bad_file_costs_nothing(prepared, tmp_path):
     state, _ = run_step("calibrate", prepared, check=True, calibrate_with=(PORTRAIT, SPEECH))
     assert (state.status, state.detail) == ("needed", "the sample changed")
     (tmp_path / "empty.wav").touch()
     state, _ = run_step("calibrate", prepared, calibrate_with=(PORTRAIT, tmp_path / "empty.wav"))
     assert state.status == "failed" and "empty.wav" in state.detail
+    state, _ = run_step("calibrate", replace(prepared, loras=(str(tmp_path / "typo.safetensors"),)))
+    assert state.status == "failed" and "typo.safetensors is not a file" in state.detail
     assert statuses(prepared)[:2] == ["ok", "ok"]
+
+
+def test_a_users_sample_stands_through_later_calibrations(prepared, monkeypatch):
+    monkeypatch.setattr("bootstrap.calibrate.from_worker", lambda *_: [measured])
+    measured = json.loads((prepared.home / "calibration/calibration.json").read_text())
+    del measured["sample"]
+    run_step("calibrate", prepared, calibrate_with=(PORTRAIT, SPEECH))
+    for lora_scale, lost in enumerate(("calibration", "calibration-sample"), 2):
+        shutil.rmtree(prepared.home / lost)
+        state, _ = run_step("calibrate", replace(prepared, lora_scale=lora_scale))
+        assert state.status == "done" and state.detail.startswith("on portrait.png and speech_37.wav")
+        assert (prepared.home / "calibration" / sample.SPEECH).read_bytes() == SPEECH.read_bytes()
+
+    flip_a_byte(prepared.home / "calibration-sample" / sample.SPEECH)
+    state, warnings = run_step("calibrate", prepared)
+    assert "drawn sample" in state.detail and "name it again" in warnings
 
 
 @pytest.mark.parametrize(("served", "used"), [(b"published", "InfiniteTalk's"), (b"other", "drawn"), (None, "drawn")])
