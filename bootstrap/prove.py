@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import get_args
 
 import warmtalk
-from bootstrap import calibrate, engines, prepare
+from bootstrap import calibrate, engines, gpu_work, prepare
 from bootstrap.derived import RECORD, Derived
 from bootstrap.files import read_record
 from bootstrap.machine import Gpu, find_gpu
 from bootstrap.sources import without_gpu
 from bootstrap.step import Context, Finding
-from bootstrap.verdict import Trial, ranked, read_verdict, table, write_verdict
+from bootstrap.verdict import Trial, allowed_by, ranked, read_verdict, table, write_verdict
 from bootstrap.worker import WorkerError, from_worker
-from warmtalk.errors import WarmtalkError, some
+from warmtalk.errors import UnavailableError, WarmtalkError, some
 from warmtalk.profile import AttentionName
 
 FORMAT = 1
@@ -41,22 +41,35 @@ def earlier_verdict(context: Context) -> list[Trial] | None:
     return None if Derived(context, folder, FORMAT, then | _machine()).why_stale() else read_verdict(folder)
 
 
-def check(context: Context) -> Finding:
+def standing(context: Context) -> Finding:
+    """Whether the proof is of this machine and these weights, whatever it found."""
     if skipped := without_gpu(context):
         return skipped
     if unmet := _unmet(context):
         return Finding("needed", f"it follows {unmet}, which does not hold")
-    made = derived(context)
-    if why := made.why_stale():
+    if why := derived(context).why_stale():
         return Finding("needed", why)
-    built = engines.fingerprint(context)
-    if built and not has_tried(context, built):
+    if (built := engines.fingerprint(context)) and not has_tried(context, built):
         return Finding("needed", "the engines changed")
-    best, *others = (trial for trial in read_verdict(made.folder) if built or trial.backend != "tensorrt")
-    rejected = [str(trial) for trial in others if trial.outcome == "rejected"]
+    return Finding("ok", "")
+
+
+def check(context: Context) -> Finding:
+    """Names what this profile will run on, and fails if that is nothing."""
+    if (found := standing(context)).status != "ok":
+        return found
+    profile, folder, built = context.profile, context.profile.home / "proof", engines.fingerprint(context)
+    trials = [trial for trial in read_verdict(folder) if built or trial.backend != "tensorrt"]
+    if profile.backend == "tensorrt" and not built:  # the engines step has said why
+        profile = replace(profile, backend="auto")
+    if not (allowed := allowed_by(profile, trials)):
+        raise UnavailableError(f"--backend {profile.backend} with --attention {profile.attention} cannot run here.")
+    if (best := allowed[0]).outcome != "passed":
+        raise UnavailableError(f"{best} is {best.outcome}, and the profile allows nothing that passed: {best.reason}")
+    rejected = [str(trial) for trial in trials if trial.outcome == "rejected"]
     detail = f"{best}, {best.seconds:.2f} s a forward" + (f"; REJECTED: {some(rejected)}" if rejected else "")
-    noise = ", which is coloured noise" if context.profile.tiny or context.profile.stand_in else ""
-    video = made.folder / (ENGINES.with_name(VIDEO) if best.backend == "tensorrt" else VIDEO)
+    noise = ", which is coloured noise" if profile.tiny or profile.stand_in else ""
+    video = folder / (ENGINES.with_name(VIDEO) if best.backend == "tensorrt" else VIDEO)
     return Finding("ok", f"{detail}; see {video}{noise}")
 
 
@@ -147,10 +160,10 @@ def _is_library(distribution: metadata.Distribution) -> bool:
 
 
 def _code_digest() -> str:
-    """Of all that computes a forward, so that an update is proved again."""
-    root, digest = Path(warmtalk.__file__).parent, hashlib.sha256()
-    for path in sorted(root.rglob("*")):
-        package = path.relative_to(root).parts[0]
-        if package in ("model", "backends", "kernels") and path.suffix in (".py", ".cu", ".cuh"):
-            digest.update(path.read_bytes())
+    """Of all that makes a window or judges one, so that an update is proved again."""
+    digest = hashlib.sha256()
+    for package in (warmtalk, gpu_work):
+        for path in sorted(Path(package.__path__[0]).rglob("*")):
+            if path.suffix in (".py", ".cu", ".cuh"):
+                digest.update(path.read_bytes())
     return digest.hexdigest()

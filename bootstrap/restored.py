@@ -12,7 +12,7 @@ import warmtalk
 from bootstrap import calibrate, engines, prepare, prove
 from bootstrap.digests import Digests
 from bootstrap.step import Context
-from bootstrap.verdict import Trial, read_verdict
+from bootstrap.verdict import Trial, allowed_by, read_verdict
 from bootstrap.worker import kernel_caches
 from warmtalk.errors import UnavailableError
 from warmtalk.profile import Profile
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def load(profile: Profile, on_block: Callable[[int, int], None] | None = None) -> Pipeline:
     """`warmtalk.load`, by way of the workspace's restore as far as that still holds."""
-    if not (profile.home / "calibration").exists():
+    if not any((profile.home / name).exists() for name in ("calibration", "prepared", "proof")):
         return warmtalk.load(profile, on_block=on_block)
     if os.access(profile.home, os.W_OK):
         os.environ.update(kernel_caches(profile) | dict(os.environ))
@@ -38,7 +38,7 @@ def load(profile: Profile, on_block: Callable[[int, int], None] | None = None) -
         raise UnavailableError(f"The engines cannot be used ({built.detail}); {advice}.")
     # Under `auto`, engines that are stale or not yet proved take nothing from the rest of the proof.
     proving = replace(context, profile=replace(profile, backend="fp8")) if asked == "auto" else context
-    prepared, proved = prepare.check(context), prove.check(proving)
+    prepared, proved = prepare.check(context), prove.standing(proving)
     if proved.status == "ok":
         profile = _chosen(profile, _standing_trials(context))
     elif proved.status == "needed":
@@ -73,13 +73,7 @@ def _standing_trials(context: Context) -> list[Trial]:
 
 def _chosen(profile: Profile, trials: list[Trial]) -> Profile:
     """The best way that passed, of those that the profile allows."""
-
-    def allows(trial: Trial) -> bool:
-        if profile.attention == "auto" and trial.attention == "hopper":  # 8 bits go unasked only with our kernels
-            return trial.compile and profile.compile and profile.backend in ("auto", trial.backend)
-        return profile.backend in ("auto", trial.backend) and profile.attention in ("auto", trial.attention)
-
-    allowed = list(filter(allows, trials))
+    allowed = allowed_by(profile, trials)
     rejected = [trial for trial in allowed if trial.outcome == "rejected"]
     if not allowed or allowed[0].outcome != "passed":
         if rejected:

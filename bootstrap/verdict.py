@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from warmtalk.profile import AttentionName, BackendName
+from warmtalk.profile import AttentionName, BackendName, Profile
 
 VERDICT = "verdict.json"
 
@@ -30,6 +30,17 @@ def ranked(trials: list[Trial], on_gpu: bool) -> list[Trial]:
     """Those that passed, fastest first. On a CPU, FP8 is only emulated, and so comes last."""
     passed = (trial for trial in trials if trial.outcome == "passed")
     return sorted(passed, key=lambda trial: (not on_gpu and trial.backend == "fp8", trial.seconds))
+
+
+def allowed_by(profile: Profile, trials: list[Trial]) -> list[Trial]:
+    """The ways that the profile may run in, whatever came of them."""
+
+    def allows(trial: Trial) -> bool:
+        if profile.attention == "auto" and trial.attention == "hopper":  # 8 bits go unasked only with our kernels
+            return trial.compile and profile.compile and profile.backend in ("auto", trial.backend)
+        return profile.backend in ("auto", trial.backend) and profile.attention in ("auto", trial.attention)
+
+    return list(filter(allows, trials))
 
 
 def write_verdict(folder: Path, trials: list[Trial]) -> None:

@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 def check(context: Context) -> Finding:
     profile, folder = context.profile, context.profile.weights_folder
+    if folder.is_file():
+        raise WeightsError(f"{folder} is a file, and --weights must name a folder.")
     if profile.tiny or profile.stand_in:
         return stand_ins.check(context)
     if (folder / stand_ins.MARKER).exists():

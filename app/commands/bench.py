@@ -45,7 +45,7 @@ def _engines(profile: Profile) -> Path | None:
     """The restore's engines for these weights, if they hold. A benchmark builds none."""
     built = engines.check(Context("bench", profile, Digests(profile.home, remember=False)))
     if built.status == "needed":
-        console.print(f"Leaving out tensorrt ({built.detail}): --weights must name those that its engines came from.")
+        console.print(f"Leaving out tensorrt, as no restore has built engines from these weights ({built.detail}).")
     return profile.home / "engines" if built.status == "ok" else None
 
 

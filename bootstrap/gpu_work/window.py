@@ -6,6 +6,7 @@ from pathlib import Path
 from bootstrap.sample import PICTURE, SPEECH
 from bootstrap.verdict import Trial
 from bootstrap.worker import Voice
+from warmtalk.errors import UnavailableError
 from warmtalk.generation import open_video
 from warmtalk.inputs import Inputs, read_inputs
 from warmtalk.loading import load_here
@@ -18,6 +19,8 @@ def work(voice: Voice, profile: Profile, trial: Trial, path: Path) -> None:
     profile = replace(profile, backend=trial.backend, attention=trial.attention, compile=trial.compile)
     on_block = voice.progress("load the winner", "blocks")
     pipeline = load_here(profile, profile.home / "prepared", profile.home / "engines", on_block)
+    if pipeline.profile.compile != trial.compile:  # or the verdict would credit kernels that no job runs
+        raise UnavailableError("Our kernels failed their check when the models loaded.")
     show = voice.progress("make a window", "%")
     (window,) = pipeline.windows(inputs, on_progress=lambda at: show(round(100 * at.fraction), 100))
     with open_video(path, inputs, profile) as video:

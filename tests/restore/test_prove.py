@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from bootstrap import process, restored
+from bootstrap.gpu_work import window
 from bootstrap.gpu_work.prove import try_each
 from bootstrap.pins import ROOT
 from bootstrap.verdict import Trial, read_verdict
@@ -42,6 +43,10 @@ def test_it_ends_with_a_window_and_then_holds(prepared, monkeypatch, caplog):
         assert len(list(video.decode(video=0))) == 17
     assert restored.load(prepared).dit.backend == passed[0].backend
 
+    assert run_step("prove", replace(prepared, backend="fp8"))[0].detail.startswith("fp8 with")
+    state, _ = run_step("prove", replace(prepared, attention="flash-attn"))
+    assert state.status == "failed" and "flash-attn" in state.detail
+
     absent = [Trial("fp8", name, True, "unavailable", reason=f"No {name}.") for name in ("hopper", "xformers")]
     monkeypatch.setattr(restored, "read_verdict", lambda folder: [*read_verdict(folder), *absent])
     restored.load(replace(prepared, backend="fp8"))
@@ -68,6 +73,17 @@ def test_a_planted_fault_is_rejected_out_loud(prepared, tmp_path, monkeypatch, c
     for lora_scale in (1.0, 0.5):  # the second was not restored, and is no reason to trust the fault
         with pytest.raises(UnavailableError, match=reason):
             restored.load(replace(prepared, backend="fp8", lora_scale=lora_scale))
+    state, _ = run_step("prove", replace(prepared, backend="fp8"))
+    assert state.status == "failed" and reason in state.detail
+    shutil.rmtree(prepared.home / "calibration")  # as a restore that was killed there leaves it
+    with pytest.raises(UnavailableError, match=reason):
+        restored.load(replace(prepared, backend="fp8"))
+
+
+def test_kernels_that_loading_replaces_make_no_window(prepared, tmp_path, monkeypatch):
+    monkeypatch.setattr("warmtalk.kernels.passes.check", Mock(side_effect=UnavailableError("No compiler.")))
+    with pytest.raises(UnavailableError, match="kernels failed their check"):
+        window.work(Mock(), prepared, Trial("fp8", "sdpa", compile=True), tmp_path / "window.mp4")
 
 
 def test_wrong_prepared_weights_do_not_excuse_themselves(prepared):
