@@ -21,14 +21,16 @@ ENV UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1 UV_COMPILE_BYTECODE=1
 ARG ACCELERATORS=1
 ARG FLASH_ATTN_WHEEL
 COPY constraints.txt pip-freeze.txt ./
-COPY bootstrap/accelerators.py bootstrap/environment.py bootstrap/files.py bootstrap/image.py bootstrap/pins.py bootstrap/
-RUN python3 -m bootstrap.image "${ACCELERATORS}"
+COPY warmtalk/__init__.py warmtalk/errors.py warmtalk/
+COPY warmtalk/system/atomic.py warmtalk/system/records.py warmtalk/system/
+COPY bootstrap/install/*.py bootstrap/install/
+RUN python3 -m bootstrap.install.image "${ACCELERATORS}"
 
 COPY . .
 RUN python3 -m bootstrap install \
     && python3 -m compileall -q ./*/ \
     && chmod -R go=rX ./* .venv/.lock \
-    && install -m 755 bootstrap/entrypoint.sh /usr/local/bin/entrypoint
+    && install -m 755 bootstrap/install/entrypoint.sh /usr/local/bin/entrypoint
 
 ENV PATH=/opt/warmtalk/.venv/bin:${PATH} \
     HOME=/home/warmtalk \

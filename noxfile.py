@@ -12,7 +12,7 @@ import nox
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from bootstrap.runner import STEPS  # noqa: E402
+from bootstrap.restore.runner import STEPS  # noqa: E402
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "tests"]
@@ -59,7 +59,7 @@ def tests(session: nox.Session) -> None:
 @nox.parametrize("name", STEPS, ids=STEPS)
 def step(session: nox.Session, name: str) -> None:
     """Test one step of the restore."""
-    tool(session, "pytest", f"tests/restore/test_{name}.py", *session.posargs)
+    tool(session, "pytest", f"tests/bootstrap/steps/test_{name}.py", *session.posargs)
 
 
 @nox.session
@@ -75,7 +75,7 @@ def restore(session: nox.Session) -> None:
 @nox.session
 def lock(session: nox.Session) -> None:
     """Write pip-freeze.txt and VERSIONS.txt. Arguments go to uv, such as `-- --upgrade-package av`."""
-    session.run(sys.executable, "-m", "bootstrap.lock", *session.posargs)
+    session.run(sys.executable, "-m", "bootstrap.install.lock", *session.posargs)
 
 
 @nox.session
@@ -89,7 +89,9 @@ def image(session: nox.Session) -> None:
     """Lint, build and run the Dockerfile, with docker or buildah. Arguments go to the build."""
     ensure(session, "test", "image")
     env = {"IMAGE_BUILD_ARGUMENTS": shlex.join(session.posargs)}
-    tool(session, "pytest", "-m", "image", "--capture=no", "--verbose", "tests/restore/test_image.py", env=env)
+    tool(
+        session, "pytest", "-m", "image", "--capture=no", "--verbose", "tests/bootstrap/install/test_image.py", env=env
+    )
 
 
 @nox.session

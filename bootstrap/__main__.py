@@ -15,6 +15,6 @@ if running not in PYTHONS:
             os.execv(other, [other, "-m", "bootstrap", *sys.argv[1:]])
     sys.exit("warmtalk needs Python " + " or ".join(PYTHONS) + ", and this is " + running + ": install one of those.")
 
-from bootstrap.launcher import main  # noqa: E402
+from bootstrap.install.launcher import main  # noqa: E402
 
 main(sys.argv[1:])

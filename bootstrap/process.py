@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from bootstrap.pins import ROOT
+from bootstrap.install.pins import ROOT
 
 _PR_SET_PDEATHSIG = 1
 

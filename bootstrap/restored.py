@@ -9,16 +9,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import warmtalk
-from bootstrap import calibrate, engines, prepare, prove
-from bootstrap.digests import Digests
-from bootstrap.step import Context
-from bootstrap.verdict import Trial, allowed_by, read_verdict
-from bootstrap.worker import kernel_caches
+from bootstrap.restore.step import StepContext
+from bootstrap.restore.worker import kernel_caches
+from bootstrap.steps import calibrate, engines, prepare, prove
+from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError
-from warmtalk.profile import Profile
+from warmtalk.system.digests import Digests
+from warmtalk.weights.verdict import Trial, allowed_by, read_verdict
 
 if TYPE_CHECKING:
-    from warmtalk.pipeline import Pipeline
+    from warmtalk.pipeline.core import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def load(profile: Profile, on_block: Callable[[int, int], None] | None = None) -
         return warmtalk.load(profile, on_block=on_block)
     if os.access(profile.home, os.W_OK):
         os.environ.update(kernel_caches(profile) | dict(os.environ))
-    context = Context("load", profile, Digests(profile.home, remember=False))
+    context = StepContext("load", profile, Digests(profile.home, remember=False))
     asked = profile.backend
     if asked == "tensorrt" and (built := engines.check(context)).status != "ok":
         advice = (
@@ -51,7 +51,7 @@ def load(profile: Profile, on_block: Callable[[int, int], None] | None = None) -
         )
         if earlier := prove.earlier_verdict(context):  # a kernel that was wrong on this machine still is
             profile = _chosen(profile, [each for each in earlier if asked == "tensorrt" or each.backend != "tensorrt"])
-    folder = profile.home / "engines" if profile.backend == "tensorrt" else None
+    folder = profile.paths.engines if profile.backend == "tensorrt" else None
     if folder:
         profile = replace(profile, backend=asked)  # `auto` keeps `fp8` for the requests that the engines do not fit
     if prepared.status != "ok":
@@ -60,7 +60,7 @@ def load(profile: Profile, on_block: Callable[[int, int], None] | None = None) -
     return warmtalk.load(profile, prepared=prepare.derived(context).folder, engines=folder, on_block=on_block)
 
 
-def _standing_trials(context: Context) -> list[Trial]:
+def _standing_trials(context: StepContext) -> list[Trial]:
     """The verdict, less what it says of engines that are no longer the ones here."""
     trials = read_verdict(prove.derived(context).folder)
     others = [trial for trial in trials if trial.backend != "tensorrt"]

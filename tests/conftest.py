@@ -14,7 +14,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """The tiny stand-in weights, as files in the published layout."""
-    from warmtalk.model.stand_in import write_stand_in
+    from warmtalk.weights.stand_in import write_stand_in
 
     folder = tmp_path_factory.mktemp("weights")
     write_stand_in(folder, "tiny")

@@ -11,16 +11,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from warmtalk.errors import GenerationError, InputError, UnavailableError, WarmtalkError, WeightsError
-from warmtalk.media.limits import Limits
-from warmtalk.profile import Profile
-from warmtalk.settings import Settings
 
 if TYPE_CHECKING:
-    from warmtalk.generation import generate
-    from warmtalk.inputs import Inputs, read_inputs
+    from warmtalk.config.limits import Limits
+    from warmtalk.config.profile import Profile
+    from warmtalk.config.settings import Settings
     from warmtalk.loading import load
-    from warmtalk.pipeline import Pipeline
-    from warmtalk.upstream import Job, read_job
+    from warmtalk.pipeline.core import Pipeline
+    from warmtalk.pipeline.generation import generate
+    from warmtalk.pipeline.inputs import Inputs, read_inputs
+    from warmtalk.pipeline.job_file import Job, read_job
 
 __all__ = [
     "GenerationError",
@@ -40,19 +40,22 @@ __all__ = [
     "read_job",
 ]
 
-# Imported on first use: torch takes seconds, and the command line should answer at once.
-_HOMES = {
-    "generate": "generation",
-    "Inputs": "inputs",
-    "read_inputs": "inputs",
+# Imported on first use: torch takes seconds, and the installer imports `warmtalk.system` before any package is there.
+_MODULES = {
+    "Limits": "config.limits",
+    "Profile": "config.profile",
+    "Settings": "config.settings",
+    "generate": "pipeline.generation",
+    "Inputs": "pipeline.inputs",
+    "read_inputs": "pipeline.inputs",
     "load": "loading",
-    "Pipeline": "pipeline",
-    "Job": "upstream",
-    "read_job": "upstream",
+    "Pipeline": "pipeline.core",
+    "Job": "pipeline.job_file",
+    "read_job": "pipeline.job_file",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'warmtalk' has no attribute {name!r}")
-    return getattr(import_module(f"warmtalk.{_HOMES[name]}"), name)
+    return getattr(import_module(f"warmtalk.{_MODULES[name]}"), name)

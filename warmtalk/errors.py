@@ -21,6 +21,11 @@ class GenerationError(WarmtalkError):
     """A job failed after it had started."""
 
 
-def some(names: list[str], most: int = 3) -> str:
+def abbreviate(names: list[str], most: int = 3) -> str:
     """A list short enough for one line."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def describe(error: BaseException) -> str:
+    """An unexpected error's type and first line."""
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0].rstrip(". :")

@@ -9,8 +9,8 @@ from gradio.components import Component
 
 from app.page.review import PLACES, Review, uploaded
 from app.server.service import Service
-from warmtalk.profile import Profile
-from warmtalk.settings import DEFAULT_PROMPT, PRESETS, SIZE_NAMES, Schedule, Settings, Size
+from warmtalk.config.profile import Profile
+from warmtalk.config.settings import DEFAULT_PROMPT, PRESETS, SIZE_NAMES, Schedule, Settings, Size
 
 THEME = gr.themes.Default(
     primary_hue="orange",

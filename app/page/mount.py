@@ -15,7 +15,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.server.refusals import refusal
+from app.server.http.errors import refusal
 from app.server.service import Service
 
 MOST_EVENT_BYTES = 2**20

@@ -15,16 +15,16 @@ from urllib.parse import quote
 
 from PIL import Image
 
-from app.server.intake import parse_settings, plain_name, unwarmed
-from app.server.running import DISK_ERRORS, unstored
+from app.server.jobs.intake import parse_settings, plain_name, unwarmed
+from app.server.jobs.runner import DISK_ERRORS, describe_disk_error
 from app.server.service import Service
+from warmtalk.config.limits import Limits
+from warmtalk.config.settings import FPS, Box, Settings, Size
 from warmtalk.errors import InputError, WarmtalkError
-from warmtalk.media.framing import framing, framing_notes
-from warmtalk.media.limits import Limits
-from warmtalk.media.masks import speaker_boxes, token_masks
-from warmtalk.media.source import read_source
-from warmtalk.media.speech import read_recording
-from warmtalk.settings import FPS, Box, Settings, Size
+from warmtalk.media.read.framing import framing, framing_notes
+from warmtalk.media.read.masks import speaker_boxes, token_masks
+from warmtalk.media.read.recording import read_recording
+from warmtalk.media.read.source import read_source
 
 PLACES = ("source", "audio", "second_audio", "summary")  # where on the page something can be said
 PREVIEW_SIDE = 480
@@ -105,7 +105,9 @@ class Review:
             yield
         except (WarmtalkError, *DISK_ERRORS) as error:
             self.sound = False
-            self.said[place] = _line(str(error) if isinstance(error, WarmtalkError) else unstored(error), "problem")
+            self.said[place] = _line(
+                str(error) if isinstance(error, WarmtalkError) else describe_disk_error(error), "problem"
+            )
 
 
 def uploaded(value: dict[str, str]) -> Upload:

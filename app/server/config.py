@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from warmtalk.settings import check_range
+from warmtalk.config.settings import check_range
 
 
 @dataclass(frozen=True, kw_only=True)
-class Serving:
+class ServerConfig:
     queue: int = 64  # the most jobs that may be unfinished at once
     keep_days: float | None = None  # how long a finished job is kept; by default until it is deleted
     hosts: tuple[str, ...] = ()  # names besides localhost that a server with no token answers to

@@ -2,9 +2,9 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from app.server.messages import Memory
-from app.server.store import Job
-from warmtalk.settings import FPS
+from app.server.jobs.store import JobRecord
+from app.server.workers.messages import Memory
+from warmtalk.config.settings import FPS
 
 _STAGE_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 2, 4, 6, 8, 12, 20, 60, 300)
 _JOB_BUCKETS = (1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800)
@@ -40,7 +40,7 @@ class Metrics:
         for kind, amount in vars(memory).items():
             self._memory.labels(kind).set(amount)
 
-    def finished(self, job: Job) -> None:
+    def finished(self, job: JobRecord) -> None:
         self._finished.labels(job.status).inc()
         if job.status == "completed" and job.started_at and job.finished_at:
             self._video.inc(job.frames / FPS)

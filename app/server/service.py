@@ -11,27 +11,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app.server.config import Serving
-from app.server.dispatch import Dispatcher
-from app.server.intake import check_job
-from app.server.local import LocalWorker
+from app.server.config import ServerConfig
+from app.server.jobs.estimates import Estimator
+from app.server.jobs.intake import check_job
+from app.server.jobs.queue import JobQueue
+from app.server.jobs.runner import DISK_ERRORS
+from app.server.jobs.store import JobRecord, JobStatus
 from app.server.metrics import Metrics
-from app.server.queue import Queue
-from app.server.running import DISK_ERRORS
-from app.server.samples import write_sample
-from app.server.speed import Speed
 from app.server.status import Status
-from app.server.store import Job, JobStatus
-from app.speech import Voice, speak
-from bootstrap.step import Event
+from app.server.workers.dispatch import Dispatcher
+from app.server.workers.local import LocalWorker
+from app.server.workers.samples import write_sample
+from bootstrap.restore.step import Event
+from warmtalk.config.profile import Profile
+from warmtalk.config.settings import FPS, Settings, Size
 from warmtalk.errors import InputError, WarmtalkError
-from warmtalk.media.source import read_source
-from warmtalk.profile import Profile
-from warmtalk.settings import FPS, Settings, Size
+from warmtalk.media.read.source import read_source
+from warmtalk.speech import Voice, speak
 
 if TYPE_CHECKING:
-    from app.server.cluster.dispatch import FleetDispatcher
-    from app.server.cluster.fleet import Fleet
+    from app.server.workers.cluster.dispatch import FleetDispatcher
+    from app.server.workers.cluster.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +46,15 @@ class Service:
     def __init__(
         self,
         profile: Profile,
-        serving: Serving,
+        serving: ServerConfig,
         voice: Voice,
         restore: Restore | None = None,
         fleet: "Fleet | None" = None,
     ) -> None:
         """With no `fleet`, the one worker is a process on this machine."""
         self.profile, self.serving, self._voice, self._restore, self._fleet = profile, serving, voice, restore, fleet
-        self.status, self.speed, self.metrics = Status("restoring" if restore else "starting"), Speed(), Metrics()
-        self.queue = Queue(profile.home / "jobs", serving, self._finished)
+        self.status, self.speed, self.metrics = Status("restoring" if restore else "starting"), Estimator(), Metrics()
+        self.queue = JobQueue(profile.paths.jobs, serving, self._finished)
         self.failed = threading.Event()  # the server cannot go on, and its status says why
         self.metrics.ready.set_function(lambda: self.status.phase == "ready")
         self.metrics.workers.set_function(lambda: self.status.workers)
@@ -80,7 +80,7 @@ class Service:
 
     def submit(
         self, files: Path, names: dict[str, str], settings: Settings, text: str = "", notes: tuple[str, ...] = ()
-    ) -> Job:
+    ) -> JobRecord:
         """Check and queue a job whose files lie in a `queue.incoming()` folder, each under its role."""
         if "source" not in names:
             raise InputError("input_reference is missing: send a picture, or a video to dub.")
@@ -99,7 +99,7 @@ class Service:
         self.queue.add(job, files)
         return job
 
-    def fraction(self, job: Job) -> float:
+    def fraction(self, job: JobRecord) -> float:
         run = self.queue.runs.get(job.id)
         return max(run.fraction if run else 0, job.windows_done / job.windows)
 
@@ -125,7 +125,7 @@ class Service:
         parts = self.queue, self.status, self.speed, self.metrics
         if self._fleet is None:
             return Dispatcher(LocalWorker(self.profile), *parts)
-        from app.server.cluster.dispatch import FleetDispatcher
+        from app.server.workers.cluster.dispatch import FleetDispatcher
 
         return FleetDispatcher(self._fleet, *parts)
 
@@ -158,7 +158,7 @@ class Service:
             with suppress(*DISK_ERRORS):
                 self.queue.expire()
 
-    def _finished(self, job: Job) -> None:
+    def _finished(self, job: JobRecord) -> None:
         self.metrics.finished(job)
         now, settings = time.time(), job.settings
         started = job.started_at or now

@@ -3,8 +3,8 @@
 import logging
 from typing import Any, Literal
 
-from app.server.messages import Advance
-from bootstrap import step
+from app.server.workers.messages import WorkerProgress
+from bootstrap.restore import step
 
 log = logging.getLogger(__name__)
 
@@ -19,19 +19,19 @@ class Status:
         self._fraction: float | None = None
         self._device: str | None = None
         self._notes: tuple[str, ...] = ()
-        self._steps: dict[str, step.State] = {}
-        self._work: dict[str, step.Progress] = {}  # of the step under way
+        self._steps: dict[str, step.StepState] = {}
+        self._work: dict[str, step.StepProgress] = {}  # of the step under way
 
     def restoring(self, event: step.Event) -> None:
         match event:
-            case step.State(name, status):
+            case step.StepState(name, status):
                 self._steps, self._work = self._steps | {name: event}, {}
                 if status == "running":
                     self.detail = f"Restoring: {name}"
-            case step.Progress(_, label):
+            case step.StepProgress(_, label):
                 self._work = self._work | {label: event}
 
-    def starting(self, at: Advance) -> None:
+    def starting(self, at: WorkerProgress) -> None:
         if at.label != self.detail:
             log.info(at.label)
         self.phase, self.detail, self._fraction = "starting", at.label, at.fraction

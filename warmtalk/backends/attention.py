@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warmtalk.errors import UnavailableError
-from warmtalk.kernels import hopper
+from warmtalk.kernels.attention import hopper
 from warmtalk.model.block import Attend
 from warmtalk.model.layers import HEAD_WIDTH, attend, relative_error
 
@@ -23,7 +23,7 @@ class WrongAnswerError(UnavailableError):
     """An attention that is not merely missing: it ran, and was wrong."""
 
 
-class Attention(NamedTuple):
+class AttentionKernel(NamedTuple):
     name: str
     attend: Attend
 
@@ -55,7 +55,7 @@ ATTENTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def attention_named(name: str, device: torch.device) -> Attention:
+def attention_named(name: str, device: torch.device) -> AttentionKernel:
     """The attention of that name, once it has given a known answer. Raises `UnavailableError` with the reason."""
     if name != "sdpa" and device.type != "meta":
         if device.type != "cuda":
@@ -70,7 +70,7 @@ def attention_named(name: str, device: torch.device) -> Attention:
             raise UnavailableError(f"The {name} attention cannot run here: {reason}.") from error
         if not off <= LARGEST_ERROR:
             raise WrongAnswerError(f"The {name} attention is {off:.0%} off a known answer here.")
-    return Attention(name, ATTENTIONS[name])
+    return AttentionKernel(name, ATTENTIONS[name])
 
 
 def _error_of(candidate: Attend, device: torch.device) -> float:
@@ -79,7 +79,7 @@ def _error_of(candidate: Attend, device: torch.device) -> float:
     return relative_error(candidate(q, k, v), attend(q, k, v)).item()
 
 
-def fastest_attention(device: torch.device, eight_bit: bool) -> Attention:
+def fastest_attention(device: torch.device, eight_bit: bool) -> AttentionKernel:
     if device.type == "cuda":
         for name in ("hopper", "cudnn") if eight_bit else ("cudnn",):
             try:

@@ -5,21 +5,25 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from warmtalk.backends import fp8, reference
-from warmtalk.backends.attention import Attention, fastest_attention
+from warmtalk.backends.attention import AttentionKernel, fastest_attention
 from warmtalk.backends.dit import Dit
-from warmtalk.backends.fp8 import Plan
-from warmtalk.backends.prepared import Prepared
-from warmtalk.kernels import hopper
-from warmtalk.kernels.passes import Passes
-from warmtalk.model.checkpoint import Checkpoint, State
+from warmtalk.backends.fp8 import PrecisionPlan
+from warmtalk.kernels.attention import hopper
+from warmtalk.kernels.fused.ops import FusedOps
 from warmtalk.model.stem import Stem
-from warmtalk.model.weights import assign
+from warmtalk.weights.checkpoint import Checkpoint, State
+from warmtalk.weights.prepared import Prepared
+from warmtalk.weights.tensors import assign
 
 OnBlock = Callable[[int, int], None]
 
 
 def reference_dit(
-    source: Checkpoint, device: torch.device, dtype: torch.dtype, attention: Attention, on_block: OnBlock | None = None
+    source: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    attention: AttentionKernel,
+    on_block: OnBlock | None = None,
 ) -> Dit:
     states = (reference.cast(state, dtype) for state in _read_blocks(source, device, on_block))
     blocks = [reference.make_block(source.block_sizes, state) for state in states]
@@ -29,11 +33,11 @@ def reference_dit(
 def fp8_dit(
     source: Checkpoint | Prepared,
     device: torch.device,
-    attention: Attention,
-    passes: Passes,
+    attention: AttentionKernel,
+    passes: FusedOps,
     on_block: OnBlock | None = None,
 ) -> Dit:
-    plan = source.plan if isinstance(source, Prepared) else Plan()
+    plan = source.plan if isinstance(source, Prepared) else PrecisionPlan()
     blocks = []
     for index, state in enumerate(_read_blocks(source, device, on_block)):
         if isinstance(source, Checkpoint):
@@ -43,7 +47,9 @@ def fp8_dit(
     return Dit("fp8", load_stem(source, device), blocks, attentions, torch.bfloat16)
 
 
-def planned_attentions(attention: Attention, plan: Plan, blocks: int, device: torch.device) -> Sequence[Attention]:
+def planned_attentions(
+    attention: AttentionKernel, plan: PrecisionPlan, blocks: int, device: torch.device
+) -> Sequence[AttentionKernel]:
     """`attention` in every block, but for those where it has 8 bits and the plan wants 16."""
     wide = fastest_attention(device, eight_bit=False) if attention.name == "hopper" and plan.attentions else attention
     return [wide if index in plan.attentions else attention for index in range(blocks)]
@@ -52,7 +58,7 @@ def planned_attentions(attention: Attention, plan: Plan, blocks: int, device: to
 def simulated(dit: Dit) -> Dit:
     """An `fp8` DiT's rounding in plain PyTorch, over the same tensors: the yardstick for its kernels."""
     blocks = [fp8.make_simulated_block(block.sizes, block.state_dict()) for block in dit.blocks]
-    plain = {"hopper": Attention("simulated", hopper.simulate)}
+    plain = {"hopper": AttentionKernel("simulated", hopper.simulate)}
     wide = fastest_attention(dit.stem.patch_embedding.weight.device, eight_bit=False)
     return Dit("simulated", dit.stem, blocks, [plain.get(each.name, wide) for each in dit.attentions], dit.dtype)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from warmtalk.backends.attention import Attention
-from warmtalk.model.block import Block, Context, Keys
-from warmtalk.model.checkpoint import Checkpoint, in_adapter
+from warmtalk.backends.attention import AttentionKernel
+from warmtalk.model.block import KV, Block, BlockContext
 from warmtalk.model.stem import Stem, Time
-from warmtalk.timing import nvtx
+from warmtalk.system.timing import nvtx
+from warmtalk.weights.checkpoint import Checkpoint, in_adapter
 
 
 @dataclass(frozen=True)
@@ -18,21 +18,21 @@ class Dit:
     backend: str
     stem: Stem
     blocks: Sequence[Block]
-    attentions: Sequence[Attention]  # one for each block
+    attentions: Sequence[AttentionKernel]  # one for each block
     dtype: torch.dtype  # of the residual stream
 
-    def text_keys(self, encoded: Tensor) -> list[Keys]:
+    def text_kv(self, encoded: Tensor) -> list[KV]:
         rows, bias = self.stem.text(encoded)
         rows = rows.to(self.dtype)
-        return [block.text_keys(rows, bias) for block in self.blocks]
+        return [block.text_kv(rows, bias) for block in self.blocks]
 
-    def image_keys(self, encoded: Tensor) -> list[Keys]:
+    def image_kv(self, encoded: Tensor) -> list[KV]:
         rows = self.stem.image(encoded).to(self.dtype)
-        return [block.image_keys(rows) for block in self.blocks]
+        return [block.image_kv(rows) for block in self.blocks]
 
-    def audio_keys(self, voices: Sequence[Tensor], start: int, latent_frames: int) -> list[Keys]:
+    def audio_kv(self, voices: Sequence[Tensor], start: int, latent_frames: int) -> list[KV]:
         tokens = torch.stack([self.stem.audio(voice, start, latent_frames) for voice in voices]).to(self.dtype)
-        return [block.audio_keys(tokens) for block in self.blocks]
+        return [block.audio_kv(tokens) for block in self.blocks]
 
     def velocity(
         self,
@@ -40,7 +40,7 @@ class Dit:
         condition: Tensor,
         time: Time,
         rope: Tensor,
-        contexts: Sequence[Context],
+        contexts: Sequence[BlockContext],
         after_block: Callable[[], None] = lambda: None,
     ) -> Tensor:
         """One forward. It only queues work on the GPU, and never waits for it."""

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from warmtalk.backends.reference import cast
-from warmtalk.kernels import hopper
-from warmtalk.kernels.passes import Passes
-from warmtalk.kernels.rows import Quantised, Rows, plain_quantise
-from warmtalk.model.block import Attend, Block, BlockSizes, Context, Keys
-from warmtalk.model.checkpoint import State
+from warmtalk.kernels.attention import hopper
+from warmtalk.kernels.fused.ops import FusedOps
+from warmtalk.kernels.fused.rows import Quantised, Rows, plain_quantise
+from warmtalk.model.block import KV, Attend, Block, BlockContext, BlockSizes
 from warmtalk.model.layers import HEAD_WIDTH, heads
-from warmtalk.model.weights import assign
+from warmtalk.weights.checkpoint import State
+from warmtalk.weights.tensors import assign
 
 Quantise = Callable[[Tensor], Quantised]
 Product = Callable[[Quantised, Quantised, Tensor], Tensor]
@@ -28,7 +28,7 @@ LINEARS = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class PrecisionPlan:
     """What stays in 16 bits, because 8 would cost it too much."""
 
     linears: frozenset[str] = frozenset()  # such as "blocks.3.ffn.2"
@@ -46,44 +46,44 @@ def quantise_block(state: State, linears: Collection[str]) -> State:
     return cast({name: value for name, value in state.items() if name not in quantised}, torch.bfloat16) | quantised
 
 
-def make_block(sizes: BlockSizes, state: State, passes: Passes) -> Block:
+def make_block(sizes: BlockSizes, state: State, passes: FusedOps) -> Block:
     with torch.device("meta"):
-        return _with_fp8_linears(Fp8Block(sizes, passes), state, passes.quantise, product)
+        return _with_fp8_linears(Fp8Block(sizes, passes), state, passes.quantise, fp8_gemm)
 
 
 def make_simulated_block(sizes: BlockSizes, state: State) -> Block:
     """The same rounding in the plain block, with no kernel and no fusion: the yardstick for the real one."""
     with torch.device("meta"):
-        return _with_fp8_linears(Block(sizes), state, plain_quantise, plain_product)
+        return _with_fp8_linears(Block(sizes), state, plain_quantise, plain_fp8_gemm)
 
 
-def _with_fp8_linears(block: Block, state: State, quantise: Quantise, product: Product) -> Block:
+def _with_fp8_linears(block: Block, state: State, quantise: Quantise, fp8_gemm: Product) -> Block:
     for name in LINEARS:
         if f"{name}.weight_scale" in state:
-            block.set_submodule(name, Fp8Linear(state[f"{name}.weight"].shape, quantise, product))
+            block.set_submodule(name, Fp8Linear(state[f"{name}.weight"].shape, quantise, fp8_gemm))
     return assign(block, state)
 
 
-def plain_product(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
-    product = x.values.to(bias.dtype) @ weight.values.to(bias.dtype).T  # every FP8 value is exact in 16 bits
-    return (product * x.scale * weight.scale.T + bias).to(bias.dtype)
+def plain_fp8_gemm(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
+    fp8_gemm = x.values.to(bias.dtype) @ weight.values.to(bias.dtype).T  # every FP8 value is exact in 16 bits
+    return (fp8_gemm * x.scale * weight.scale.T + bias).to(bias.dtype)
 
 
-def product(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
+def fp8_gemm(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
     if not bias.is_cuda:
-        return plain_product(x, weight, bias)
+        return plain_fp8_gemm(x, weight, bias)
     return torch._scaled_mm(
         x.values, weight.values.T, x.scale, weight.scale.view(1, -1), bias, out_dtype=bias.dtype, use_fast_accum=True
     )
 
 
 class Fp8Linear(nn.Module):
-    def __init__(self, shape: torch.Size, quantise: Quantise, product: Product) -> None:
+    def __init__(self, shape: torch.Size, quantise: Quantise, fp8_gemm: Product) -> None:
         super().__init__()
         self.weight = nn.Buffer(torch.empty(shape))
         self.weight_scale = nn.Buffer(torch.empty(shape[0], 1))
         self.bias = nn.Buffer(torch.empty(shape[0]))
-        self.quantise, self.product = quantise, product
+        self.quantise, self.product = quantise, fp8_gemm
 
     def forward(self, x: Rows) -> Tensor:
         rows = x if isinstance(x, Quantised) else self.quantise(x)
@@ -93,11 +93,11 @@ class Fp8Linear(nn.Module):
 class Fp8Block(Block):
     """`Block`, with each stretch between two products done in one pass, which also quantises for the next."""
 
-    def __init__(self, sizes: BlockSizes, passes: Passes) -> None:
+    def __init__(self, sizes: BlockSizes, passes: FusedOps) -> None:
         super().__init__(sizes)
         self.passes = passes
 
-    def forward(self, x: Tensor, time: Tensor, rope: Tensor, context: Context, attention: Attend) -> Tensor:
+    def forward(self, x: Tensor, time: Tensor, rope: Tensor, context: BlockContext, attention: Attend) -> Tensor:
         if attention is not hopper.attend or context.masks is not None:
             return super().forward(x, time, rope, context, attention)
         # Our attention norms and turns q and k as it quantises them, so they never reach memory in 16 bits.
@@ -112,7 +112,7 @@ class Fp8Block(Block):
         q, k, v = self._project(x, m)
         return turn(q, rope, own.norm_q.weight), turn(k, rope, own.norm_k.weight), heads(v)
 
-    def after(self, x: Tensor, attended: Tensor, m: Tensor, context: Context, speakers: Tensor | None) -> Tensor:
+    def after(self, x: Tensor, attended: Tensor, m: Tensor, context: BlockContext, speakers: Tensor | None) -> Tensor:
         do, cross, (widen, _, narrow) = self.passes, self.cross_attn, self.ffn
         update = self.self_attn.o(attended.flatten(1))
         x, u = do.add_norm(x, update, m[2], self.norm3.weight, self.norm3.bias, _takes_fp8(cross.q))
@@ -125,21 +125,21 @@ class Fp8Block(Block):
         x, u = do.add_norm(x, update, None, 1 + m[4], m[3], _takes_fp8(widen))
         return do.add(x, narrow(do.gelu(widen(u), _takes_fp8(narrow))), m[5])
 
-    def audio_keys(self, tokens: Tensor) -> Keys:
+    def audio_kv(self, tokens: Tensor) -> KV:
         """For one speaker, keys as `_folded` wants them: scaled, and with the query's bias as a bias on each logit."""
-        keys = super().audio_keys(tokens)
+        keys = super().audio_kv(tokens)
         if len(tokens) > 1:
             return keys
         k = keys.k.float()
         k = (k - k.mean(dim=1, keepdim=True)) * HEAD_WIDTH**-0.5  # no softmax sees the mean, and bf16 logits would
         bias = (k * heads(self.audio_cross_attn.q_linear.bias)).sum(dim=-1)
-        return Keys(k.to(tokens.dtype), keys.v.contiguous(), bias)
+        return KV(k.to(tokens.dtype), keys.v.contiguous(), bias)
 
     def _project(self, x: Tensor, m: Tensor) -> tuple[Tensor, ...]:
         qkv = self.self_attn.qkv
         return qkv(self.passes.norm(x, 1 + m[1], m[0], _takes_fp8(qkv))).chunk(3, dim=-1)
 
-    def _folded(self, u: Tensor, audio: Keys) -> Tensor:
+    def _folded(self, u: Tensor, audio: KV) -> Tensor:
         """Audio attention with the query's weights folded into the keys, and the output's into the values.
 
         A frame has 32 keys a head against 128 channels, so both products shrink to a quarter. The folded matrices

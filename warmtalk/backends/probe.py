@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from warmtalk.backends.dit import Dit
-from warmtalk.model.block import Context
+from warmtalk.model.block import BlockContext
 from warmtalk.model.stem import grid_rope
 
 
@@ -32,8 +32,8 @@ class Probe:
     @torch.no_grad()
     def run(self, dit: Dit) -> tuple[Tensor, float]:
         """The velocity, and the seconds that the forward took once its kernels were compiled."""
-        heard = dit.audio_keys([self.speech], 0, self.latent.shape[1])
-        contexts = list(map(Context, dit.text_keys(self.text), dit.image_keys(self.image), heard))
+        heard = dit.audio_kv([self.speech], 0, self.latent.shape[1])
+        contexts = list(map(BlockContext, dit.text_kv(self.text), dit.image_kv(self.image), heard))
         rope = grid_rope(self.latent.shape, self.latent.device)
         shared = self.latent, self.condition, dit.stem.time(self.timestep.item()), rope
 

@@ -3,8 +3,8 @@
 import torch
 
 from warmtalk.model.block import Block, BlockSizes
-from warmtalk.model.checkpoint import State
-from warmtalk.model.weights import assign
+from warmtalk.weights.checkpoint import State
+from warmtalk.weights.tensors import assign
 
 
 def cast(state: State, dtype: torch.dtype) -> State:

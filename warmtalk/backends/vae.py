@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warmtalk.kernels.vae_conv import convolve, convolve_plain, pack
-from warmtalk.kernels.vae_norm import Epilogue, finish
+from warmtalk.kernels.vae.convolution import convolve, convolve_plain, pack
+from warmtalk.kernels.vae.epilogue import Epilogue, finish
 from warmtalk.model.vae import (
     EVERYWHERE,
     Attention,

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Wav2Vec2Config, Wav2Vec2Model
 
+from warmtalk.config.settings import SAMPLE_RATE, SAMPLES_PER_FRAME
 from warmtalk.errors import WeightsError
-from warmtalk.model import layout
-from warmtalk.model.weights import Weights, fill
-from warmtalk.settings import SAMPLE_RATE, SAMPLES_PER_FRAME
+from warmtalk.weights import layout
+from warmtalk.weights.tensors import Weights, fill
 
 # The convolutions run on pieces this long: over an hour of speech, the first one's output alone would be 24 GB.
 PIECE = 60 * SAMPLE_RATE

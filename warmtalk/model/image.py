@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import CLIPVisionConfig, CLIPVisionModel
 
-from warmtalk.model import layout
-from warmtalk.model.weights import Weights, assign, respell
+from warmtalk.weights import layout
+from warmtalk.weights.tensors import Weights, assign, respell
 
 CLIP_HEAD_WIDTH = 80
 MEAN = (0.48145466, 0.4578275, 0.40821073)

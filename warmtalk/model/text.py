@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import UMT5Config, UMT5EncoderModel
 
-from warmtalk.model import layout
 from warmtalk.model.stem import TEXT_ROWS
-from warmtalk.model.weights import Weights, fill
+from warmtalk.weights import layout
+from warmtalk.weights.tensors import Weights, fill
 
 log = logging.getLogger(__name__)
 

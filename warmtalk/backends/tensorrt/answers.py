@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmtalk.backends.static import make_simulated_block
-from warmtalk.backends.tensorrt.fit import Fit
 from warmtalk.backends.tensorrt.network import Baked, input_types
-from warmtalk.model.block import Block, BlockSizes, Context
-from warmtalk.model.checkpoint import State
+from warmtalk.backends.tensorrt.quantisation import make_simulated_block
+from warmtalk.config.engine_spec import EngineSpec
+from warmtalk.config.windows import latent_frames
+from warmtalk.model.block import Block, BlockContext, BlockSizes
 from warmtalk.model.layers import as_rope, relative_error
 from warmtalk.model.stem import StemSizes
-from warmtalk.windows import latent_frames
+from warmtalk.weights.checkpoint import State
 
 DISTINCT = 3  # tokens in a frame
 BY_TOKEN = ("x", "attended", "rope")
@@ -32,7 +32,7 @@ class Question:
     spread: Tensor  # which of those each token is
 
     @classmethod
-    def draw(cls, sizes: StemSizes, fit: Fit, device: torch.device) -> "Question":
+    def draw(cls, sizes: StemSizes, fit: EngineSpec, device: torch.device) -> "Question":
         random, frames, few = np.random.RandomState(0), latent_frames(fit.window), {}  # a stream that never changes
         for name, (dtype, (rows, *rest)) in input_types(sizes, fit).items():
             shape = (frames * DISTINCT if name in BY_TOKEN else rows, *rest)
@@ -74,8 +74,8 @@ class Question:
         x = given["x"]
         if ending:
             block, m = block_of(ending)
-            text = block.text_keys(given["text"], x.new_zeros(len(given["text"])))
-            context = Context(text, block.image_keys(given["image"]), block.audio_keys(given["audio"][None]))
+            text = block.text_kv(given["text"], x.new_zeros(len(given["text"])))
+            context = BlockContext(text, block.image_kv(given["image"]), block.audio_kv(given["audio"][None]))
             x = outputs["y"] = block.after(x, given["attended"], m, context, None)
         if beginning:
             block, m = block_of(beginning)

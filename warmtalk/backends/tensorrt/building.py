@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from warmtalk.backends.static import quantise_block
 from warmtalk.backends.tensorrt import library
 from warmtalk.backends.tensorrt.answers import Question
 from warmtalk.backends.tensorrt.graph import Graph
 from warmtalk.backends.tensorrt.network import Baked, define
+from warmtalk.backends.tensorrt.quantisation import quantise_block
 from warmtalk.backends.tensorrt.recipe import TIMING_CACHE, Recipe, answer_path, plan_path
-from warmtalk.model.checkpoint import Checkpoint
+from warmtalk.weights.checkpoint import Checkpoint
 
 
 def build_plans(

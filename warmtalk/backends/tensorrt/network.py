@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warmtalk.backends.tensorrt.fit import Fit
 from warmtalk.backends.tensorrt.graph import Graph, Value
-from warmtalk.model.checkpoint import State
+from warmtalk.config.engine_spec import EngineSpec
+from warmtalk.config.windows import latent_frames
 from warmtalk.model.layers import EPS, HEAD_WIDTH
 from warmtalk.model.stem import TEXT_ROWS, StemSizes
-from warmtalk.windows import latent_frames
+from warmtalk.weights.checkpoint import State
 
 IMAGE_ROWS = 257
 
@@ -28,7 +28,7 @@ class Baked(NamedTuple):
     scales: Mapping[str, float]
 
 
-def input_types(sizes: StemSizes, fit: Fit) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+def input_types(sizes: StemSizes, fit: EngineSpec) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     frames = latent_frames(fit.window)
     tokens = frames * fit.frame_tokens
     return {
@@ -42,7 +42,9 @@ def input_types(sizes: StemSizes, fit: Fit) -> dict[str, tuple[torch.dtype, tupl
     }
 
 
-def define(sizes: StemSizes, fit: Fit, ending: Baked | None, beginning: Baked | None, per_channel: bool) -> Graph:
+def define(
+    sizes: StemSizes, fit: EngineSpec, ending: Baked | None, beginning: Baked | None, per_channel: bool
+) -> Graph:
     """From one self-attention to the next: `y` is what one block ends on, and `q`, `k` and `v` begin the next."""
     graph, types = Graph(), input_types(sizes, fit)
 

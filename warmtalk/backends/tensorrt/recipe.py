@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from warmtalk.backends.tensorrt.fit import Fit
+from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.errors import UnavailableError
 
 GRAPH = 1  # raise it when the same weights and recipe should give other plans, or other known answers
@@ -14,7 +14,7 @@ ENTRY = -1  # the plan before block 0's
 
 @dataclass(frozen=True)
 class Recipe:
-    fit: Fit
+    fit: EngineSpec
     blocks: int
     scales: dict[str, float]  # of each FP8 linear's input, such as "blocks.3.ffn.2"; the rest stay in bf16
     attentions: list[int]  # the blocks whose self-attention stays in 16 bits
@@ -40,7 +40,7 @@ class Recipe:
             stored = {}
         if stored.pop("format", None) != GRAPH:
             raise UnavailableError(f"{folder} has no engines of this release; `warmtalk restore` builds them.")
-        return cls(**stored | {"fit": Fit(**stored["fit"])})
+        return cls(**stored | {"fit": EngineSpec(**stored["fit"])})
 
 
 def plan_path(folder: Path, plan: int) -> Path:

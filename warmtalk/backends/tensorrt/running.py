@@ -11,22 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmtalk.backends.attention import Attention
+from warmtalk.backends.attention import AttentionKernel
 from warmtalk.backends.build import OnBlock, load_stem, planned_attentions
 from warmtalk.backends.dit import Dit
-from warmtalk.backends.fp8 import Plan
-from warmtalk.backends.prepared import Prepared
+from warmtalk.backends.fp8 import PrecisionPlan
 from warmtalk.backends.tensorrt import library
 from warmtalk.backends.tensorrt.answers import Question
-from warmtalk.backends.tensorrt.fit import Fit
 from warmtalk.backends.tensorrt.graph import trt_type
 from warmtalk.backends.tensorrt.recipe import Recipe, plan_path
+from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.errors import UnavailableError
-from warmtalk.model.block import Context, Keys
-from warmtalk.model.checkpoint import Checkpoint, State
+from warmtalk.model.block import KV, BlockContext
 from warmtalk.model.layers import heads
 from warmtalk.model.stem import TEXT_ROWS, Time
-from warmtalk.timing import nvtx
+from warmtalk.system.timing import nvtx
+from warmtalk.weights.checkpoint import Checkpoint, State
+from warmtalk.weights.prepared import Prepared
 
 
 class Shared:
@@ -93,17 +93,17 @@ class EngineDit(Dit):
 
     blocks: Sequence[Any]
     entry: Engine
-    fit: Fit
+    fit: EngineSpec
 
-    def text_keys(self, encoded: Tensor) -> list[Keys]:
+    def text_kv(self, encoded: Tensor) -> list[KV]:
         return self._for_each_block(
             self.stem.text_embedding(F.pad(encoded.float(), (0, 0, 0, TEXT_ROWS - len(encoded))))
         )
 
-    def image_keys(self, encoded: Tensor) -> list[Keys]:
+    def image_kv(self, encoded: Tensor) -> list[KV]:
         return self._for_each_block(self.stem.image(encoded))
 
-    def audio_keys(self, voices: Sequence[Tensor], start: int, latent_frames: int) -> list[Keys]:
+    def audio_kv(self, voices: Sequence[Tensor], start: int, latent_frames: int) -> list[KV]:
         (voice,) = voices
         return self._for_each_block(self.stem.audio(voice, start, latent_frames))
 
@@ -113,7 +113,7 @@ class EngineDit(Dit):
         condition: Tensor,
         time: Time,
         rope: Tensor,
-        contexts: Sequence[Context],
+        contexts: Sequence[BlockContext],
         after_block: Callable[[], None] = lambda: None,
     ) -> Tensor:
         x, fixed = self.stem.tokens(latent, condition).to(self.dtype), {"time": time.blocks, "rope": rope}
@@ -133,16 +133,16 @@ class EngineDit(Dit):
         """About what the engines hold on the GPU, which PyTorch does not count."""
         return sum(engine.bytes for engine in (self.entry, *self.blocks))
 
-    def _for_each_block(self, rows: Tensor) -> list[Keys]:
+    def _for_each_block(self, rows: Tensor) -> list[KV]:
         rows = rows.to(self.dtype)
-        return [Keys(rows, rows[:0])] * len(self.blocks)
+        return [KV(rows, rows[:0])] * len(self.blocks)
 
 
 def engine_dit(
     folder: Path,
     source: Checkpoint | Prepared,
     device: torch.device,
-    attention: Attention,
+    attention: AttentionKernel,
     on_block: OnBlock | None = None,
 ) -> EngineDit:
     """Only the stem is read from `source`."""
@@ -155,7 +155,9 @@ def engine_dit(
         engines[-1](trial, shared.scratch())  # a first run loads its kernels, which no job should wait for
         if on_block and plan >= 0:
             on_block(plan + 1, recipe.blocks)
-    attentions = planned_attentions(attention, Plan(attentions=frozenset(recipe.attentions)), recipe.blocks, device)
+    attentions = planned_attentions(
+        attention, PrecisionPlan(attentions=frozenset(recipe.attentions)), recipe.blocks, device
+    )
     entry, *blocks = engines
     return EngineDit("tensorrt", stem, blocks, attentions, torch.bfloat16, entry, recipe.fit)
 

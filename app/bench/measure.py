@@ -1,0 +1,199 @@
+"""Whole windows on each baseline and backend, one after the other in one process."""
+
+import gc
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib import metadata
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from app.bench import baselines
+from app.bench.attention import sage_version, time_attentions
+from app.bench.shares import project
+from warmtalk.backends.attention import attention_named, fastest_attention
+from warmtalk.backends.build import reference_dit
+from warmtalk.backends.dit import Dit
+from warmtalk.backends.probe import Probe
+from warmtalk.backends.tensorrt import library
+from warmtalk.backends.tensorrt.recipe import Recipe
+from warmtalk.backends.tensorrt.running import EngineDit, engine_dit
+from warmtalk.config.profile import FIRST_WITH_FP8, GPU_COUNTS, Profile
+from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, Settings, Size
+from warmtalk.config.windows import latent_frames
+from warmtalk.errors import UnavailableError
+from warmtalk.model.block import BlockSizes
+from warmtalk.model.layers import HEAD_WIDTH, relative_error
+from warmtalk.model.stem import CONDITION_CHANNELS, LATENT_CHANNELS
+from warmtalk.pipeline.conditioning import Encoders
+from warmtalk.pipeline.core import DevicePipeline
+from warmtalk.pipeline.inputs import Inputs
+from warmtalk.pipeline.loading import load_encoders, load_vae, vae_functions
+from warmtalk.pipeline.runtime import (
+    choose_device,
+    compute_dtype,
+    load_dit,
+    open_profile_checkpoint,
+    open_weights,
+    select_runtime,
+)
+
+FORMAT = 1
+FP8_RATE = 1350e12  # about the best FP8 matrix rate of an H100, in FLOP/s
+CROSS_KEYS = 512 + 257 + 32  # the prompt's, the picture's and a frame's audio
+
+
+def bench(
+    profile: Profile,
+    size: str | None,
+    windows: int,
+    with_baselines: bool,
+    say: Callable[[str], None],
+    engines: Path | None = None,
+    with_shares: bool = False,
+) -> dict:
+    """The figures of one run. Our backends are timed over `windows` later windows, and each other over one.
+
+    `engines` is a restore's folder of that name, built from the same weights.
+    """
+    device = choose_device(profile)
+    chosen = select_runtime(profile, device)
+    if chosen.backend == "tensorrt" and not engines:
+        raise UnavailableError(
+            "The tensorrt backend needs engines, which `warmtalk restore --backend tensorrt` builds."
+        )
+    weights = open_weights(profile, device)
+    checkpoint = open_profile_checkpoint(weights, profile)
+    inputs = _inputs(profile, size, windows)
+    say("Loading")
+    encoders, vae = load_encoders(weights, device), load_vae(weights, device)
+    probe = _probe(inputs, encoders, device)
+
+    def plain() -> Dit:
+        return reference_dit(
+            checkpoint, device, compute_dtype(device, torch.bfloat16), fastest_attention(device, False)
+        )
+
+    answer, _ = probe.run(plain())
+    slow = replace(chosen, backend="reference", cuda_graphs=False)
+    contenders: list[tuple[Callable[[], Dit], Profile]] = []
+    if with_baselines:
+        contenders.append((lambda: baselines.eager(plain()), slow))
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) >= FIRST_WITH_FP8:
+            contenders.append((lambda: baselines.compiled(plain()), slow))
+    if profile.backend == "auto" and chosen.backend != "reference":
+        contenders.append((plain, slow))
+    if chosen.backend != "tensorrt":
+        contenders.append((partial(load_dit, chosen, checkpoint, device), chosen))
+    whole = replace(inputs, settings=replace(inputs.settings, first_window=inputs.settings.window))  # as engines need
+    if engines:
+        fit = Recipe.read(engines).fit
+        if chosen.backend == "tensorrt":
+            fit.require(whole.settings, 1)
+        if why := fit.misfit(whole.settings, 1):
+            say(f"Leaving out tensorrt: the engines {why}.")
+        else:
+            attention = attention_named(chosen.attention, device)
+            contenders.append((partial(engine_dit, engines, checkpoint, device, attention), chosen))
+
+    tokens = probe.latent[0].numel() // 4
+    floor = checkpoint.blocks * _block_flop(checkpoint.block_sizes, tokens) / FP8_RATE
+    rows, shares = [], []
+    for build, settled in contenders:
+        dit = build()
+        say(f"Timing {dit.backend}")
+        pipeline = DevicePipeline(settled, device, encoders, dit, *vae_functions(vae, settled), lambda _: checkpoint)
+        job = whole if dit.backend == "tensorrt" else inputs
+        rows.append(_measure(pipeline, job, windows if settled is chosen else 1, probe, answer, floor))
+        if with_shares and settled is chosen and dit.backend != "tensorrt":
+            say("Timing one rank's share")
+            shares = [project(pipeline, whole, gpus) for gpus in GPU_COUNTS[1:]]
+        del dit, pipeline
+        gc.collect()
+    heads = checkpoint.block_sizes.width // HEAD_WIDTH
+    return {
+        "format": FORMAT,
+        "machine": _machine(device) | ({"engines by": str(library.installed())} if engines else {}),
+        "weights": "tiny" if profile.tiny else "stand-in" if profile.stand_in else str(profile.weights_folder),
+        "size": inputs.settings.size,
+        "window": inputs.settings.window,
+        "video_seconds_a_window": (inputs.settings.window - inputs.settings.motion_frames) / FPS,
+        "tokens": tokens,
+        "floor_seconds": floor,
+        "rows": rows,
+        "shares": shares,
+        "attention_ms": time_attentions(tokens, heads, device, say) if device.type == "cuda" else {},
+    }
+
+
+def _measure(
+    pipeline: DevicePipeline, inputs: Inputs, windows: int, probe: Probe, answer: torch.Tensor, floor: float
+) -> dict[str, Any]:
+    on_gpu = pipeline.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    error = relative_error(probe.run(pipeline.dit)[0], answer).item()
+
+    made = pipeline.windows(inputs)
+    next(made)  # a short first window: it holds the job's one-off work, and compiles the VAE's kernels
+    if pipeline.profile.cuda_graphs:
+        next(made)  # records the graph
+    start = time.perf_counter()
+    stages = [window.seconds for window in islice(made, windows)]
+    window = (time.perf_counter() - start) / windows
+    by_stage = {stage: fmean(seconds[stage] for seconds in stages) for stage in stages[0]}
+    forward = by_stage["denoise"] / inputs.settings.steps
+    outside = pipeline.dit.bytes if isinstance(pipeline.dit, EngineDit) else 0
+    return {
+        "name": pipeline.dit.backend,
+        "attention": pipeline.dit.attention,
+        "windows": windows,
+        "forward_seconds": forward,
+        "over_floor": forward / floor if on_gpu else None,
+        "window_seconds": window,
+        "stage_seconds": by_stage,
+        "peak_gb": (torch.cuda.max_memory_reserved() + outside) / 1e9 if on_gpu else None,
+        "error": error,
+    }
+
+
+def _inputs(profile: Profile, size: str | None, windows: int) -> Inputs:
+    """A job of random pixels and noise, long enough that every timed window has another after it."""
+    first = Settings(size=size, first_window=profile.motion_frames + 4)
+    settings = first.resolved(profile, profile.default_sizes[0])
+    frames = settings.window + (windows + 2) * (settings.window - settings.motion_frames)
+    width, height = Size.parse(settings.size)
+    random = np.random.default_rng(0)
+    picture = random.integers(0, 256, (height, width, 3), dtype=np.uint8)
+    speech = 0.1 * random.standard_normal(frames * SAMPLES_PER_FRAME, dtype=np.float32)
+    return Inputs(settings, frames, lambda _: picture, (speech,))
+
+
+@torch.no_grad()
+def _probe(inputs: Inputs, encoders: Encoders, device: torch.device) -> Probe:
+    width, height = Size.parse(inputs.settings.size)
+    shape = LATENT_CHANNELS + CONDITION_CHANNELS, latent_frames(inputs.settings.window), height // 8, width // 8
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
+    text, image = encoders.text(inputs.settings.prompt), encoders.image(noise[:3, 0].tanh())
+    speech = encoders.audio(torch.from_numpy(inputs.voices[0]))
+    return Probe(noise[:LATENT_CHANNELS], noise[LATENT_CHANNELS:], torch.tensor(937.5), text, image, speech)
+
+
+def _block_flop(sizes: BlockSizes, tokens: int) -> float:
+    """As the model is written: eight square linears, the feed-forward pair, and the attentions."""
+    return 2 * tokens * sizes.width * (8 * sizes.width + 2 * sizes.ffn_width + 2 * (tokens + CROSS_KEYS))
+
+
+def _machine(device: torch.device) -> dict[str, str]:
+    found = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"}
+    found |= {"python": platform.python_version(), "torch": str(torch.__version__)}
+    found |= {name: metadata.version(name) for name in ("triton", "transformers")}
+    return found | ({"sageattention": sage} if (sage := sage_version()) else {})

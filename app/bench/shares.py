@@ -1,0 +1,49 @@
+"""What `--gpus N` should come to: one rank's share of a window, timed on one GPU, and the bytes that it would send."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from warmtalk.parallel.group import Group
+from warmtalk.parallel.split import split
+from warmtalk.pipeline.core import DevicePipeline
+from warmtalk.pipeline.inputs import Inputs
+
+# Both are assumptions. An H100 SXM's NVLink is rated at 450 GB/s each way.
+LINK_RATE = 300e9
+COLLECTIVE_SECONDS = 50e-6
+
+
+@dataclass(frozen=True)
+class Alone(Group):
+    """A rank that hears only its own echo, at no cost."""
+
+    sent: list[int] = field(default_factory=list)  # bytes, by collective
+
+    def exchange(self, parts: Tensor) -> Tensor:
+        self.sent.append(parts[1:].nbytes)
+        return parts
+
+    def gather(self, x: Tensor) -> Tensor:
+        self.sent.append(x.nbytes * (self.size - 1))
+        return x.expand(self.size, *x.shape)
+
+
+def project(pipeline: DevicePipeline, inputs: Inputs, gpus: int) -> dict[str, Any]:
+    group = Alone(gpus // 2, gpus)  # in the middle, where a strip has two margins
+    made = split(pipeline, group).windows(inputs)
+    next(made)  # the job's one-off work, and any compiling
+    group.sent.clear()
+    start = time.perf_counter()
+    stages = next(made).seconds
+    share = time.perf_counter() - start
+    return {
+        "gpus": gpus,
+        "share_seconds": share,
+        "stage_seconds": stages,
+        "sent_bytes": sum(group.sent),
+        "collectives": len(group.sent),
+        "projected_seconds": share + sum(group.sent) / LINK_RATE + len(group.sent) * COLLECTIVE_SECONDS,
+    }

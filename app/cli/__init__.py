@@ -1,0 +1,1 @@
+"""The command line: main.py, and a module for each command. Each imports what is heavy only when it runs."""

@@ -1,0 +1,90 @@
+"""`warmtalk bench`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from app.cli.options import check_weights_folder, with_profile
+from app.cli.terminal import console
+from bootstrap.restore.step import StepContext
+from bootstrap.steps import engines
+from warmtalk.config.profile import Profile
+from warmtalk.errors import InputError
+from warmtalk.system.digests import Digests
+
+
+@with_profile
+def bench(
+    profile: Profile,
+    size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT. By default the profile's first.")] = None,
+    windows: Annotated[int, typer.Option(min=1, max=100, help="How many to time on the fastest backend.")] = 4,
+    baselines: Annotated[bool, typer.Option(help="Time the eager and the compiled baseline too.")] = True,
+    shares: Annotated[bool, typer.Option(help="Time one rank's share too, and project 2, 4 and 8 GPUs.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Time this machine, on stand-in weights unless --weights names others."""
+    if profile.gpus > 1:
+        raise InputError("bench times one GPU: --shares projects more, and `generate --stand-in --gpus N` times them.")
+    if shares and (profile.backend == "tensorrt" or profile.cuda_graphs):
+        raise InputError("--shares takes neither the tensorrt backend nor cuda_graphs, as --gpus does not.")
+    if profile.two_speakers:
+        console.print("bench times one speaker, whatever two_speakers says.")
+    if not profile.tiny and profile.weights is None:
+        profile = replace(profile, stand_in=True)
+    check_weights_folder(profile)
+    from app.bench import measure
+
+    figures = measure.bench(profile, size, windows, baselines, console.print, _engines(profile), shares)
+    print(json.dumps(figures, indent=2) if as_json else as_text(figures))
+
+
+def _engines(profile: Profile) -> Path | None:
+    """The restore's engines for these weights, if they hold. A benchmark builds none."""
+    built = engines.check(StepContext("bench", profile, Digests(profile.home, remember=False)))
+    if built.status == "needed":
+        console.print(f"Leaving out tensorrt, as no restore has built engines from these weights ({built.detail}).")
+    return profile.paths.engines if built.status == "ok" else None
+
+
+def as_text(figures: dict[str, Any]) -> str:
+    rows, machine = figures["rows"], dict(figures["machine"])
+    eager = next((row["forward_seconds"] for row in rows if row["name"] == "eager baseline"), None)
+    columns = [
+        {
+            "": row["name"],
+            "attention": row["attention"],
+            "a forward, s": f"{row['forward_seconds']:.3f}",
+            "  times as fast as eager": f"{eager / row['forward_seconds']:.2f}" if eager else "",
+            "  times the floor": f"{row['over_floor']:.2f}" if row["over_floor"] else "",
+            "  error against reference": f"{row['error']:.4f}",
+            "a later window, s": f"{row['window_seconds']:.2f}",
+            **{f"  {stage}": f"{seconds:.3f}" for stage, seconds in row["stage_seconds"].items()},
+            "windows timed": str(row["windows"]),
+            "peak GPU memory, GB": f"{row['peak_gb']:.1f}" if row["peak_gb"] else "",
+        }
+        for row in rows
+    ]
+    lines = [
+        f"{machine.pop('device')}; " + ", ".join(f"{name} {version}" for name, version in machine.items()),
+        f"{figures['weights']} weights; {figures['window']} frames of {figures['size']}, {figures['tokens']:,} tokens"
+        + (f"; an H100's floor is {figures['floor_seconds']:.3g} s a forward" if rows[0]["over_floor"] else ""),
+        "",
+    ]
+    for label in columns[0]:
+        if any(column[label] for column in columns):
+            lines.append(f"{label:<26}" + "".join(f"{column[label]:>19}" for column in columns))
+    if figures["attention_ms"]:
+        lines += ["", "self-attention, ms"]
+        lines += [f"  {name:<24}{ms:>19.2f}" for name, ms in figures["attention_ms"].items()]
+    if figures["shares"]:
+        lines += ["", "a later window on more GPUs"]
+    for share in figures["shares"]:
+        stages = ", ".join(f"{stage} {seconds:.3f}" for stage, seconds in share["stage_seconds"].items())
+        lines.append(
+            f"  {share['gpus']}: projected {share['projected_seconds']:.2f} s, from {share['sent_bytes'] / 1e9:.3g} GB "
+            f"sent and one rank's {share['share_seconds']:.2f} s ({stages})"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,64 @@
+"""The `warmtalk` command."""
+
+import logging
+import os
+import re
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from app.cli.bench import bench
+from app.cli.generate import generate
+from app.cli.restore import doctor, restore
+from app.cli.serve import serve, up
+from app.cli.terminal import Announcer, console, memory_explained
+from warmtalk.errors import GenerationError, WarmtalkError
+
+cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (up, serve, generate, restore, doctor, bench):
+    cli.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from bootstrap.restore.doctor import release
+
+        print(f"warmtalk {release()}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _warmtalk(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    """A picture and a recording become a talking video: InfiniteTalk on one H100."""
+
+
+def main() -> None:
+    """Exits with 2 when something was refused, and with 1 when a job failed after it had started."""
+    for package in ("warmtalk", "bootstrap", "app"):
+        logging.getLogger(package).addHandler(Announcer())
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished files are removed
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """The exit status of a command line. An error that the user can act on is printed as one sentence."""
+    usage_error: Any = typer.BadParameter.__base__  # click's, or that of typer's own copy of click, which is private
+    try:
+        with memory_explained():
+            return cli([*map(_not_a_flag, arguments)] or ["--help"], prog_name="warmtalk", standalone_mode=False) or 0
+    except usage_error as error:
+        sentence = " ".join(error.format_message().replace("Value error, ", "").split())
+        console.print(sentence if sentence.endswith((".", "?")) else f"{sentence}.", style="red")
+        return 2
+    except WarmtalkError as error:
+        console.print(str(error), style="red")
+        return 1 if isinstance(error, GenerationError) else 2
+
+
+def _not_a_flag(word: str) -> str:
+    """A file called -y.png is meant as a file."""
+    return f"./{word}" if re.fullmatch(r"-[^-].*\.\w+", word) and os.path.isfile(word) else word  # noqa: PTH113

@@ -1,0 +1,157 @@
+"""`warmtalk serve` and `warmtalk up`."""
+
+import ipaddress
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from app.cli.options import check_weights_folder, with_profile
+from app.cli.restore import CalibrateWith, shown
+from app.cli.terminal import console
+from app.server.config import ServerConfig
+from bootstrap.restore import runner
+from bootstrap.restore.step import Event
+from warmtalk.config.profile import Profile
+from warmtalk.errors import GenerationError, InputError, UnavailableError
+from warmtalk.speech import Voice
+
+if TYPE_CHECKING:
+    from app.server.service import Restore
+    from app.server.workers.cluster.fleet import Fleet
+
+Host = Annotated[str, typer.Option(envvar="WARMTALK_HOST", help="Any address but loopback needs a token.")]
+Port = Annotated[int, typer.Option(envvar="WARMTALK_PORT", min=0, max=65535, help="0 takes any that is free.")]
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        envvar="WARMTALK_RAY", metavar="ADDRESS", help="Work on every GPU of this Ray cluster: HOST:PORT or auto."
+    ),
+]
+Replicas = Annotated[
+    int | None,
+    typer.Option(
+        envvar="WARMTALK_REPLICAS", metavar="N", help="With --ray: this many workers, and not one for each GPU."
+    ),
+]
+
+
+@with_profile
+def serve(
+    profile: Profile,
+    serving: ServerConfig,
+    voice: Voice,
+    host: Host = "127.0.0.1",
+    port: Port = 7860,
+    ray: Ray = None,
+    replicas: Replicas = None,
+) -> None:
+    """Keep the models warm behind a page and an HTTP API. WARMTALK_TOKEN guards both."""
+    serving = _with_cluster(serving, ray, replicas)
+    if not serving.ray:  # each replica looks on its own node
+        check_weights_folder(profile)
+    _serve(profile, serving, voice, host, port, None)
+
+
+@with_profile
+def up(
+    profile: Profile,
+    serving: ServerConfig,
+    voice: Voice,
+    host: Host = "127.0.0.1",
+    port: Port = 7860,
+    ray: Ray = None,
+    replicas: Replicas = None,
+    calibrate_with: CalibrateWith = None,
+) -> None:
+    """Restore, then serve. The page shows the restore's progress, and takes jobs meanwhile."""
+    serving = _with_cluster(serving, ray, replicas)
+    _serve(profile, serving, voice, host, port, partial(_restore, profile, calibrate_with))
+
+
+def _with_cluster(serving: ServerConfig, ray: str | None, replicas: int | None) -> ServerConfig:
+    serving = replace(serving, ray=ray or serving.ray, replicas=serving.replicas if replicas is None else replicas)
+    if serving.replicas and not serving.ray:
+        raise InputError("replicas needs a Ray cluster to run on: name one with --ray.")
+    return serving
+
+
+def _serve(
+    profile: Profile, serving: ServerConfig, voice: Voice, host: str, port: int, restore: "Restore | None"
+) -> None:
+    with _listen(host, port) as listener:
+        from app.server.service import Service
+
+        _log_to_terminal()
+        fleet = _join_cluster(profile, serving.ray, serving.replicas) if serving.ray else None
+        with closing(Service(profile, serving, voice, restore, fleet)) as service:
+            token = _announce(listener)
+            service.start()  # before Gradio's import, which takes seconds
+
+            from app.server.http.app import run
+
+            run(service, listener, token)
+    if service.failed.is_set():
+        raise GenerationError(service.status.detail)
+
+
+def _join_cluster(profile: Profile, address: str, replicas: int | None) -> "Fleet":
+    try:
+        from app.server.workers.cluster.connection import connect
+        from app.server.workers.cluster.fleet import Fleet
+    except ModuleNotFoundError as error:
+        raise UnavailableError("--ray needs the ray extra: run `python3 -m bootstrap install ray`.") from error
+    connect(address)
+    return Fleet(profile, replicas)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise UnavailableError(f"Cannot listen on {host}, port {port}: {cause}. See --host and --port.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio would, but only on a socket of its own
+    return listener
+
+
+def _announce(listener: socket.socket) -> str | None:
+    """Say where the page is. Returns the token, which is made here if one is needed and none was given."""
+    host, port, *_ = listener.getsockname()
+    address = ipaddress.ip_address(host)
+    shown_host = "localhost" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
+    console.print(f"Serving on http://{shown_host}:{port}" + " and every other address" * address.is_unspecified)
+    token = os.environ.get("WARMTALK_TOKEN", "").strip() or None
+    if token is None and not address.is_loopback:
+        token = secrets.token_hex(16)
+        console.print(f"Token: {token}\nIt lasts until the server stops. Set WARMTALK_TOKEN to choose your own.")
+    return token
+
+
+def _restore(profile: Profile, calibrate_with: CalibrateWith, tell_page: Callable[[Event], None]) -> None:
+    with shown(console) as show:
+
+        def on_event(event: Event) -> None:
+            tell_page(event)
+            show(event)
+
+        states = runner.restore(profile, calibrate_with=calibrate_with, on_event=on_event)
+    if failed := next((state for state in states if not runner.holds([state])), None):
+        raise UnavailableError(f"The restore failed at its step {failed.step}: {failed.detail}")
+
+
+def _log_to_terminal() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger = logging.getLogger("app.server")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

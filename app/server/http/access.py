@@ -1,0 +1,115 @@
+"""Who may ask. One guard stands before every route, ours and Gradio's alike."""
+
+import hmac
+import ipaddress
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.server.http.errors import refusal
+
+OPEN_PATHS = ("/health", "/ready")
+COOKIE_SECONDS = 30 * 86400
+
+_HEADERS = {
+    # The browser itself then refuses to load anything from another host, or to show us in another site's frame.
+    "Content-Security-Policy": "default-src 'self' 'unsafe-inline' 'unsafe-eval' blob: data:; frame-ancestors 'self'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str | None, hosts: tuple[str, ...]) -> None:
+        self._app, self._token, self._hosts = app, token, {host.lower() for host in hosts}
+        # Cookies do not tell ports apart, so the name does. The value cannot be turned back into the token.
+        digest = hmac.new((token or "").encode(), b"warmtalk login", "sha512").hexdigest()
+        self._cookie, self._session = f"warmtalk-{digest[:8]}", digest[64:]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":  # nothing here uses one
+            return await send({"type": "websocket.close"})
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        answer = await self._intercept(Request(scope, receive))
+        return await (answer or self._app)(scope, receive, send_with_headers)
+
+    async def _intercept(self, request: Request) -> Response | None:
+        path = request.scope["path"]
+        if path in OPEN_PATHS:
+            return None
+        if _from_another_site(request):
+            return refusal(403, "Another site's page may not use this server.")
+        if self._token is None:
+            # A site can point its own name at 127.0.0.1, and the browser then takes us for that site.
+            name = _host(request.headers.get("host", "localhost"))[0]
+            if _is_address(name) or name == "localhost" or name.endswith(".localhost") or name in self._hosts:
+                return None
+            return refusal(403, "To be reached by that name, the server needs a token, or the name in server.hosts.")
+        if path == "/login":
+            return await self._log_in(request) if request.method == "POST" else RedirectResponse("./", 303)
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and hmac.compare_digest(bearer.strip().encode("latin-1"), self._token.encode()):
+            return None
+        if hmac.compare_digest(request.cookies.get(self._cookie, "").encode(), self._session.encode()):
+            return None
+        if path == "/":
+            return _login_form("")
+        message = "The token is missing or wrong: set WARMTALK_TOKEN, or send `Authorization: Bearer TOKEN`."
+        return refusal(401, message, {"WWW-Authenticate": "Bearer"})
+
+    async def _log_in(self, request: Request) -> Response:
+        body = b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > 10_000:
+                return refusal(413, "That is too long for a token.")
+        given = parse_qs(body.decode(errors="replace")).get("token", [""])[0].strip()
+        if not hmac.compare_digest(given.encode(), (self._token or "").encode()):
+            return _login_form("That is not this server's token.")
+        response = RedirectResponse("./", 303)  # relative, as every address here is, so that any proxy will do
+        secure = request.headers.get("origin", "").startswith("https:")
+        response.set_cookie(self._cookie, self._session, COOKIE_SECONDS, httponly=True, samesite="lax", secure=secure)
+        return response
+
+
+def _from_another_site(request: Request) -> bool:
+    headers = request.headers
+    if site := headers.get("sec-fetch-site"):  # sent to https and to localhost; no proxy changes it
+        followed_link = request.method == "GET" and headers.get("sec-fetch-mode") == "navigate"
+        return site not in ("same-origin", "none") and not followed_link
+    if (origin := headers.get("origin")) is None:
+        return False
+    theirs = _host(origin.partition("://")[2])
+    ours = (_host(headers.get(name, "").partition(",")[0]) for name in ("host", "x-forwarded-host"))
+    # A proxy may well leave the port out.
+    return not any(name and name == theirs[0] and port in (None, theirs[1]) for name, port in ours)
+
+
+def _host(text: str) -> tuple[str, int | None]:
+    try:
+        parts = urlsplit(f"//{text.strip()}")
+        return parts.hostname or "", parts.port
+    except ValueError:
+        return "", None
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _login_form(problem: str) -> Response:
+    page = Path(__file__).with_name("login.html").read_text(encoding="utf-8")
+    return HTMLResponse(page.replace("<!-- problem -->", problem), 401, {"WWW-Authenticate": "Bearer"})

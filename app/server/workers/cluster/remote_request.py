@@ -1,0 +1,45 @@
+"""An order with its files, for a machine that has none of our disk.
+
+A file travels in chunks through Ray's object store, which spills to disk, so no process ever holds the whole of one.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import ray
+
+from app.server.workers.messages import WorkRequest
+
+CHUNK_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class RemoteRequest:
+    order: WorkRequest  # with no files
+    chunks: dict[str, list[ray.ObjectRef]]  # by role
+
+
+def pack(order: WorkRequest) -> RemoteRequest:
+    return RemoteRequest(replace(order, files={}), {role: _put(path) for role, path in order.files.items()})
+
+
+def _put(path: Path) -> list[ray.ObjectRef]:
+    with path.open("rb") as file:
+        return [ray.put(chunk) for chunk in iter(lambda: file.read(CHUNK_BYTES), b"")]
+
+
+@contextmanager
+def unpacked(parcel: RemoteRequest) -> Iterator[WorkRequest]:
+    """The order, with files on this machine. They have no names, so a replica that is killed leaves none behind."""
+    with ExitStack() as stack:
+        files = {}
+        for role, chunks in parcel.chunks.items():
+            file = stack.enter_context(tempfile.TemporaryFile())
+            file.writelines(map(ray.get, chunks))
+            file.flush()
+            files[role] = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        yield replace(parcel.order, files=files)

@@ -1,0 +1,1 @@
+"""The restore's runner, and what a step is."""

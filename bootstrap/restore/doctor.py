@@ -1,0 +1,93 @@
+"""What a bug report needs to say about this machine. It changes nothing, and gives away no secret."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from collections.abc import Callable
+from dataclasses import fields, replace
+from importlib import metadata
+from typing import Any
+
+from bootstrap.install.pins import LOCK, ROOT
+from bootstrap.process import last_words
+from bootstrap.restore.runner import restore
+from bootstrap.restore.step import Event
+from warmtalk.config.profile import Profile
+from warmtalk.system import machine
+from warmtalk.system.machine import gigabytes
+
+PACKAGES = "triton transformers xformers flash-attn tensorrt-cu12 cuda-bindings huggingface-hub numpy av gradio"
+VARIABLES = re.compile(r"WARMTALK_|HF_(ENDPOINT|TOKEN|HUB_OFFLINE)|CUDA_|PYTORCH_|TRITON_|LD_LIBRARY_PATH|LD_PRELOAD")
+SECRETS = re.compile(r"TOKEN|KEY|SECRET|PASSWORD")
+
+_ASK_TORCH = """
+import torch
+device = torch.cuda.get_device_name(torch.ones(1, device="cuda").device) if torch.cuda.is_available() else "no GPU"
+print(f"{torch.__version__}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, sees {device}")
+"""
+
+
+def examine(profile: Profile, on_event: Callable[[Event], None] = lambda event: None) -> dict[str, Any]:
+    """Facts by name, each one line; and under "steps", what `restore --check` finds."""
+    gpu = machine.find_gpu()
+    free = machine.free_bytes(profile.home)
+    chosen = {it.name: getattr(profile, it.name) for it in fields(profile) if getattr(profile, it.name) != it.default}
+    variables = {name: value for name, value in sorted(os.environ.items()) if VARIABLES.match(name)}
+    facts = {
+        "warmtalk": f"{release()}, in {ROOT}",
+        "python": f"{platform.python_version()}, in {sys.prefix}",
+        "system": f"{platform.platform()}, {os.cpu_count()} cores, {gigabytes(machine.memory_limit())} of RAM",
+        "gpu": f"none: {gpu}" if isinstance(gpu, str) else str(gpu),
+        "torch": _ask_torch(),
+        "packages": ", ".join(f"{name} {_version(name)}" for name in PACKAGES.split()),
+        "programs": ", ".join(f"{name} {shutil.which(name) or 'absent'}" for name in ("gcc", "g++")),
+        "workspace": f"{profile.home.resolve()}, {gigabytes(free)} free",
+        "profile": " ".join(f"{name}={value}" for name, value in chosen.items()) or "the defaults",
+        "variables": " ".join(f"{k}={'(set)' if SECRETS.search(k) else v}" for k, v in variables.items()) or "none",
+    }
+    tiny = replace(profile, tiny=True, stand_in=False, weights=None)
+    if not profile.tiny and tiny.weights_folder.is_dir():
+        facts["tiny"] = f"{tiny.home.resolve()} holds a tiny restore, which these steps ignore: --tiny shows it"
+    steps = [
+        state.as_json() | {"detail": _without_logins(state.detail)}
+        for state in restore(profile, check=True, on_event=on_event)
+    ]
+    return {**{name: _without_logins(fact) for name, fact in facts.items()}, "steps": steps}
+
+
+def release() -> str:
+    """Our version, and in a checkout its commit. A checkout runs as it is, whichever version was installed."""
+    if not (ROOT / LOCK).exists():
+        return _version("warmtalk")
+    return tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"] + _commit()
+
+
+def _without_logins(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+def _version(name: str) -> str:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return "absent"
+
+
+def _commit() -> str:
+    if not ((ROOT / ".git").exists() and shutil.which("git")):
+        return ""
+    answer = subprocess.run(["git", "-C", ROOT, "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
+    return "" if answer.returncode else f" ({answer.stdout.strip()})"
+
+
+def _ask_torch() -> str:
+    """In a subprocess: a broken torch is just what this may have to report."""
+    try:
+        answer = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True, timeout=120)
+    except subprocess.TimeoutExpired:
+        return "does not start in 120 s"
+    return f"fails: {last_words(answer.returncode, answer.stderr)}" if answer.returncode else answer.stdout.strip()

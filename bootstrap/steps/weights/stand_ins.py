@@ -1,0 +1,118 @@
+"""The `weights` step under --tiny and --stand-in: random weights are written, and nothing is downloaded.
+
+A marker in the folder says that it is ours. No folder without one is written to, and none with one passes for the
+published weights.
+"""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+from typing import cast
+
+from bootstrap.process import last_words, python_command
+from bootstrap.restore.step import CheckResult, StepContext
+from warmtalk.config.profile import Profile
+from warmtalk.errors import WeightsError, abbreviate
+from warmtalk.system.machine import gigabytes
+from warmtalk.system.records import locked, read_record, write_record
+from warmtalk.weights import layout, manifest
+
+MARKER = layout.STAND_IN_MARKER
+FORMAT = 1
+
+
+def check(context: StepContext) -> CheckResult:
+    profile, folder = context.profile, context.profile.weights_folder
+    paths = [file.path for file in manifest.files_for(profile)]
+    kind = "tiny" if profile.tiny else "full-size"
+    if _is_foreign(profile):
+        if not all((folder / path).is_file() for path in paths) or not _looks_drawn(profile):
+            raise WeightsError(f"{folder} holds something other than {kind} stand-ins: name an empty folder, or none.")
+    elif unwritten := _unwritten(context):
+        names = abbreviate([Path(path).name for path in unwritten])
+        return CheckResult(
+            "needed", f"no {kind} stand-ins yet" if unwritten == paths else f"{names} missing or damaged"
+        )
+    size = gigabytes(sum((folder / path).stat().st_size for path in paths))
+    return CheckResult("ok", f"{kind} stand-ins, which make coloured noise: {len(paths)} files, {size}, in {folder}")
+
+
+def run(context: StepContext) -> None:
+    profile, folder = context.profile, context.profile.weights_folder
+    name = _layout_name(profile)
+    with locked(folder / f".{MARKER}.lock", lambda: context.say(f"Waiting for another restore of {folder}.")):
+        hashes = read_record(folder / MARKER, FORMAT).get("files", {})
+        write_record(folder / MARKER, FORMAT, {"layout": name, "files": hashes})
+        unwritten = _unwritten(context)
+        # In a subprocess, so that this one holds no torch and no GPU memory for the steps that follow.
+        command = python_command(__name__, folder, name, "cpu" if profile.tiny else "cuda", *unwritten)
+        begun, said = 0, ""
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as worker:
+            for line in worker.stdout or ():
+                if line.strip() in unwritten:
+                    context.progress("write stand-ins", begun, len(unwritten), "files")
+                    begun += 1
+                else:
+                    said += line
+        if worker.returncode:
+            raise WeightsError(f"The stand-ins could not be written: {last_words(worker.returncode, said)}")
+        context.progress("write stand-ins", len(unwritten), len(unwritten), "files")
+        write_record(folder / MARKER, FORMAT, {"layout": name, "files": hashes | context.fingerprints(*unwritten)})
+
+
+def size(profile: Profile, file: manifest.PublishedFile) -> int:
+    """About how many bytes a file's stand-in takes."""
+    if file.path.endswith(".json"):
+        return 0
+    values = sum(map(math.prod, layout.shapes(_layout_name(profile), manifest.tensors_of(file)).values()))
+    return values * (4 if profile.tiny else 2) // (len(manifest.DIT_SHARDS) if file.path in manifest.DIT_SHARDS else 1)
+
+
+def _layout_name(profile: Profile) -> layout.LayoutName:
+    return "tiny" if profile.tiny else "published"
+
+
+def _unwritten(context: StepContext) -> list[str]:
+    written = read_record(context.profile.weights_folder / MARKER, FORMAT).get("files", {})
+    paths = [file.path for file in manifest.files_for(context.profile)]
+    found = context.fingerprints(*(path for path in paths if path in written))
+    return [path for path in paths if path not in written or found[path] != written[path]]
+
+
+def _is_foreign(profile: Profile) -> bool:
+    """Whether the folder holds files that this step did not write for this size."""
+    folder = profile.weights_folder
+    if profile.weights is None and not folder.is_symlink():
+        return False
+    if (folder / MARKER).exists():
+        return read_record(folder / MARKER, FORMAT).get("layout") != _layout_name(profile)
+    return any(MARKER not in path.name and path.name != "lost+found" for path in folder.glob("*"))
+
+
+def _looks_drawn(profile: Profile) -> bool:
+    """Stand-ins that were written by other means are used as they are. The published weights are not stand-ins."""
+    folder, shard = profile.weights_folder, next(file for file in manifest.FILES if file.path in manifest.DIT_SHARDS)
+    try:
+        config = json.loads((folder / layout.DIT_CONFIG).read_bytes())
+    except ValueError:
+        return False
+    expected = layout.layout(_layout_name(profile))[layout.DIT_CONFIG]["content"]
+    return config == expected and (folder / shard.path).stat().st_size != shard.size
+
+
+def _work(folder: str, name: str, device: str, *paths: str) -> None:
+    """The subprocess. It prints each path as it begins on it."""
+    from warmtalk.weights.stand_in import write_stand_in
+
+    def wanted(path: str) -> bool:
+        if path in paths:
+            print(path, flush=True)
+        return path in paths
+
+    write_stand_in(Path(folder), cast(layout.LayoutName, name), device, wanted)
+
+
+if __name__ == "__main__":
+    _work(*sys.argv[1:])

@@ -1,0 +1,95 @@
+"""The targets for speed and memory, on an H100 and full-size stand-in weights. `nox -s soak` runs them."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+import warmtalk
+from app.cli.bench import as_text
+from bootstrap.install.pins import ROOT
+from warmtalk import Inputs, Profile, Settings
+from warmtalk.config.settings import SAMPLE_RATE, Size
+
+pytestmark = [pytest.mark.gpu, pytest.mark.soak]
+
+BUDGET = 48e9
+
+
+@pytest.fixture(scope="module")
+def figures():
+    command = [sys.executable, "-m", "app", "bench", "--stand-in", "--json"]
+    found = json.loads(subprocess.check_output(command, cwd=ROOT))
+    print(as_text(found))
+    return found | {row["name"]: row for row in found["rows"]}
+
+
+@pytest.mark.parametrize(("baseline", "times"), [("eager baseline", 1.95), ("compiled baseline", 1.35)])
+def test_a_forward(figures, baseline, times):
+    assert figures[baseline]["forward_seconds"] >= times * figures["fp8"]["forward_seconds"]
+
+
+def test_a_window(figures):
+    assert figures["fp8"]["window_seconds"] <= 8.2
+    assert figures["fp8"]["stage_seconds"]["decode"] <= 1.0
+    assert figures["fp8"]["peak_gb"] * 1e9 <= BUDGET
+
+
+def test_our_attention_beats_sageattention(figures):
+    pytest.importorskip("sageattention")
+    assert figures["attention_ms"]["hopper"] < figures["attention_ms"]["SageAttention2"]
+
+
+@pytest.fixture(scope="module")
+def pipeline():
+    return warmtalk.load(Profile(stand_in=True, backend="fp8"))
+
+
+def job(size="832x448"):
+    settings = Settings(size=size, first_window=13).resolved(Profile(), Size(1, 1))
+    random, (width, height) = np.random.default_rng(0), Size.parse(size)
+    picture = random.integers(0, 256, (height, width, 3), np.uint8)
+    return Inputs(settings, 250, lambda _: picture, (0.1 * random.standard_normal(10 * SAMPLE_RATE, np.float32),))
+
+
+def later_window(pipeline, inputs, label):
+    """Its seconds, and the job's peak memory."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    _, window = islice(pipeline.windows(inputs), 2)
+    seconds, peak = sum(window.seconds.values()), torch.cuda.max_memory_reserved()
+    print(f"{label}: {seconds:.2f} s, {peak / 1e9:.1f} GB")
+    assert len(window.frames) == 72 and window.frames.std() > 0
+    return seconds, peak
+
+
+def test_two_speakers_cost_little_more_than_one(pipeline):
+    left = np.broadcast_to(np.arange(52) < 20, (28, 52))
+    masks = np.stack([left, left[:, ::-1], ~(left | left[:, ::-1])])
+    one, _ = later_window(pipeline, job(), "one speaker")
+    two, peak = later_window(pipeline, replace(job(), voices=job().voices * 2, masks=masks), "two speakers")
+    assert two <= 1.3 * one and peak <= BUDGET
+
+
+def test_dubbing(pipeline):
+    assert later_window(pipeline, replace(job(), still=False), "dubbing")[1] <= BUDGET
+
+
+def test_720p(pipeline):
+    later_window(pipeline, job("1280x704"), "720p")
+
+
+def test_an_hour_of_speech_is_encoded_within_the_budget(pipeline):
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    features = pipeline.encoders.audio(0.1 * torch.randn(3600 * SAMPLE_RATE))
+    assert features.shape == (90_000, 12, 768) and features.sum().isfinite()
+    print(f"an hour: {time.perf_counter() - start:.1f} s, {torch.cuda.max_memory_reserved() / 1e9:.1f} GB")
+    assert torch.cuda.max_memory_reserved() <= BUDGET

@@ -1,0 +1,206 @@
+"""What the API takes and refuses, and the queue's rules. No worker is started, so jobs stay queued."""
+
+import socket
+import sqlite3
+import threading
+import time
+from contextlib import closing
+
+import pytest
+from starlette.testclient import TestClient
+
+from app.cli.serve import _announce
+from app.server.config import ServerConfig
+from app.server.http.app import build_api
+from app.server.jobs.intake import parse_settings
+from app.server.service import Service
+from app.server.workers.messages import WorkerProgress
+from tests.support.server import PICTURE, post, speech
+from warmtalk import InputError, Limits, Profile, Settings, UnavailableError
+from warmtalk.client import generate_on_server
+from warmtalk.speech import Voice
+
+
+def open_service(workspace, **serving):
+    limits = Limits(upload_gb=0.001)
+    profile = Profile(workspace=workspace, sizes=("32x32",), window=17, motion_frames=5, limits=limits)
+    return Service(profile, ServerConfig(**serving), Voice())
+
+
+@pytest.fixture
+def service(tmp_path):
+    service = open_service(tmp_path, queue=3, keep_days=1, hosts=("Studio.test",))
+    with closing(service.queue.store):
+        yield service
+
+
+@pytest.fixture
+def http(service):
+    return TestClient(build_api(service, None), base_url="http://localhost:7860")
+
+
+def leftovers(service):
+    return [*service.queue.scratch.iterdir(), *service.queue.scratch.parent.glob("video_*")]
+
+
+@pytest.mark.parametrize(
+    ("request_", "status", "words"),
+    [
+        ({"sede": 1}, 400, "'sede' is not a setting"),
+        ({"seed": "many"}, 400, "seed should be a valid integer, not 'many'"),
+        ({"size": "33x32"}, 400, "multiples of 16"),
+        ({"preset": "best"}, 400, "preset should be 'draft'"),
+        ({"text": "Hello."}, 400, "audio or text, not both"),
+        ({"files": {"audio": None}}, 400, "audio is missing"),
+        ({"files": {"input_reference": None}}, 400, "input_reference is missing"),
+        ({"files": {"audio": None}, "audio": "speech.wav"}, 400, "opens no path, and fetches no URL"),
+        ({"input_reference[image_url]": "http://127.0.0.1/a.png"}, 400, "opens no path, and fetches no URL"),
+        ({"files": {"audio": ("../notes é.txt", b"words")}}, 400, "notes é.txt is not"),
+        ({"files": {"audio": ("big.wav", bytes(1_100_000))}}, 413, "big.wav is too large"),
+        ({"files": {"image": ("face.png", bytes(2_000_000))}}, 400, "'image' is not a field for a file"),
+        ({"prompt": "a" * 2_000_000}, 413, "text is too large"),
+        ({"files": {"second_audio": ("b.wav", speech(1))}}, 400, "--two-speakers"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_leaves_nothing(http, service, request_, status, words):
+    response = post(http, **request_)
+    assert response.status_code == status
+    assert words in response.json()["error"]["message"]
+    assert not leftovers(service)
+
+
+def test_a_body_that_is_not_a_whole_form_is_refused(http, service):
+    form = {"content-type": "multipart/form-data; boundary=b"}
+    cut = b'--b\r\nContent-Disposition: form-data; name="audio"; filename="a"\r\n\r\nRIFF'
+    for headers, body, words in [({}, b"{}", "Send multipart"), (form, cut, "cut short")]:
+        assert words in http.post("/v1/videos", content=body, headers=headers).json()["error"]["message"]
+    assert not leftovers(service)
+
+
+def test_a_job_keeps_its_resolved_settings_and_hears_of_an_unwarmed_shape(http):
+    job = post(http, windows=3, preset="expressive", seed=2**63 - 1, shift="", model="sora-2").json()
+    assert (job["status"], job["windows"], job["seconds"], job["queue_position"]) == ("queued", 3, "1.64", 1)
+    assert job["settings"].items() >= {"audio_guidance": 2, "shift": 5, "seed": 2**63 - 1, "size": "32x32"}.items()
+    assert "not warmed" not in str(job["notes"])
+    assert "48x32 was not warmed" in post(http, size="48x32").json()["notes"][-1]
+    assert "window was not warmed" in post(http, window=21).json()["notes"][-1]
+    assert http.get(f"/v1/videos/{job['id']}/content").status_code == 409
+    assert http.get("/ready").status_code == 503
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_job_that_starts_while_it_is_read_is_not_queued_at_no_place(http, service, monkeypatch, listed):
+    job_id, outlook = post(http).json()["id"], service.outlook
+    dispatcher = threading.Thread(target=service.queue.take, args=[0])
+
+    def late_outlook():
+        dispatcher.start()
+        dispatcher.join(0.3)
+        return outlook()
+
+    monkeypatch.setattr(service, "outlook", late_outlook)
+    job = http.get("/v1/videos").json()["data"][0] if listed else http.get(f"/v1/videos/{job_id}").json()
+    dispatcher.join()
+    assert (job["status"], job["queue_position"]) == ("queued", 1)
+    assert service.queue.store.get(job_id).status == "in_progress"
+
+
+@pytest.mark.filterwarnings("ignore:.*timeout.*")  # of which the test client has no need
+def test_the_client_takes_strings_for_paths_and_says_what_the_server_is_doing(http, service, monkeypatch, tmp_path):
+    def show(fraction, label):
+        labels.append(label)
+        if len(labels) == 2:
+            service.status.ready("CPU")
+        elif len(labels) == 3:
+            raise KeyboardInterrupt
+
+    labels = []
+    monkeypatch.setattr("warmtalk.client._connect", lambda url: http)
+    service.status.starting(WorkerProgress(0, "Warming 32x32"))
+    (audio := tmp_path / "speech.wav").write_bytes(speech(1))
+    with pytest.raises(KeyboardInterrupt):
+        generate_on_server("", str(PICTURE), str(audio), Settings(), str(tmp_path / "out.mp4"), on_progress=show)
+    assert labels[1:] == ["Number 1 in the queue, while the server is warming 32x32", "Number 1 in the queue"]
+
+
+def test_the_client_refuses_a_large_file_before_it_uploads(http, monkeypatch, tmp_path):
+    monkeypatch.setattr("warmtalk.client._connect", lambda url: http)
+    monkeypatch.setattr(http, "post", None)
+    (audio := tmp_path / "long.wav").write_bytes(speech(100))
+    with pytest.raises(InputError, match=r"long.wav is too large: .* the limit is 0.001 GB"):
+        generate_on_server("", PICTURE, audio, Settings(), tmp_path / "out.mp4")
+
+
+def test_a_bad_picture_is_refused_before_a_text_is_spoken(http, monkeypatch):
+    monkeypatch.setattr("app.server.service.speak", None)
+    refused = post(http, files={"input_reference": ("cut.png", PICTURE.read_bytes()[:99]), "audio": None}, text="Hi.")
+    assert "cut.png is damaged" in refused.json()["error"]["message"]
+
+
+def test_half_an_emoji_in_a_prompt_is_replaced():
+    assert parse_settings({"prompt": "Hi \ud83d"}).prompt == "Hi ?"
+
+
+def test_a_full_queue_refuses_until_a_job_is_cancelled(http, service):
+    first, _, third = (post(http).json()["id"] for _ in range(3))
+    refused = post(http)
+    assert refused.status_code == 429
+    assert int(refused.headers["retry-after"]) >= 1
+    assert http.delete(f"/v1/videos/{first}").json()["status"] == "cancelled"
+    assert http.get(f"/v1/videos/{third}").json()["queue_position"] == 2
+    assert post(http).status_code == 200
+    assert http.delete(f"/v1/videos/{first}").json()["deleted"]
+    assert http.get(f"/v1/videos/{first}").status_code == 404
+    assert len(leftovers(service)) == 3
+
+
+def test_only_finished_jobs_expire_and_only_at_their_age(http, service):
+    old, recent, waiting = (post(http).json()["id"] for _ in range(3))
+    for job_id in (old, recent):
+        http.post(f"/v1/videos/{job_id}/cancel")
+    service.queue.store.update(old, ("cancelled",), finished_at=time.time() - 86401)
+    service.queue.store.update(waiting, ("queued",), created_at=0)
+    service.queue.expire()
+    assert [job["id"] for job in http.get("/v1/videos").json()["data"]] == [waiting, recent]
+    assert {path.name for path in leftovers(service)} == {waiting, recent}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"origin": "http://other.test"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": "http://localhost:3000"}, 403),
+        ({"origin": "http://localhost:3000", "sec-fetch-site": "same-site"}, 403),
+        ({"sec-fetch-site": "cross-site", "sec-fetch-mode": "navigate"}, 403),
+        ({"origin": "http://other.test:7860", "host": "other.test:7860"}, 403),  # a name pointed at 127.0.0.1
+        ({"origin": "http://localhost:7860"}, 200),
+        ({"origin": "http://localhost:9000", "sec-fetch-site": "same-origin"}, 200),  # these three: through proxies
+        ({"origin": "http://studio.test:8080", "host": "studio.test"}, 200),
+        ({"origin": "http://studio.test:8080", "x-forwarded-host": "studio.test:8080"}, 200),
+    ],
+)
+def test_only_our_own_page_can_submit(http, headers, status):
+    http.headers.update(headers)
+    assert post(http).status_code == status
+
+
+@pytest.mark.parametrize(("host", "made"), [("127.0.0.1", False), ("0.0.0.0", True)])
+def test_a_token_is_made_and_printed_for_any_address_but_loopback(host, made, monkeypatch, capsys):
+    monkeypatch.delenv("WARMTALK_TOKEN", raising=False)
+    with socket.socket() as bound:  # and never listening
+        bound.bind((host, 0))
+        token = _announce(bound)
+    assert (token is not None, f"Token: {token}" in capsys.readouterr().err) == (made, made)
+
+
+def test_the_jobs_folder_has_one_server_and_one_format(service, http, tmp_path):
+    job_id = post(http, files={"input_reference": ("a.png", PICTURE.read_bytes())}).json()["id"]
+    with pytest.raises(UnavailableError, match="Another server"):
+        open_service(tmp_path)
+    service.queue.store.close()
+    with closing(sqlite3.connect(tmp_path / "jobs/queue.sqlite")) as database:
+        database.execute("PRAGMA user_version = 9")
+    with pytest.raises(UnavailableError, match="format 9"):
+        open_service(tmp_path)
+    assert (tmp_path / "jobs" / job_id / "source").exists()

@@ -1,0 +1,98 @@
+"""The queue's side with several workers, or with none: offers, estimates and flags. None of it needs Ray."""
+
+import threading
+from contextlib import closing
+
+import pytest
+from starlette.testclient import TestClient
+
+from app.server.http.app import build_api
+from app.server.jobs.runner import Runner
+from app.server.workers.messages import WorkerDiedError, WorkerProgress
+from tests.app.server.http.test_requests import open_service
+from tests.support.server import Server, post
+
+
+@pytest.fixture
+def service(tmp_path):
+    service = open_service(tmp_path)
+    with closing(service.queue.store):
+        yield service
+
+
+@pytest.fixture
+def http(service):
+    return TestClient(build_api(service, None), base_url="http://localhost:7860")
+
+
+def submit(http, count):
+    return [post(http).json()["id"] for _ in range(count)]
+
+
+def column(http, key):
+    return [job[key] for job in http.get("/v1/videos?order=asc").json()["data"]]
+
+
+def test_a_job_on_offer_is_still_queued_and_holds_back_the_next(service, http):
+    first, second = submit(http, 2)
+    offer = service.queue.offer(0)
+    assert (offer.job.id, service.queue.offer(0)) == (first, None)
+    assert column(http, "queue_position") == [1, 2]
+    assert "warmtalk_jobs_in_progress 0.0" in http.get("/metrics").text
+    service.queue.begin(offer)
+    assert service.queue.offer(0).job.id == second
+    assert column(http, "status") == ["in_progress", "queued"]
+
+
+def test_a_job_that_comes_back_goes_before_the_one_on_offer(service, http):
+    first, _ = submit(http, 2)
+    queue = service.queue
+    running, offer = queue.take(0), queue.offer(0)
+    queue.interrupted(running.job, "the worker died")
+    queue.release(running)
+    assert offer.stop.is_set()
+    queue.release(offer)
+    assert queue.offer(0).job.id == first
+
+
+@pytest.mark.parametrize("taken_up", [False, True])
+def test_a_death_counts_against_a_job_only_if_the_worker_had_taken_it_up(service, http, taken_up):
+    def die(order, emit, stopped):
+        if taken_up:
+            emit(WorkerProgress(0))
+        raise WorkerDiedError("it was killed")
+
+    (job_id,) = submit(http, 1)
+    Runner(service.queue, service.speed, service.metrics, threading.Event()).run(service.queue.offer(0), die)
+    job = service.queue.store.get(job_id)
+    assert (job.status, job.deaths, job.started_at is not None) == ("queued", taken_up, taken_up)
+
+
+def test_estimates_share_the_queue_among_the_workers_that_are_warm(service, http):
+    submit(http, 4)
+    running = service.queue.take(0)
+    running.fraction = 0.5
+    service.speed.measured(running.job.settings, {"denoise": 10})
+    for workers, seconds_left in [(1, [5, 15, 25, 35]), (2, [5, 10, 15, 20]), (8, [5, 10, 10, 10])]:
+        service.status.ready("CPU", workers)
+        assert column(http, "seconds_left") == seconds_left
+        assert http.get("/v1/status").json()["workers"] == workers
+    assert service.retry_after() == 5
+
+    service.status.starting(WorkerProgress(0, "Starting the worker"))
+    assert column(http, "seconds_left") == [None] * 4
+    assert "warmtalk_workers 0.0" in http.get("/metrics").text
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(["--replicas", "2"], "name one with --ray"), (["--ray", "auto", "--replicas", "0"], "of at least 1, not 0")],
+)
+def test_a_number_of_replicas_that_cannot_be_is_refused(tmp_path, flags, words):
+    assert words in Server(tmp_path, flags=flags).refusal()
+
+
+def test_ray_without_its_extra_is_refused(tmp_path):
+    (tmp_path / "ray.py").write_text("raise ModuleNotFoundError")  # as if it were not installed
+    server = Server(tmp_path, wrapper=["env", f"PYTHONPATH={tmp_path}"], flags=["--ray", "127.0.0.1:1"])
+    assert "--ray needs the ray extra" in server.refusal()

@@ -1,0 +1,104 @@
+"""`calibrate` finds the layers that 8 bits would spoil, on the sample that it says it used."""
+
+import hashlib
+import json
+import shutil
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from bootstrap import restored
+from bootstrap.restore.step import StepContext
+from bootstrap.steps.calibrate import sample
+from tests.support.reference import PORTRAIT, SPEECH
+from tests.support.restore import flip_a_byte, restore_tiny, run_step, serving, small_profile, statuses
+from warmtalk import Profile
+from warmtalk.backends.fp8 import LINEARS, Fp8Linear
+from warmtalk.system.digests import Digests
+from warmtalk.weights import layout
+
+
+def test_every_layer_is_measured_at_every_presets_timesteps(prepared):
+    report = json.loads((prepared.home / "calibration/calibration.json").read_text())
+    assert report["timesteps"] == pytest.approx([625, 778.3, 833.3, 933.4, 937.5, 1000], abs=0.1)
+    assert len(report["ranges"]) == len(report["linear_errors"]) == 3 * len(LINEARS)
+    assert all(
+        0.005 < error < 0.1 for error in [*report["linear_errors"].values(), *report["attention_errors"].values()]
+    )
+    state, _ = run_step("calibrate", prepared)
+    assert state.status == "ok" and "drawn sample" in state.detail
+
+
+def test_planted_outliers_stay_in_16_bits(tiny_folder, tmp_path):
+    weights = shutil.copytree(tiny_folder, tmp_path / "weights")
+    shard_of = json.loads((weights / layout.DIT).read_text())["weight_map"]
+
+    def change(name, edit):
+        path = weights / layout.WAN / shard_of[name]
+        state = {key: value.clone() for key, value in load_file(path).items()}
+        edit(state[name])
+        save_file(state, path)
+
+    # One hidden channel so large that FP8 has no range left for the rest, and one query channel that does so to INT8.
+    change("blocks.1.ffn.0.bias", lambda bias: bias[3].fill_(1e6))
+    change("blocks.1.ffn.2.weight", lambda weight: weight[:, 3].zero_())
+    change("blocks.2.self_attn.norm_q.weight", lambda weight: weight[126].fill_(3000))
+    change("blocks.2.self_attn.norm_k.weight", lambda weight: weight[126:128].zero_())
+    profile = small_profile(tmp_path / "workspace", weights=weights, lora_scale=0, backend="fp8")
+    state, _ = run_step("calibrate", profile, calibrate_with=(PORTRAIT, SPEECH))
+    assert state.detail == "on portrait.png and speech_37.wav, blocks.1.ffn.2, block 2's attention kept in 16 bits"
+
+    restore_tiny(profile, "prepare")
+    dit = restored.load(profile).dit
+    assert dit.blocks[1].ffn[2].weight.dtype == torch.bfloat16 and isinstance(dit.blocks[0].ffn[2], Fp8Linear)
+    assert dit.attentions[2].name != "hopper"
+
+
+def test_another_sample_is_needed_and_a_bad_file_costs_nothing(prepared, tmp_path):
+    state, _ = run_step("calibrate", prepared, check=True, calibrate_with=(PORTRAIT, SPEECH))
+    assert (state.status, state.detail) == ("needed", "the sample changed")
+    (tmp_path / "empty.wav").touch()
+    state, _ = run_step("calibrate", prepared, calibrate_with=(PORTRAIT, tmp_path / "empty.wav"))
+    assert state.status == "failed" and "empty.wav" in state.detail
+    state, _ = run_step("calibrate", replace(prepared, loras=(str(tmp_path / "typo.safetensors"),)))
+    assert state.status == "failed" and "typo.safetensors is not a file" in state.detail
+    assert statuses(prepared)[:2] == ["ok", "ok"]
+
+
+def test_a_users_sample_stands_through_later_calibrations(prepared, monkeypatch):
+    monkeypatch.setattr("bootstrap.steps.calibrate.from_worker", lambda *_: [measured])
+    measured = json.loads((prepared.home / "calibration/calibration.json").read_text())
+    del measured["sample"]
+    run_step("calibrate", prepared, calibrate_with=(PORTRAIT, SPEECH))
+    for lora_scale, lost in enumerate(("calibration", "calibration-sample"), 2):
+        shutil.rmtree(prepared.home / lost)
+        state, _ = run_step("calibrate", replace(prepared, lora_scale=lora_scale))
+        assert state.status == "done" and state.detail.startswith("on portrait.png and speech_37.wav")
+        assert (prepared.home / "calibration" / sample.SPEECH).read_bytes() == SPEECH.read_bytes()
+
+    flip_a_byte(prepared.home / "calibration-sample" / sample.SPEECH)
+    state, warnings = run_step("calibrate", prepared)
+    assert "drawn sample" in state.detail and "name it again" in warnings
+
+
+@pytest.mark.parametrize(("served", "used"), [(b"published", "InfiniteTalk's"), (b"other", "drawn"), (None, "drawn")])
+def test_the_published_sample_is_checked_or_replaced_out_loud(tmp_path, monkeypatch, served, used):
+    class Host(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if served else 404)
+            self.end_headers()
+            self.wfile.write(served or b"")
+
+    sha256, notes = hashlib.sha256(b"published").hexdigest(), []
+    monkeypatch.setattr(sample, "FILES", {name: (name, sha256) for name in sample.FILES})
+    context = StepContext(
+        "calibrate", Profile(workspace=tmp_path), Digests(tmp_path, remember=False), None, notes.append
+    )
+    with serving(Host) as address:
+        monkeypatch.setattr(sample, "PUBLISHED", address)
+        assert used in sample.place_sample(context, tmp_path)
+    assert [note.warning for note in notes] == [True] * (used == "drawn")
+    assert ((tmp_path / sample.PICTURE).read_bytes() == b"published") == (used != "drawn")

@@ -1,0 +1,117 @@
+"""The `host` step, against nvidia-smi's CSV output and the kernel's files."""
+
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.restore import H100, fake_nvidia_smi, run_step
+from warmtalk.config.profile import Profile
+from warmtalk.system import machine
+from warmtalk.system.machine import GB
+from warmtalk.weights import manifest
+
+T4 = "1, GPU-0b7e11f4-3c55-4d0a-8f21-6a9c2e7d5b30, Tesla T4, 580.95.05, 15360, 0, 7.5"
+A100 = H100.replace("H100 80GB HBM3", "A100-SXM4-80GB").replace("9.0", "8.0")
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """The step's state on an H100 machine, or one that differs as told."""
+
+    def host(smi=H100, code=0, ram=137 * GB, disk=200 * GB, tmpfs=False, visible=None, **choices):
+        fake_nvidia_smi(tmp_path / "bin", monkeypatch, smi, code)
+        if visible is not None:
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        monkeypatch.setattr(machine, "memory_limit", lambda: ram)
+        monkeypatch.setattr(machine, "is_in_memory", lambda path: tmpfs)
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=disk))
+        return run_step("host", replace(Profile(workspace=tmp_path), **choices))[0]
+
+    return host
+
+
+@pytest.mark.parametrize(
+    ("differences", "said"),
+    [
+        ({}, "NVIDIA H100 80GB HBM3 (85.5 GB, driver 580.95.05), 137.0 GB of RAM, 200.0 GB of disk free"),
+        ({"smi": H100.replace("81559, 0", "81559, 40000")}, "41.9 GB of the GPU is in use"),
+        ({"smi": H100.replace("81559, 0", "[Insufficient Permissions], [N/A]"), "visible": "MIG-1"}, "memory unknown"),
+        ({"smi": f"{T4}\n{H100}", "visible": "GPU-5a1c"}, "H100"),
+        ({"smi": A100}, "A100"),
+        ({"smi": f"{H100}\n{H100}", "gpus": 2}, "H100"),
+        ({"stand_in": True, "tmpfs": True, "disk": 80 * GB}, "H100"),
+        ({"smi": "No devices were found", "code": 6, "tiny": True, "ram": 4 * GB, "disk": GB}, "no GPU"),
+    ],
+)
+def test_a_machine_that_is_enough(host, differences, said):
+    state = host(**differences)
+    assert (state.status, said in state.detail) == ("ok", True), state.detail
+
+
+@pytest.mark.parametrize(
+    ("differences", "said"),
+    [
+        ({"smi": "No devices were found", "code": 6}, "add --tiny"),
+        ({"smi": "Failed to initialize NVML: Driver/library version mismatch", "code": 18}, "version mismatch"),
+        ({"smi": 'Field "compute_cap" is not a valid field to query.', "code": 2}, "driver is too old"),
+        ({"smi": H100.replace("580.95.05", "520.61.05")}, "driver 525.60.13 or later"),
+        ({"smi": f"{H100}\n{T4}", "visible": "1,0"}, "64.0 GB of GPU memory is needed, and the Tesla T4 has 16.1 GB"),
+        ({"smi": T4}, "bf16"),
+        ({"smi": f"{H100}\n{T4}", "gpus": 2}, "the Tesla T4 has 16.1 GB"),
+        ({"smi": "\n".join([H100] * 8), "gpus": 8, "ram": 64 * GB}, "104.0 GB of RAM is needed"),
+        ({"gpus": 2}, "asks for 2 GPUs, and this machine shows 1"),
+        ({"smi": f"{H100}\n{T4}", "visible": "0,7,1", "gpus": 2}, "this machine shows 1"),
+        ({"smi": A100, "backend": "fp8"}, "needs FP8"),
+        ({"visible": ""}, "CUDA_VISIBLE_DEVICES"),
+        ({"ram": 16 * GB}, "30.0 GB of RAM is needed, and this process may use 16.0 GB"),
+        ({"disk": 100 * GB}, "115.7 GB of disk is needed"),
+        ({"disk": 120 * GB, "two_speakers": True}, "125.7 GB of disk is needed"),
+        ({"stand_in": True, "tmpfs": True, "ram": 64 * GB}, "files on a tmpfs"),
+    ],
+)
+def test_a_machine_that_is_not(host, differences, said):
+    state = host(**differences)
+    assert (state.status, said in state.detail) == ("failed", True), state.detail
+
+
+def test_what_is_there_already_needs_no_disk(host, tmp_path):
+    for path in ("prepared/record.json", *(f"weights/{file.path}" for file in manifest.FILES)):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).touch()
+    assert host(disk=0).status == "ok"
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_workspace_that_cannot_be_written(tmp_path, check):
+    (tmp_path / "file").touch()
+    state, _ = run_step("host", Profile(workspace=tmp_path / "file/workspace", tiny=True), check=check)
+    assert (state.status, "cannot be written" in state.detail) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits", "expected"),
+    [
+        ("0::/", {"memory.max": "max"}, 1024 * GB),
+        ("0::/", {"memory.max": 64 * GB}, 64 * GB),
+        ("0::/pod/box", {"pod/memory.max": 32 * GB, "pod/box/memory.max": "max"}, 32 * GB),
+        ("5:cpu:/docker/a\n4:memory:/docker/a", {"memory/memory.limit_in_bytes": 8 * GB}, 8 * GB),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": 9223372036854771712}, 1024 * GB),
+    ],
+)
+def test_ram_is_the_containers_limit(tmp_path, groups, limits, expected):
+    files = {"proc/meminfo": "MemTotal:  1000000000 kB\nMemFree: 5 kB", "proc/self/cgroup": groups}
+    for path, text in (files | {f"sys/fs/cgroup/{path}": limit for path, limit in limits.items()}).items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(f"{text}\n")
+    assert machine.memory_limit(tmp_path) == expected
+
+
+@pytest.mark.gpu
+def test_nvidia_smi_and_torch_see_the_same_gpu():
+    import torch
+
+    gpu = machine.find_gpu()
+    assert (gpu.name, gpu.capability) == (torch.cuda.get_device_name(), torch.cuda.get_device_capability())
+    assert gpu.memory == pytest.approx(torch.cuda.mem_get_info()[1], rel=0.02)

@@ -1,0 +1,50 @@
+"""`prepare` writes the very tensors that loading would compute, and is redone only when it must be."""
+
+from dataclasses import replace
+
+import torch
+
+import warmtalk
+from bootstrap import restored
+from tests.support.restore import flip_a_byte, restore_tiny, run_step, small_profile, snapshot, statuses
+from warmtalk.weights import layout
+
+
+def test_a_restart_reads_no_shard_and_gets_the_same_model(prepared, monkeypatch):
+    profile = replace(prepared, backend="fp8")
+    direct = warmtalk.load(profile).dit
+    monkeypatch.delattr("warmtalk.weights.checkpoint.Checkpoint.read")
+    mapped = restored.load(profile).dit
+    for ours, theirs in zip([mapped.stem, *mapped.blocks], [direct.stem, *direct.blocks], strict=True):
+        as_float = ({name: value.float() for name, value in module.state_dict().items()} for module in (ours, theirs))
+        torch.testing.assert_close(*as_float, rtol=0, atol=0)
+
+
+def test_a_damaged_block_redoes_this_step_alone(prepared):
+    block = prepared.home / "prepared/block1.safetensors"
+    whole, calibration = block.read_bytes(), snapshot(prepared.home / "calibration")
+    flip_a_byte(block)
+    assert run_step("prepare", prepared, check=True)[0].detail == "block1.safetensors missing or damaged"
+    restore_tiny(prepared, "prepare")
+    assert block.read_bytes() == whole and snapshot(prepared.home / "calibration") == calibration
+
+
+def test_a_repaired_weights_file_redoes_nothing_else(prepared):
+    flip_a_byte(prepared.weights_folder / layout.VAE)
+    assert statuses(prepared)[0] == "needed"
+    restore_tiny(prepared, "weights")
+    assert statuses(prepared)[:2] == ["ok", "ok"]
+
+
+def test_another_lora_strength_is_never_served_from_the_old_files(prepared, caplog):
+    changed = replace(prepared, lora_scale=0.5, backend="fp8")
+    assert run_step("weights", changed)[0].status == "ok"
+    assert run_step("calibrate", changed, check=True)[0].detail == "the LoRA's strength changed"
+    assert statuses(changed) == ["needed"] * 3
+    biases = [load(changed).dit.blocks[0].ffn[0].bias for load in (restored.load, warmtalk.load)]
+    assert torch.equal(*biases) and "merged anew" in caplog.text
+
+
+def test_it_says_what_must_come_first(tmp_path):
+    state, _ = run_step("prepare", small_profile(tmp_path))
+    assert state.status == "failed" and "needs calibrate" in state.detail

@@ -1,0 +1,71 @@
+"""What the tests of the engines share. Nothing here needs a media library, which a bare GPU machine may lack."""
+
+import json
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from bootstrap.restore.step import StepContext
+from bootstrap.steps import calibrate as calibrate_step
+from tests.support.reference import CASES, VALUES
+from warmtalk import Inputs, Settings
+from warmtalk.backends.tensorrt import quantisation
+from warmtalk.config.settings import SAMPLES_PER_FRAME, ResolvedSettings
+from warmtalk.pipeline import calibration
+from warmtalk.system.digests import Digests
+
+ONE_SPEAKER = [name for name, case in CASES.items() if case["adapter"] == "single"]
+
+
+def stored_inputs(name):
+    """`case_inputs(name)`, already read."""
+    with safe_open(VALUES / "case_inputs.safetensors", "np") as file:
+        about = json.loads(file.metadata()[name])
+        arrays = {
+            key.partition("/")[2]: file.get_tensor(key) for key in list(file.keys()) if key.startswith(f"{name}/")
+        }
+    settings = ResolvedSettings(**about["settings"])
+    return Inputs(settings, about["frames"], lambda frame: arrays[str(frame)], (arrays["voice"],), about["still"])
+
+
+def random_inputs(profile, **settings):
+    """One window, by default at the profile's first size."""
+    resolved = Settings(**{"size": str(profile.default_sizes[0])} | settings).resolved(profile, None)
+    (width, height), random = map(int, resolved.size.split("x")), np.random.default_rng(0)
+    picture = random.integers(0, 256, (height, width, 3), dtype=np.uint8)
+    speech = 0.1 * random.standard_normal(resolved.window * SAMPLES_PER_FRAME, dtype=np.float32)
+    return Inputs(resolved, resolved.window, lambda _: picture, (speech,))
+
+
+def context_of(profile):
+    return StepContext("engines", profile, Digests(profile.home, remember=False))
+
+
+def measure(pipeline, profile):
+    return asdict(calibration.calibrate(pipeline, random_inputs(profile), lambda done, total: None)[0])
+
+
+def write_calibration(profile, measured):
+    """As much of the `calibrate` step's folder as the engines are built from."""
+    with calibrate_step.derived(context_of(profile)).building() as folder:
+        (folder / calibrate_step.REPORT).write_text(json.dumps(measured))
+
+
+def scales_for(pipeline, inputs):
+    """Static scales from this very job, whose timesteps need not be a preset's."""
+    watcher = calibration._Watcher(pipeline.dit)
+    list(replace(pipeline, dit=watcher.dit).windows(inputs))
+    *_, scales, _ = watcher.finish()
+    return scales
+
+
+def simulated(pipeline, recipe):
+    """A `reference` pipeline, with the engines' rounding in plain PyTorch."""
+    checkpoint, blocks = pipeline.checkpoint_for(1), []
+    for index in range(recipe.blocks):
+        scales = recipe.scales_of(index)
+        state = quantisation.quantise_block(checkpoint.read_block(index, pipeline.device), scales, recipe.per_channel)
+        blocks.append(quantisation.make_simulated_block(checkpoint.block_sizes, state, scales))
+    return replace(pipeline, dit=replace(pipeline.dit, backend="simulated", blocks=blocks, dtype=torch.bfloat16))

@@ -1,0 +1,73 @@
+import os
+import threading
+import time
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
+
+from bootstrap.restore.runner import restore
+from bootstrap.restore.step import Note
+from warmtalk import Profile
+
+H100 = "0, GPU-5a1c9d2e-77b0-4c1f-9e52-0d6f3b8a41c7, NVIDIA H100 80GB HBM3, 580.95.05, 81559, 0, 9.0"
+
+
+def run_step(name, profile, **options):
+    """The state that one step ends in, and its warnings as one text."""
+    events = []
+    (state,) = restore(profile, only=name, on_event=events.append, **options)
+    return state, "\n".join(event.text for event in events if isinstance(event, Note) and event.warning)
+
+
+def snapshot(folder):
+    """Differs if anything under `folder` was made, removed, written or touched."""
+    return {path: (path.lstat().st_size, path.lstat().st_ctime_ns) for path in (folder, *folder.rglob("*"))}
+
+
+def flip_a_byte(path):
+    """Damage that keeps the size and the mtime."""
+    before, content = path.stat(), bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def fake_nvidia_smi(folder, monkeypatch, output=H100, code=0):
+    folder.mkdir(exist_ok=True)
+    (folder / "output").write_text(output + "\n")
+    (folder / "nvidia-smi").write_text(f"#!/bin/sh\ncat '{folder}/output'\nexit {code}\n")
+    (folder / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+@contextmanager
+def serving(handler):
+    """A server on loopback. Yields its address."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def small_profile(workspace, **others):
+    return Profile(workspace=workspace, tiny=True, window=17, motion_frames=5, **others)
+
+
+def restore_tiny(profile, *steps):
+    for step in steps:
+        state, _ = run_step(step, profile)
+        assert state.status == "done", state.detail
+
+
+def statuses(profile):
+    """What `restore --check` says of the steps that are derived from the weights."""
+    return [run_step(step, profile, check=True)[0].status for step in ("calibrate", "prepare", "prove")]

@@ -1,0 +1,121 @@
+"""The `fp8` backend loses no more than the same rounding does in plain PyTorch."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+import warmtalk
+from tests.support.reference import CASES, CPU, all_frames, assert_as_good_as, case_inputs, case_psnr, relative_error
+from warmtalk import Profile
+from warmtalk.backends import fp8, reference
+from warmtalk.backends.attention import attention_named
+from warmtalk.backends.build import simulated
+from warmtalk.kernels.attention import hopper
+from warmtalk.kernels.fused import ops
+from warmtalk.model.block import BlockContext
+from warmtalk.model.layers import attend
+from warmtalk.model.stem import grid_rope
+from warmtalk.pipeline.runtime import open_profile_checkpoint
+from warmtalk.weights.stand_in import StandIn
+
+
+def block_errors(layout, device, grid, attention, outliers=False, linears=fp8.LINEARS, speakers=1):
+    """The error of what a block adds to its input, against fp32: the backend's, and the simulation's."""
+    torch.manual_seed(0)
+    checkpoint = open_profile_checkpoint(StandIn(layout, device), Profile())
+    sizes, state = checkpoint.block_sizes, checkpoint.read_block(1, device)
+    frames, rows, columns = grid
+    x = torch.randn(frames * rows * columns, sizes.width, device=device)
+    if outliers:
+        x[:, 7 :: sizes.width // 4] *= 100
+    x, time = x.bfloat16(), 0.1 * torch.randn(6, sizes.width, device=device)
+    text, image = torch.randn(64, sizes.width, device=device), torch.randn(257, sizes.width, device=device)
+    bias, audio = torch.rand(64, device=device), torch.randn(speakers, frames, 32, sizes.audio_width, device=device)
+    rope = grid_rope((16, frames, 2 * rows, 2 * columns), device)
+    masks = torch.eye(3, device=device)[:, torch.arange(rows * columns) % 3] if speakers == 2 else None
+
+    def run(block, attend, dtype=torch.bfloat16):
+        keys = (
+            block.text_kv(text.to(dtype), bias),
+            block.image_kv(image.to(dtype)),
+            block.audio_kv(audio.to(dtype)),
+        )
+        return block(x.to(dtype), time, rope, BlockContext(*keys, masks), attend).float() - x
+
+    exact = run(reference.make_block(sizes, state), attend, torch.float32)
+    quantised, fused = fp8.quantise_block(state, linears), ops.PLAIN if device == CPU else ops.COMPILED
+    ours = run(fp8.make_block(sizes, quantised, fused), attention_named(attention, device).attend)
+    plain = run(fp8.make_simulated_block(sizes, quantised), hopper.simulate if attention == "hopper" else attend)
+    return relative_error(ours, exact), relative_error(plain, exact)
+
+
+@pytest.mark.parametrize("speakers", [1, 2])
+@pytest.mark.parametrize("linears", [fp8.LINEARS, fp8.LINEARS[::2], fp8.LINEARS[1::2], ()])
+def test_the_fused_block_with_any_linears_in_16_bits(linears, speakers):
+    ours, plain = block_errors("tiny", CPU, (3, 4, 6), "sdpa", linears=linears, speakers=speakers)
+    assert ours <= 1.15 * plain
+    assert linears or ours < 0.03  # with no FP8 at all, only bf16 is left
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("outliers", [False, True])
+@pytest.mark.parametrize("attention", ["hopper", "cudnn"])
+def test_a_full_size_block(attention, outliers):
+    ours, plain = block_errors("published", torch.device("cuda"), (21, 28, 52), attention, outliers)
+    print(f"error {ours:.4f}, simulated {plain:.4f}")
+    assert ours <= 1.15 * plain
+
+
+@cache
+def on_gpu(**profile):
+    return warmtalk.load(Profile(tiny=True, **profile))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attention", ["hopper", "cudnn"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_whole_case(name, attention):
+    pipeline = on_gpu(backend="fp8", attention=attention, lora_scale=CASES[name]["lora_scale"])
+    assert_as_good_as(pipeline, replace(pipeline, dit=simulated(pipeline.dit)), name, case_inputs(name))
+
+
+@pytest.mark.gpu
+def test_the_reference_backend_on_the_gpu():
+    assert case_psnr(on_gpu(backend="reference"), "three_windows") > 40
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["audio_guidance", "two_speakers_boxes"])
+def test_cuda_graphs_change_no_frame(name):
+    eager, graphed = (all_frames(on_gpu(cuda_graphs=graphs).windows(case_inputs(name))) for graphs in (False, True))
+    assert np.array_equal(eager, graphed)
+
+
+@pytest.mark.gpu
+def test_the_host_never_waits_inside_a_window(monkeypatch):
+    from warmtalk.pipeline import core
+
+    windows, download = on_gpu().windows(case_inputs("default_window")), core._download
+    next(windows)
+    monkeypatch.setattr(core, "_download", lambda frames: torch.cuda.set_sync_debug_mode(0) or download(frames))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert len(next(windows).frames) == 3
+    finally:
+        torch.cuda.set_sync_debug_mode(0)
+
+
+@pytest.mark.gpu
+def test_kernels_that_cannot_run_are_replaced_out_loud(monkeypatch, caplog):
+    def refuse(*_):
+        raise warmtalk.UnavailableError("No compiler.")
+
+    monkeypatch.setattr(hopper, "check", refuse)
+    assert warmtalk.load(Profile(tiny=True)).dit.attention == "cudnn"
+    assert "hopper attention cannot run here: No compiler. Falling back" in caplog.text
+    monkeypatch.setattr(ops, "check", refuse)
+    assert case_psnr(warmtalk.load(Profile(tiny=True)), "distilled_timesteps") > 20
+    assert "Falling back to plain PyTorch" in caplog.text

@@ -1,0 +1,127 @@
+"""What can be known of the `tensorrt` backend with no GPU: its rounding, what it refuses, and that `fp8` needs none."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import warmtalk
+from tests.support.engines import measure, random_inputs, scales_for, simulated
+from tests.support.reference import CPU, PORTRAIT, SPEECH, relative_error
+from warmtalk import InputError, Profile, Settings, UnavailableError
+from warmtalk.backends import fp8
+from warmtalk.backends.tensorrt import quantisation
+from warmtalk.backends.tensorrt.answers import Question
+from warmtalk.backends.tensorrt.building import fp8_products
+from warmtalk.backends.tensorrt.network import Baked
+from warmtalk.backends.tensorrt.recipe import Recipe
+from warmtalk.config.engine_spec import EngineSpec
+from warmtalk.config.settings import PRESETS, Size
+
+ENGINES = Profile(backend="tensorrt")
+
+
+def test_a_static_scale_has_headroom_and_then_saturates():
+    scale = quantisation.input_scale("blocks.0.ffn.0", torch.tensor(10.0))
+    rounded = quantisation.quantise_input(torch.tensor([[10.0, -19.0, 1e6, -1e6]]), scale)
+    torch.testing.assert_close(
+        rounded.values.float() * rounded.scale, torch.tensor([[10.0, -19.0, 20.0, -20.0]]), rtol=2**-4, atol=0
+    )
+    assert torch.tensor(scale).bfloat16().item() == scale
+
+
+def test_static_scales_lose_little_more_than_scales_by_token(tiny_pipeline):
+    plain = tiny_pipeline()
+    inputs = replace(random_inputs(plain.profile, size="96x64", window=17, steps=1), frames=1)  # decodes one frame
+    recipe = Recipe(EngineSpec.of(ENGINES), 3, scales_for(plain, inputs), [])
+    rounded = simulated(plain, recipe), simulated(plain, replace(recipe, per_channel=False))
+    exact, by_token, *fixed = (
+        next(pipeline.windows(inputs)).latent for pipeline in (plain, tiny_pipeline(backend="fp8"), *rounded)
+    )
+    for latent in fixed:
+        assert 0.5 < relative_error(latent, exact) / relative_error(by_token, exact) < 1.3
+
+
+def test_one_huge_token_makes_a_layer_too_sensitive_for_a_static_scale_alone(tiny_pipeline):
+    def spike(_, arguments):
+        return torch.cat([arguments[0][:1], arguments[0][1:2] * 1e6, arguments[0][2:]])
+
+    def unspike(_, arguments, output):
+        return torch.cat([output[:1], output[1:2] / 1e6, output[2:]])
+
+    pipeline, layer = tiny_pipeline(), "blocks.1.ffn.2"
+    block = pipeline.dit.blocks[1]
+    with block.ffn[2].register_forward_pre_hook(spike), block.ffn.register_forward_hook(unspike):
+        found = measure(pipeline, Profile(tiny=True, window=5, motion_frames=1))
+    assert [name for name, error in found["static_errors"].items() if error > 0.1] == [layer]
+    assert found["linear_errors"][layer] < 0.1
+    assert found["timesteps"] == EngineSpec.of(ENGINES).timesteps
+
+
+def test_a_known_answer_tells_one_block_from_another_and_sees_every_token(tiny_pipeline):
+    checkpoint, scales = tiny_pipeline().checkpoint_for(1), dict.fromkeys(fp8.LINEARS, 2**-5)
+    question = Question.draw(checkpoint.stem_sizes, EngineSpec("64x48", 17, []), CPU)
+    blocks = [Baked(quantisation.quantise_block(checkpoint.read_block(i, CPU), scales, True), scales) for i in (0, 1)]
+    right, other = (question.answer(checkpoint.block_sizes, block, None) for block in blocks)
+    y, allowed = right["y"][question.spread], right["allowed"]
+    assert question.error({"y": y}, right) == 0
+    assert question.error({"y": other["y"][question.spread]}, right) > allowed
+    assert question.error({"y": question.inputs()["x"]}, right) > allowed
+    y[-1, -1] = torch.nan
+    assert not question.error({"y": y}, right) <= allowed
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("size", ["832x448", "448x832"])
+def test_every_preset_fits_either_way_up(preset, size):
+    settings = Settings(preset=preset, size=size, text_guidance=3).resolved(ENGINES, Size(1, 1))
+    assert EngineSpec.of(ENGINES).misfit(settings, 1) is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "second", "said"),
+    [
+        (Settings(size="640x640"), None, r"`sizes: \[640x640\]`.*`warmtalk restore --backend tensorrt --profile"),
+        (Settings(window=49), None, "`window: 49`.*`warmtalk restore --backend tensorrt --profile"),
+        (Settings(first_window=33), None, "no shorter first window: use --backend auto"),
+        (Settings(steps=6), None, "961.5 is not one of them: use --backend auto"),
+        (Settings(), SPEECH, "one speaker: use --backend auto"),
+    ],
+)
+def test_a_request_that_does_not_fit_is_refused_before_any_model_is_loaded(settings, second, said):
+    with pytest.raises(InputError, match=said):
+        warmtalk.read_inputs(PORTRAIT, SPEECH, settings, ENGINES, second_audio=second)
+
+
+def test_a_square_picture_gets_a_size_that_the_engines_take():
+    assert ENGINES.size_for(Size(500, 510)) == Size(448, 832)
+    assert replace(ENGINES, backend="auto").size_for(Size(500, 510)) == Size(640, 640)
+
+
+def test_with_no_gpu_the_backend_is_refused(tiny_pipeline):
+    with pytest.raises(UnavailableError, match="tensorrt backend cannot run, because there is no CUDA GPU"):
+        tiny_pipeline(backend="tensorrt")
+
+
+def test_fp8_products_are_told_from_others():
+    def layer(kind, datatype, tactic=""):
+        return {"Name": "", "LayerType": kind, "Inputs": [{"Format/Datatype": datatype}], "TacticName": tactic}
+
+    def count(*layers):
+        return fp8_products(json.dumps({"Layers": layers}))
+
+    widening, wide = layer("kgen", "FP8", "__myl_CastMul"), layer("gemm", "BFloat16", "sm90_xmma_gemm_bf16bf16")
+    assert count(widening, wide) == 0
+    assert count(wide, layer("gemm", "FP8"), layer("fusion", "", "sm90_xmma_gemm_e4m3bf16_e4m3f32")) == 2
+    assert count("names only") is count(widening) is None
+
+
+def test_a_check_imports_no_torch_and_only_an_engine_imports_tensorrt():
+    code = (
+        "import sys, bootstrap.restored; print('torch' in sys.modules); import bootstrap.steps.engines.gpu;"
+        "print(any(name.startswith('tensorrt') for name in sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "False"]

@@ -1,0 +1,46 @@
+"""Each fused pass equals its plain function, and compiles for the H100."""
+
+import pytest
+import torch
+
+from tests.support.reference import CPU, relative_error
+from tests.support.triton_aot import compiled_for_hopper
+from warmtalk import UnavailableError
+from warmtalk.kernels.fused.ops import COMPILED, PLAIN, check, results, trial_calls
+
+
+def test_every_pass_compiles_for_hopper():
+    forms = trial_calls(5120, 13824, 8, CPU)
+    assert {name for name, _ in forms} == set(COMPILED._fields)
+    with compiled_for_hopper() as kernels:
+        for name, arguments in forms:
+            getattr(COMPILED, name)(*arguments)
+    assert len(kernels) == len(forms) and all(".target sm_90a" in kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "ffn_width", "tokens"), [(5120, 13824, 333), (256, 688, 72)])
+def test_every_pass_equals_its_plain_function(width, ffn_width, tokens):
+    for name, arguments in trial_calls(width, ffn_width, tokens, torch.device("cuda")):
+        fused, plain = (results(getattr(passes, name)(*arguments)) for passes in (COMPILED, PLAIN))
+        for actual, expected in zip(fused, plain, strict=True):
+            assert actual.shape == expected.shape and actual.dtype == expected.dtype, name
+            assert relative_error(actual, expected) < 6e-3, name  # a rounding or two of bf16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_quantising_hides_no_value_that_is_not_finite(poison):
+    x = torch.ones(2, 5120, dtype=torch.bfloat16, device="cuda")
+    x[1, 77] = poison
+    restored, _ = results(COMPILED.quantise(x))
+    assert restored[0].isfinite().all() and not restored[1].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "reason"), [(lambda x, update, gate: x + update, "add is .* off"), (None, "Triton cannot run")]
+)
+def test_the_check_names_a_pass_that_is_wrong_or_fails(monkeypatch, wrong, reason):
+    monkeypatch.setattr("warmtalk.kernels.fused.ops.COMPILED", PLAIN._replace(add=wrong))
+    with pytest.raises(UnavailableError, match=reason):
+        check(CPU, 256, 688)

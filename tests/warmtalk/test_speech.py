@@ -1,0 +1,128 @@
+"""Text becomes a recording: by the real Piper voice, and by a speech server on loopback."""
+
+import json
+import os
+import sys
+import threading
+import wave
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import media_samples
+from warmtalk import InputError, UnavailableError, speech
+from warmtalk.media.read.recording import read_recording
+from warmtalk.speech import Voice, speak
+
+
+@pytest.fixture
+def out(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out/speech.wav"
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Answers with each of `answers` in turn, and then with a second of sound, streamed with no length."""
+    sound = media_samples.write_audio(tmp_path / "answer.wav", rate=24_000, piped=True).read_bytes()
+    state = SimpleNamespace(requests=[], answers=[], sound=sound)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            state.requests.append((self.path, self.headers["Authorization"], request))
+            status, body = state.answers.pop(0) if state.answers else (200, sound)
+            if status:
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as listener:
+        state.url = f"http://127.0.0.1:{listener.server_port}/v1"
+        threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
+        yield state
+        listener.shutdown()
+
+
+def seconds(path):
+    with wave.open(str(path)) as wav:
+        return wav.getnframes() / wav.getframerate()
+
+
+def test_piper_speaks_the_same_by_name_and_from_a_file(out):
+    speak("Good morning.\nThe train to the coast leaves at nine.", out, Voice())
+    assert 2 < seconds(out) < 6
+    assert read_recording(out).notes == ()  # so it is not silent
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+    local = Voice(voice=str(speech._piper_file(speech.DEFAULT_PIPER_VOICE, "")))
+    speak("Good morning. The train to the coast leaves at nine.", again := out.with_name("again.wav"), local)
+    assert again.read_bytes() == out.read_bytes()
+
+
+def test_a_voice_file_that_is_missing_or_damaged(out, tmp_path):
+    voice = Voice(voice=str(tmp_path / "mine.onnx"))
+    with pytest.raises(UnavailableError, match=r"mine\.onnx does not exist"):
+        speak("Hello.", out, voice)
+    for name in ("mine.onnx", "mine.onnx.json"):
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(UnavailableError, match=r"mine\.onnx cannot speak"):
+        speak("Hello.", out, voice)
+
+
+def test_without_piper_it_says_how_to_install_it(out, monkeypatch):
+    monkeypatch.setitem(sys.modules, "piper", None)
+    with pytest.raises(UnavailableError, match="install tts"):
+        speak("Hello.", out, Voice())
+
+
+def test_a_speech_server(out, server, monkeypatch):
+    monkeypatch.setenv("WARMTALK_SPEECH_KEY", "open-sesame")
+    speak("Grüß dich.", out, Voice(url=server.url + "/", model="higgs", voice="ann"))
+    request = {"input": "Grüß dich.", "model": "higgs", "voice": "ann", "response_format": "wav"}
+    assert server.requests == [("/v1/audio/speech", "Bearer open-sesame", request)]
+    assert seconds(out) == 1
+    assert media_samples.likeness(read_recording(out).speech, media_samples.voice()) > 0.99
+
+
+def test_a_long_text_goes_in_whole_sentences(out, server, tmp_path):
+    flac = media_samples.write_audio(tmp_path / "other.flac", codec="flac", format="flac")
+    server.answers = [(200, server.sound), (200, flac.read_bytes())]
+    text = " ".join(f"This is sentence number {number}." for number in range(350))
+    speak(text, out, Voice(url=server.url))
+    pieces = [request["input"] for _, _, request in server.requests]
+    assert " ".join(pieces) == text
+    assert all(len(piece) <= 4096 and piece.endswith(".") for piece in pieces)
+    assert seconds(out) == len(pieces) == 3
+
+
+@pytest.mark.parametrize(
+    "answer, cause",
+    [
+        ((401, b"wrong key"), "401: check WARMTALK_SPEECH_KEY"),
+        ((404, b'{"error":\n"no such model"}'), "404: .*no such model"),
+        ((200, b"<html>Welcome</html>"), "not an audio file"),
+        ((None, b""), "did not answer"),
+    ],
+)
+def test_a_server_that_fails_midway_leaves_nothing(out, server, answer, cause):
+    server.answers = [(200, server.sound), answer]
+    with pytest.raises(UnavailableError, match=cause):
+        speak("word " * 1000, out, Voice(url=server.url))
+    assert not list(out.parent.iterdir())
+
+
+@pytest.mark.parametrize("text, cause", [(" \n", "no words"), ("...", "no words"), ("a" * 50_001, "too long")], ids=len)
+def test_what_cannot_be_spoken(out, text, cause):
+    with pytest.raises(InputError, match=cause):
+        speak(text, out, Voice())
+
+
+@pytest.mark.parametrize("fields", [{"voice": "alloy"}, {"model": "higgs"}, {"url": "localhost:8091"}])
+def test_voices_are_checked(fields):
+    with pytest.raises(InputError, match=next(iter(fields))):
+        Voice(**fields)

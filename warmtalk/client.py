@@ -1,0 +1,140 @@
+"""A job on a warm server, from the command line."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from warmtalk.config.limits import Limits, check_size
+from warmtalk.config.settings import Settings
+from warmtalk.errors import GenerationError, InputError, UnavailableError
+from warmtalk.system.atomic import AtomicFile
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2
+PATIENCE_SECONDS = 300  # with a server that has gone away: when it comes back, it resumes the job
+
+
+def generate_on_server(
+    url: str,
+    source: Path | str,
+    audio: Path | str,
+    settings: Settings,
+    output: Path | str,
+    *,
+    second_audio: Path | str | None = None,
+    on_progress: Callable[[float, str], None] = lambda fraction, label: None,
+) -> None:
+    """Submit, wait and download. `output` appears only when it is whole, and Ctrl-C cancels the job."""
+    files = {"input_reference": source, "audio": audio} | ({"second_audio": second_audio} if second_audio else {})
+    with _connect(url) as server:
+        on_progress(0, "Uploading")
+        job = _submit(server, {field: Path(path) for field, path in files.items()}, settings)
+        try:
+            job = _follow(server, job, on_progress)
+        except (KeyboardInterrupt, SystemExit):
+            with suppress(httpx.HTTPError):
+                server.post(f"v1/videos/{job['id']}/cancel", timeout=5)
+            raise
+        if job["status"] != "completed":
+            raise GenerationError(job["error"]["message"] if job["error"] else "The job was cancelled on the server.")
+        on_progress(1, "Downloading")
+        _download(server, job["id"], Path(output))
+
+
+def _connect(url: str) -> httpx.Client:
+    token = os.environ.get("WARMTALK_TOKEN", "").strip()
+    headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
+    try:
+        return httpx.Client(base_url=url if "://" in url else f"http://{url}", headers=headers, timeout=60)
+    except httpx.InvalidURL as error:
+        raise InputError(f"{url} is not a server's address, such as http://localhost:7860.") from error
+
+
+def _submit(server: httpx.Client, paths: dict[str, Path], settings: Settings) -> Any:
+    defaults = asdict(Settings())
+    fields = {name: str(value) for name, value in asdict(settings).items() if value != defaults[name]}
+    with ExitStack() as stack:
+        try:
+            files = {field: (path.name, stack.enter_context(path.open("rb"))) for field, path in paths.items()}
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
+        try:
+            # First, so that a wrong token or address, or a file that is too large, shows before the upload.
+            limits = _limits(server)
+            for path in paths.values():
+                check_size(path.stat().st_size, path.name, limits)
+            return _checked(server.post("v1/videos", data=fields, files=files, timeout=600)).json()
+        except httpx.TransportError as error:
+            raise UnavailableError(
+                f"No server answers at {server.base_url} ({error}): start one with ./start_server.sh."
+            ) from error
+
+
+def _limits(server: httpx.Client) -> Limits:
+    answer = _checked(server.get("v1/status"))
+    try:
+        return Limits(upload_gb=answer.json()["limits"]["upload_gb"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise UnavailableError(f"{server.base_url} answers, but not as a warmtalk server does.") from error
+
+
+def _follow(server: httpx.Client, job: Any, on_progress: Callable[[float, str], None]) -> Any:
+    said: set[str] = set()
+    heard = time.monotonic()
+    while True:
+        for note in job["notes"]:
+            if note not in said:
+                said.add(note)
+                log.warning(note)
+        if job["status"] not in ("queued", "in_progress"):
+            return job
+        if job["status"] == "queued":
+            label = f"Number {job['queue_position']} in the queue{_start_up(server)}"
+        else:
+            label = f"Window {min(job['windows_done'] + 1, job['windows'])} of {job['windows']}"
+        on_progress(job["progress"] / 100, label)
+        time.sleep(POLL_SECONDS)
+        with suppress(httpx.TransportError):
+            response = server.get(f"v1/videos/{job['id']}")
+            if not response.is_server_error:  # which is how a proxy says that the server is away
+                job, heard = _checked(response).json(), time.monotonic()
+        if time.monotonic() - heard > PATIENCE_SECONDS:
+            raise GenerationError(f"The server stopped answering. When it is back, it will resume {job['id']}.")
+
+
+def _start_up(server: httpx.Client) -> str:
+    """What the server must finish before it runs any job, as the end of a sentence."""
+    with suppress(httpx.HTTPError):
+        status = server.get("v1/status").raise_for_status().json()
+        if status["phase"] in ("restoring", "starting"):
+            return f", while the server is {(status['detail'] or status['phase']).lower()}"
+    return ""
+
+
+def _download(server: httpx.Client, job_id: str, output: Path) -> None:
+    try:
+        with closing(AtomicFile(output.resolve())) as draft:
+            with server.stream("GET", f"v1/videos/{job_id}/content") as response, draft.path.open("wb") as file:
+                file.writelines(_checked(response).iter_bytes())
+            draft.publish()
+    except (OSError, httpx.TransportError) as error:
+        raise GenerationError(f"{output} could not be written ({error}). The server keeps it as {job_id}.") from error
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if response.is_success:
+        return response
+    response.read()
+    try:
+        message = response.json()["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        message = f"{response.url} answered {response.status_code} {response.reason_phrase}, unlike a warmtalk server."
+    raise (InputError if response.status_code in (400, 413) else UnavailableError)(message)

@@ -1,0 +1,61 @@
+"""Which requests a set of engines can serve: their shapes are fixed, and their scales hold for certain timesteps."""
+
+import math
+from dataclasses import dataclass
+
+from warmtalk.config.profile import Profile
+from warmtalk.config.schedule import noise_levels
+from warmtalk.config.settings import PRESETS, ResolvedSettings, Schedule, Size
+from warmtalk.errors import InputError
+
+PIXELS_A_TOKEN = 16 * 16
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    size: str  # any size of the same area fits too, since the rotations are an input
+    window: int
+    timesteps: list[float]
+
+    @classmethod
+    def of(cls, profile: Profile) -> "EngineSpec":
+        """What a restore builds for."""
+        calibrated = {t for each in PRESETS.values() for t in timesteps(each["schedule"], each["steps"], each["shift"])}
+        return cls(str(profile.default_sizes[0]), profile.window, sorted(calibrated))
+
+    @property
+    def frame_tokens(self) -> int:
+        return math.prod(Size.parse(self.size)) // PIXELS_A_TOKEN
+
+    def misfit(self, settings: ResolvedSettings, speakers: int) -> str | None:
+        """Why the engines cannot serve a request, as what follows "the engines"."""
+        return self._beyond_rebuilding(settings, speakers) or self._other_shape(settings)
+
+    def require(self, settings: ResolvedSettings, speakers: int) -> None:
+        if why := self._beyond_rebuilding(settings, speakers):
+            raise InputError(f"The TensorRT engines {why}: use --backend auto or fp8.")
+        if why := self._other_shape(settings):
+            raise InputError(
+                f"The TensorRT engines {why}: use --backend auto, or put `sizes: [{settings.size}]` and "
+                f"`window: {settings.window}` in a profile and rebuild them with "
+                "`warmtalk restore --backend tensorrt --profile FILE`."
+            )
+
+    def _beyond_rebuilding(self, settings: ResolvedSettings, speakers: int) -> str | None:
+        if speakers > 1:
+            return "take one speaker"
+        if settings.first_window != settings.window:
+            return "take no shorter first window"
+        for timestep in timesteps(settings.schedule, settings.steps, settings.shift):
+            if not any(math.isclose(timestep, calibrated) for calibrated in self.timesteps):
+                return f"were calibrated on the presets' timesteps, and {timestep:.1f} is not one of them"
+        return None
+
+    def _other_shape(self, settings: ResolvedSettings) -> str | None:
+        if (math.prod(Size.parse(settings.size)), settings.window) == (math.prod(Size.parse(self.size)), self.window):
+            return None
+        return f"take {self.window} frames of {self.size}, not {settings.window} of {settings.size}"
+
+
+def timesteps(schedule: Schedule, steps: int, shift: float) -> list[float]:
+    return [1000 * sigma for sigma in noise_levels(schedule, steps, shift)[:-1]]

@@ -1,0 +1,35 @@
+"""The workspace's paths, spelled once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+
+    def __get__(self, workspace: "Workspace", _: type) -> Path:
+        return workspace.root / self.name
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    # The user's own, which are never discarded.
+    weights = _Entry("weights")
+    jobs = _Entry("jobs")
+    calibration_sample = _Entry("calibration-sample")
+
+    # What a restore derives, and can derive again.
+    calibration = _Entry("calibration")
+    prepared = _Entry("prepared")
+    engines = _Entry("engines")
+    proof = _Entry("proof")
+    kernel_cache = _Entry("cache")
+
+    # What a restore remembers.
+    digests = _Entry("digests.json")
+    accepted_weights = _Entry("weights.json")
+    stack_record = _Entry("stack.json")
+    restore_lock = _Entry("restore.lock")

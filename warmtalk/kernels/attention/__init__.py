@@ -1,0 +1,1 @@
+"""Our self-attention for Hopper GPUs."""

@@ -1,0 +1,126 @@
+"""Self-attention on Hopper GPUs, with INT8 scores and FP8 values. docs/concepts/attention.md explains the design."""
+
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warmtalk.errors import UnavailableError
+from warmtalk.kernels import jit
+from warmtalk.kernels.attention.hopper_plain import DIM, KEYS, Turn, simulate
+
+__all__ = ["Packed", "Turn", "attend", "attend_packed", "check", "pack", "simulate"]
+
+PACK_SOURCE = Path(__file__).with_name("hopper_pack.cu")
+ATTEND_SOURCE = Path(__file__).with_name("hopper_attend.cu")
+
+# The CUDA sources assert each of these.
+TILE_BYTES = 33024
+BLOCK_QUERIES = 192
+CLUSTER_QUERIES = 384
+SHARED_BYTES = 160584
+
+
+class Packed(NamedTuple):
+    """Q, K and V in eight bits, laid out as hopper_layout.cuh describes."""
+
+    queries: Tensor  # int8 [heads, padded tokens, 128]
+    query_scales: Tensor  # fp32 [padded tokens, heads]
+    tiles: Tensor  # uint8 [heads, tiles, TILE_BYTES]
+    value_centre: Tensor  # fp32 [heads, 128]
+    tokens: int
+
+
+def check(device: torch.device | str) -> None:
+    """Compile and load the kernels, or raise UnavailableError with the reason."""
+    _kernels(torch.device(device))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Tensor:
+    """softmax(q kᵀ / √128) v for each head. All four are bf16 [tokens, heads, 128]."""
+    return attend_packed(pack(q, k, v, turn))
+
+
+def pack(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Packed:
+    """Quantise q, k and v, which may be views into one product. With a `turn`, q and k are first normed and rotated."""
+    _validate(q, k, v, turn)
+    kernels = _kernels(q.device)
+    tokens, heads, _ = q.shape
+    padded, tile_count = tokens + -tokens % CLUSTER_QUERIES, -(-tokens // KEYS)
+    q_weight, k_weight, rope = map(_aligned, (x.flatten() for x in turn)) if turn else (None, None, None)
+    q_at, k_at, v_at = ((x, x.stride(0), x.stride(1)) for x in map(_aligned, (q, k, v)))
+
+    queries = q.new_empty((heads, padded, DIM), dtype=torch.int8)
+    query_scales = q.new_empty((padded, heads), dtype=torch.float32)
+    tiles = q.new_empty((heads, tile_count, TILE_BYTES), dtype=torch.uint8)
+    centres = q.new_empty((2, heads, DIM), dtype=torch.float32)
+    k_norms = q.new_empty(padded, dtype=torch.float32)
+
+    kernels.queries.launch((padded, 1), *q_at, *k_at, q_weight, rope, tokens, heads, queries, query_scales, k_norms)
+    kernels.centres.launch((heads, 2), *k_at, *v_at, k_weight, rope, k_norms, tokens, centres)
+    kernels.keys.launch((heads, tile_count), *k_at, k_weight, rope, k_norms, centres[0], tokens, tiles)
+    kernels.values.launch((heads, tile_count), *v_at, centres[1], tokens, tiles)
+    return Packed(queries, query_scales, tiles, centres[1], tokens)
+
+
+def attend_packed(packed: Packed) -> Tensor:
+    """The attention of what `pack` returned, as contiguous bf16 [tokens, heads, 128]."""
+    heads, padded, _ = packed.queries.shape
+    out = packed.queries.new_empty((packed.tokens, heads, DIM), dtype=torch.bfloat16)
+    _kernels(out.device).attend.launch((padded // BLOCK_QUERIES, heads), *packed, out)
+    return out
+
+
+class _Kernels(NamedTuple):
+    queries: jit.Kernel
+    centres: jit.Kernel
+    keys: jit.Kernel
+    values: jit.Kernel
+    attend: jit.Kernel
+
+
+def _kernels(device: torch.device) -> _Kernels:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        found = "no GPU was found" if device.type == "cuda" else f"the device is {device}"
+        raise UnavailableError(f"Hopper attention needs an H100 or H200, but {found}.")
+    return _load(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@cache
+def _load(device: int) -> _Kernels:
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        name = torch.cuda.get_device_name(device)
+        raise UnavailableError(f"Hopper attention needs an H100 or H200, but the GPU is {name}.")
+    packing = jit.build(PACK_SOURCE)
+    return _Kernels(
+        jit.Kernel(packing, "pack_queries", device, threads=128),
+        jit.Kernel(packing, "find_centres", device, threads=256),
+        jit.Kernel(packing, "pack_keys", device, threads=256),
+        jit.Kernel(packing, "pack_values", device, threads=256),
+        jit.Kernel(jit.build(ATTEND_SOURCE), "attend", device, threads=512, shared_bytes=SHARED_BYTES),
+    )
+
+
+def _validate(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None) -> None:
+    """The kernels see only addresses, so a wrong shape would read someone else's memory."""
+    if q.ndim != 3 or q.shape[2] != DIM or not q.numel():
+        raise ValueError(f"q must be [tokens, heads, {DIM}] and not empty, but it is {list(q.shape)}.")
+    tokens, heads, _ = q.shape
+    wanted = [(name, x, torch.bfloat16, [tokens, heads, DIM]) for name, x in zip("qkv", (q, k, v), strict=True)]
+    if turn:
+        shapes = ([heads * DIM], [heads * DIM], [tokens, DIM // 2, 2])
+        wanted += zip(turn._fields, turn, [torch.float32] * 3, shapes, strict=True)
+    for name, x, dtype, shape in wanted:
+        if (x.dtype, list(x.shape), x.device) != (dtype, shape, q.device):
+            found = f"{x.dtype} {list(x.shape)} on {x.device}"
+            raise ValueError(f"{name} must be {dtype} {shape} on {q.device}, but it is {found}.")
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The kernels load 16 bytes at a time; a view that does not allow this is copied."""
+    offsets = (x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:-1]))
+    if x.stride(-1) == 1 and all(offset % 16 == 0 for offset in offsets):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,1 @@
+"""Triton kernels for all that lies between a block's matrix products."""

@@ -1,0 +1,1 @@
+"""Triton kernels for the VAE's convolutions."""

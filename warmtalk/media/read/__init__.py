@@ -1,0 +1,1 @@
+"""Reading the pictures, recordings and videos that users give."""

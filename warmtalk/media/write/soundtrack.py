@@ -1,0 +1,100 @@
+"""The sound that a video carries: the original recordings, mixed, and read from their files as it is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
+
+import numpy as np
+
+from warmtalk.config.settings import FPS, SAMPLE_RATE
+from warmtalk.media.read.recording import OVERLOAD, Recording
+from warmtalk.media.read.sound import Samples, open_sound, resample, silence
+
+BLOCK = 1024  # samples: one AAC frame
+
+_AAC_RATES = (7350, 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 64000, 88200, 96000)
+_AAC_LAYOUTS = {  # those with a standard configuration, which every player knows
+    "FC": "mono",
+    "FL FR": "stereo",
+    "FL FR FC": "3.0",
+    "FL FR FC BC": "4.0",
+    "FL FR FC BL BR": "5.0",
+    "FL FR FC SL SR": "5.0",
+    "FL FR FC LFE BL BR": "5.1",
+    "FL FR FC LFE SL SR": "5.1",
+    "FL FR FC LFE BL BR SL SR": "7.1",
+}
+_CEILING = 0.89  # of a sum: -1 dB, as room for the encoder's overshoot
+
+
+class Soundtrack:
+    """The sound for `frames` frames of video. Iterating gives [time, channels] blocks of BLOCK samples at most."""
+
+    def __init__(self, recordings: Sequence[Recording], frames: int, in_turn: bool = False) -> None:
+        self._recordings, self._in_turn = recordings, in_turn
+        rate = max(recording.rate for recording in recordings)
+        self.rate = rate if rate in _AAC_RATES else 48_000
+        layouts = {_own_layout(recording) for recording in recordings}
+        self.layout = (layouts.pop() if len(layouts) == 1 else None) or "stereo"
+        self.channels = 2 if self.layout == "stereo" else len(recordings[0].channels)
+
+        # Timed by the 16 kHz signals, as the lips are.
+        lengths = [len(recording.speech) for recording in recordings]
+        starts = [0, *accumulate(lengths[:-1])] if in_turn else [0] * len(lengths)
+        self._starts = [round(start * self.rate / SAMPLE_RATE) for start in starts]
+        recorded = round((sum(lengths) if in_turn else max(lengths)) * self.rate / SAMPLE_RATE)
+        per_frame = self.rate // FPS
+        self.samples = recorded if recorded // per_frame == frames else frames * per_frame
+
+    def __iter__(self) -> Iterator[Samples]:
+        gain = 1.0
+        overlap = len(self._recordings) > 1 and not self._in_turn
+        if overlap and sum(recording.peak for recording in self._recordings) > _CEILING:
+            gain = _CEILING / max(_CEILING, *(float(np.abs(block).max()) for block in self._sum()))
+        for block in self._sum():
+            yield block * gain
+
+    def _sum(self) -> Iterator[Samples]:
+        tracks = [
+            _even_blocks(chain(silence(start, self.channels), self._read(recording)))
+            for recording, start in zip(self._recordings, self._starts, strict=True)
+        ]
+        for start in range(0, self.samples, BLOCK):
+            mixed = np.zeros((BLOCK, self.channels), np.float32)
+            for track in tracks:
+                if (block := next(track, None)) is not None:
+                    mixed[: len(block)] += block
+            yield mixed[: self.samples - start]
+
+    def _read(self, recording: Recording) -> Iterator[Samples]:
+        matrix = np.eye(self.channels) if _own_layout(recording) == self.layout else _to_stereo(recording.channels)
+        matrix = (matrix / (recording.peak if recording.peak > OVERLOAD else 1)).astype(np.float32)
+        with open_sound(recording.path, recording.name) as sound:
+            yield from resample((block @ matrix for block in sound), sound.rate, self.rate, self.channels)
+
+
+def _own_layout(recording: Recording) -> str | None:
+    """A recording's channels as AAC names them, if it can. A plain WAV file only counts its channels."""
+    by_count = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}
+    if len(recording.channels) <= 2 or "FL" not in recording.channels:
+        return by_count.get(len(recording.channels))
+    return _AAC_LAYOUTS.get(" ".join(recording.channels))
+
+
+def _to_stereo(channels: Sequence[str]) -> Samples:
+    """[channels, 2]: each side is the mean of the channels that lie on it or in the middle."""
+    left, right = ("FL", "BL", "SL", "FLC"), ("FR", "BR", "SR", "FRC")
+    matrix = np.array([(name not in right, name not in left) for name in channels], np.float32)
+    return matrix / np.maximum(matrix.sum(axis=0), 1)
+
+
+def _even_blocks(blocks: Iterable[Samples]) -> Iterator[Samples]:
+    rest = None
+    for block in blocks:
+        rest = block if rest is None else np.concatenate([rest, block])
+        while len(rest) >= BLOCK:
+            yield rest[:BLOCK]
+            rest = rest[BLOCK:]
+    if rest is not None:
+        yield rest

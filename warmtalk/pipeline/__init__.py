@@ -1,0 +1,1 @@
+"""From a request to windows of frames. Start reading at core.py."""

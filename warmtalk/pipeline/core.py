@@ -1,0 +1,215 @@
+"""Checked inputs in, windows of frames out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load, save
+from torch import Tensor
+
+from warmtalk.backends.cuda_graphs import graphed
+from warmtalk.backends.dit import Dit
+from warmtalk.config.profile import Profile
+from warmtalk.config.settings import ResolvedSettings
+from warmtalk.config.windows import Span, latent_frames, plan_windows
+from warmtalk.errors import GenerationError
+from warmtalk.model.block import BlockContext
+from warmtalk.model.color import correct_color
+from warmtalk.model.stem import Time, grid_rope
+from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning, Encoders
+from warmtalk.pipeline.inputs import Inputs
+from warmtalk.pipeline.sampler import denoise
+from warmtalk.system.timing import Stopwatch, nvtx
+from warmtalk.weights.checkpoint import Checkpoint
+
+CARRY_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Carry:
+    """All that one window hands to the next, and so all that a resumed job needs."""
+
+    windows_done: int
+    motion: Tensor  # the last frames, encoded
+    noise: Tensor  # the generator's state
+
+    def to_bytes(self) -> bytes:
+        counts = torch.tensor([CARRY_FORMAT, self.windows_done])
+        return save({"counts": counts, "motion": self.motion.contiguous(), "noise": self.noise})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Carry":
+        stored = load(data)
+        version, windows_done = stored["counts"].tolist()
+        if version != CARRY_FORMAT:
+            raise GenerationError(f"The job was saved in format {version}, and this release reads {CARRY_FORMAT}.")
+        return cls(windows_done, stored["motion"].clone(), stored["noise"].clone())
+
+
+class Memory(NamedTuple):
+    """Bytes of one GPU."""
+
+    reserved: int
+    peak: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Window:
+    index: int
+    frames: np.ndarray  # the new ones: uint8, [frames, height, width, RGB]
+    latent: Tensor
+    carry: Carry | None  # None after the last window
+    seconds: dict[str, float]  # by stage
+    memory: Memory | None  # None on a CPU
+
+
+class Progress(NamedTuple):
+    window: int  # from 0
+    windows: int
+    fraction: float  # of the whole job's DiT work
+
+
+class Pipeline(ABC):
+    """The models, loaded once. `warmtalk.load` makes one. It runs one job at a time."""
+
+    profile: Profile
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The device, the backend and the attention."""
+
+    @abstractmethod
+    def windows(
+        self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
+    ) -> Iterator[Window]:
+        """Each window as it is made. `on_progress` is called between blocks, and may raise to stop the job."""
+
+    def is_loaded_for(self, settings: ResolvedSettings, speakers: int) -> bool:
+        """Whether such a job would run on the backend that was loaded at the start."""
+        return True
+
+    def is_loaded(self) -> bool:
+        """False once its ranks have been lost. The next job then starts new ones."""
+        return True
+
+
+@dataclass
+class DevicePipeline(Pipeline):
+    """On one device, in this process."""
+
+    profile: Profile
+    device: torch.device
+    encoders: Encoders
+    dit: Dit
+    encode: Callable[[Tensor], Tensor]  # the VAE
+    decode: Callable[..., Tensor]
+    checkpoint_for: Callable[[int], Checkpoint]  # with the adapter for that many speakers
+    _speakers: int | None = field(default=1, init=False)
+
+    def __post_init__(self) -> None:
+        self._replay = graphed(self.dit.velocity) if self.profile.cuda_graphs else None
+
+    def describe(self) -> str:
+        where = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        return f"{where}, {self.dit.backend} backend, {self.dit.attention} attention"
+
+    @torch.no_grad()
+    def windows(
+        self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
+    ) -> Iterator[Window]:
+        settings, watch = inputs.settings, Stopwatch(self.device)
+        spans = plan_windows(inputs.frames, settings)
+        first = resume.windows_done if resume else 0
+        noise = torch.Generator().manual_seed(settings.seed)
+        if resume:
+            noise.set_state(resume.noise)
+        motion = resume.motion.to(self.device) if resume else None
+        on_progress(Progress(first, len(spans), first / len(spans)))
+        with watch.stage("condition"):
+            self.use_adapter(len(inputs.voices))
+            conditioning = Conditioning(inputs, self.encoders, self.dit, self.encode, self.device)
+            torch.cuda.empty_cache()  # or the DiT's memory comes on top of what encoding the picture left cached
+
+        for index, span in enumerate(spans[first:], first):
+
+            def report(fraction: float, index: int = index) -> None:
+                on_progress(Progress(index, len(spans), (index + fraction) / len(spans)))
+
+            latent = self._denoise(inputs, conditioning, span, motion, noise, watch, report)
+            with watch.stage("decode"):
+                frames = self.decode(latent[:, : latent_frames(span.new.stop)])  # the last window may need only some
+            with watch.stage("color"):
+                frames = correct_color(frames, conditioning.first_picture, settings.color_correction)
+            with watch.stage("encode"):
+                motion = None if span is spans[-1] else self.encode(frames[:, -settings.motion_frames :])
+            with watch.stage("download"):  # the one place where the host waits for the GPU
+                finite = latent.isfinite().all() & frames.sum().isfinite()
+                pixels = _download(frames[:, span.new])
+                del frames
+            if not finite:
+                raise GenerationError(
+                    f"Window {index + 1} of {len(spans)} came out with values that are not finite "
+                    f"({self.describe()}), so no video was made."
+                )
+            carry = None if motion is None else Carry(index + 1, motion.cpu(), noise.get_state())
+            yield Window(index, pixels, latent.cpu(), carry, watch.read(), _memory(self.device))
+
+    def _denoise(
+        self,
+        inputs: Inputs,
+        conditioning: Conditioning,
+        span: Span,
+        motion: Tensor | None,
+        noise: torch.Generator,
+        watch: Stopwatch,
+        report: Callable[[float], None],
+    ) -> Tensor:
+        with watch.stage("condition"):
+            condition, passes = conditioning.window(span)
+            prefix = condition[MASK_CHANNELS:, :1] if motion is None else motion
+            # Drawn on the CPU, so that a seed means the same on every machine.
+            latent = torch.randn(len(prefix), *condition.shape[1:], generator=noise, pin_memory=condition.is_cuda)
+            latent = latent.to(self.device, non_blocking=True)
+            rope = grid_rope(latent.shape, self.device)
+        done, total = 0, inputs.settings.steps * len(passes) * len(self.dit.blocks)
+
+        def advance(blocks: int = 1) -> None:
+            nonlocal done
+            done += blocks
+            report(done / total)
+
+        def forward(latent: Tensor, time: Time, contexts: list[BlockContext]) -> Tensor:
+            if self._replay is None:
+                return self.dit.velocity(latent, condition, time, rope, contexts, after_block=advance)
+            advance(len(self.dit.blocks))
+            return self._replay(latent, condition, time, rope, contexts)
+
+        def predict(latent: Tensor, step: int) -> list[Tensor]:
+            with nvtx(f"step {step}"):
+                return [forward(latent, conditioning.times[step], contexts) for contexts in passes]
+
+        with watch.stage("denoise"):
+            return denoise(latent, prefix, predict, inputs.settings)
+
+    def use_adapter(self, speakers: int) -> None:
+        if speakers != self._speakers:
+            checkpoint = self.checkpoint_for(speakers)
+            self._speakers = None  # if the swap is cut short, neither adapter is in place
+            self.dit.swap_adapter(checkpoint)
+            self._speakers = speakers
+
+
+def _memory(device: torch.device) -> Memory | None:
+    if device.type != "cuda":
+        return None
+    total = torch.cuda.get_device_properties(device).total_memory
+    return Memory(torch.cuda.memory_reserved(device), torch.cuda.max_memory_reserved(device), total)
+
+
+def _download(frames: Tensor) -> np.ndarray:
+    pixels = ((frames + 1) / 2 * 255).clamp(0, 255).to(torch.uint8).permute(1, 2, 3, 0).contiguous()
+    return torch.empty_like(pixels, device="cpu", pin_memory=pixels.is_cuda).copy_(pixels).numpy()

@@ -1,0 +1,64 @@
+"""A pipeline on engines, and what becomes of a request that they do not fit."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from warmtalk.backends.dit import Dit
+from warmtalk.backends.tensorrt.running import EngineDit
+from warmtalk.config.settings import ResolvedSettings
+from warmtalk.pipeline.core import Carry, DevicePipeline, Progress, Window
+from warmtalk.pipeline.inputs import Inputs
+
+log = logging.getLogger(__name__)
+
+WORKING_BYTES = 22e9  # what a 720p request takes beside the weights
+
+
+@dataclass
+class EnginePipeline(DevicePipeline):
+    load_fp8: Callable[[], Dit] | None = None  # with none, such a request is refused
+    _fp8: DevicePipeline | None = field(default=None, init=False)
+    _on_fp8: bool = field(default=False, init=False)  # the latest job
+
+    def describe(self) -> str:
+        return self._fp8.describe() if self._fp8 and self._on_fp8 else super().describe()
+
+    def is_loaded_for(self, settings: ResolvedSettings, speakers: int) -> bool:
+        return isinstance(self.dit, EngineDit) and not self.dit.fit.misfit(settings, speakers)
+
+    def windows(
+        self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
+    ) -> Iterator[Window]:
+        if self.is_loaded_for(inputs.settings, len(inputs.voices)):
+            self._on_fp8 = False
+            return super().windows(inputs, resume, on_progress)
+        if isinstance(self.dit, EngineDit):
+            if self.load_fp8 is None:
+                self.dit.fit.require(inputs.settings, len(inputs.voices))
+            why = self.dit.fit.misfit(inputs.settings, len(inputs.voices))
+            log.warning("The TensorRT engines %s, so this job runs on the fp8 backend.", why)
+        self._fp8, self._on_fp8 = self._fp8 or self._load(), True
+        return self._fp8.windows(inputs, resume, on_progress)
+
+    def _load(self) -> DevicePipeline:
+        assert self.load_fp8
+        if isinstance(self.dit, EngineDit) and not self._has_room_beside(self.dit):
+            log.warning("The GPU has no room for both backends, so the engines are unloaded until the next start.")
+            self.dit, self._replay = Dit("fp8", self.dit.stem, [], [], self.dit.dtype), None
+            gc.collect()
+        dit = self.load_fp8()
+        return DevicePipeline(
+            self.profile, self.device, self.encoders, dit, self.encode, self.decode, self.checkpoint_for
+        )
+
+    def _has_room_beside(self, engines: EngineDit) -> bool:
+        """The `fp8` backend's weights are about as large as the engines."""
+        torch.cuda.empty_cache()
+        room: float = torch.cuda.mem_get_info(self.device)[0]
+        if budget := self.profile.gpu_memory_gb:
+            room = min(room, budget * 1e9 - torch.cuda.memory_reserved(self.device) - engines.bytes)
+        return room >= engines.bytes + WORKING_BYTES

@@ -1,0 +1,1 @@
+"""What the operating system gives us: child processes, atomic files, locks, hashes, and facts about the machine."""

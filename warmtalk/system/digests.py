@@ -1,0 +1,85 @@
+"""SHA-256 of large files, read once and then trusted for as long as size, mtime and ctime stay the same."""
+
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from warmtalk.system.records import read_record, write_record
+
+FORMAT = 1
+CHUNK = 16 * 2**20
+CLOCK_TICK = 0.02  # seconds; two writes closer than this may leave the same timestamps
+
+OnProgress = Callable[[Path, int, int], None]
+
+
+class Digests:
+    """The hashes known in one workspace. With `remember` off, nothing is written."""
+
+    def __init__(self, home: Path, *, remember: bool) -> None:
+        self._home = home.resolve()
+        self._record = home / "digests.json"
+        self._remember = remember
+        self._known = read_record(self._record, FORMAT).get("files", {})
+        self._lock = threading.Lock()
+
+    def of(self, paths: Sequence[Path], on_progress: OnProgress) -> list[str | None]:
+        abandoned = threading.Event()
+
+        def report(path: Path, done: int, total: int) -> None:
+            if abandoned.is_set():  # so that Ctrl-C does not wait for gigabytes to be read
+                raise InterruptedError
+            if total > CHUNK:
+                on_progress(path, done, total)
+
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+            try:
+                return list(pool.map(lambda path: self._digest(path, report), paths))
+            finally:
+                abandoned.set()
+
+    def moved(self, source: Path, target: Path) -> None:
+        """Carry a hash across a rename that we made ourselves."""
+        with self._lock:
+            entry = self._known.pop(self._key(source), None)
+        if entry:
+            self._store(target, _stamp(target), entry["sha256"])
+
+    def _digest(self, path: Path, on_progress: OnProgress) -> str | None:
+        if not path.is_file():
+            return None
+        stamp = _stamp(path)
+        entry = self._known.get(self._key(path))
+        if entry and entry["stamp"] == stamp:
+            return entry["sha256"]
+
+        if time.time() - path.stat().st_ctime < CLOCK_TICK:
+            time.sleep(CLOCK_TICK)
+        digest, done = hashlib.sha256(), 0
+        with path.open("rb") as file:
+            while chunk := file.read(CHUNK):
+                digest.update(chunk)
+                done += len(chunk)
+                on_progress(path, done, stamp[0])
+        self._store(path, stamp, digest.hexdigest())  # under the earlier stamp: a file that changed meanwhile is reread
+        return digest.hexdigest()
+
+    def _store(self, path: Path, stamp: list[int], sha256: str) -> None:
+        with self._lock:
+            self._known[self._key(path)] = {"stamp": stamp, "sha256": sha256}
+            if self._remember:
+                write_record(self._record, FORMAT, {"files": self._known})
+
+    def _key(self, path: Path) -> str:
+        """Relative inside the workspace, since the next machine may mount the volume somewhere else."""
+        path = path.resolve()
+        return str(path.relative_to(self._home) if path.is_relative_to(self._home) else path)
+
+
+def _stamp(path: Path) -> list[int]:
+    stat = path.stat()
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]

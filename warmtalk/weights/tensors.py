@@ -1,0 +1,181 @@
+"""Reading the published files as they are, one tensor at a time."""
+
+import json
+import logging
+import math
+import pickle
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import torch
+from safetensors import safe_open
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from warmtalk.errors import WeightsError, abbreviate
+from warmtalk.weights import layout
+from warmtalk.weights.layout import Shapes
+from warmtalk.weights.transfer import upload
+
+log = logging.getLogger(__name__)
+
+READERS = 8
+FEW_VALUES = 2**20
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """A file whose names and shapes are known, and whose values are read when asked for."""
+
+    file: str
+    shapes: Shapes
+    read: Callable[[str], Tensor]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.shapes:
+            raise WeightsError(f"{self.file} lacks the tensor {name}.")
+        return self.shapes[name]
+
+    def count(self, prefix: str) -> int:
+        """How many numbered layers lie under `prefix`."""
+        numbers = (re.match(rf"{re.escape(prefix)}\.(\d+)\.", name) for name in self.shapes)
+        return max((int(number[1]) + 1 for number in numbers if number), default=1)
+
+    def require(self, expected: Shapes, unused: str | None = None) -> None:
+        """Fail on a missing or misshapen tensor. Warn of any other, unless it matches the pattern `unused`."""
+        if missing := [name for name in expected if name not in self.shapes]:
+            raise WeightsError(f"{self.file} lacks the tensor {abbreviate(missing)}.")
+        for name, shape in expected.items():
+            if self.shapes[name] != shape:
+                raise WeightsError(f"{name} in {self.file} has the shape {self.shapes[name]}, not {shape}.")
+        if unknown := [
+            name for name in self.shapes if name not in expected and not (unused and re.match(unused, name))
+        ]:
+            log.warning("%s holds the unknown tensor %s, which is left unused.", self.file, abbreviate(unknown))
+
+
+class Weights(Protocol):
+    """Where the model's files come from. Paths are those of `layout`."""
+
+    def tensors(self, path: str) -> Tensors: ...
+    def config(self, path: str) -> dict[str, Any]: ...
+    def tokenizer(self) -> Tokenizer: ...
+
+
+@dataclass(frozen=True)
+class WeightsFolder:
+    """A folder of published files."""
+
+    root: Path
+
+    def tensors(self, path: str) -> Tensors:
+        if path == layout.AUDIO_ENCODER and (self.root / layout.AUDIO_ENCODER_SAFETENSORS).exists():
+            path = layout.AUDIO_ENCODER_SAFETENSORS
+        return open_tensors(self.root / path)
+
+    def config(self, path: str) -> dict[str, Any]:
+        with _reading(self.root / path) as file:
+            return json.loads(file.read_bytes())
+
+    def tokenizer(self) -> Tokenizer:
+        with _reading(self.root / layout.TOKENIZER) as file:
+            return Tokenizer.from_file(str(file))
+
+
+def open_tensors(path: Path) -> Tensors:
+    with _reading(path):
+        if path.name.endswith(".index.json"):
+            shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+            return overlay(str(path), *(open_tensors(path.parent / shard) for shard in shards))
+        if is_safetensors(path):
+            return _open_safetensors(path)
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return Tensors(str(path), shapes_of(state), state.__getitem__)
+
+
+def is_safetensors(path: Path) -> bool:
+    """By its name, or else by its content, since a download often loses the first."""
+    with path.open("rb") as file:
+        return path.suffix == ".safetensors" or file.read(10)[8:] == b'{"'
+
+
+def _open_safetensors(path: Path) -> Tensors:
+    kept = safe_open(path, "pt", backend="pread")
+    shapes = {name: tuple(kept.get_slice(name).get_shape()) for name in kept.offset_keys()}
+
+    def read(name: str) -> Tensor:
+        with _reading(path):
+            if math.prod(shapes[name]) < FEW_VALUES:  # a LoRA has 1,749 of these, and its header takes 3 ms to parse
+                return kept.get_tensor(name)
+            # Mapped anew for each tensor: a lasting map would keep every page read so far in this process's memory.
+            with safe_open(path, "pt") as file:
+                return file.get_tensor(name)
+
+    return Tensors(str(path), shapes, read)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    if not path.is_file():
+        raise WeightsError(f"{path.absolute()} is missing: name the weights' folder or workspace, or restore them.")
+    try:
+        yield path
+    except WeightsError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise WeightsError(f"{path} is damaged or holds more than tensors, and is not safe to load.") from error
+    except Exception as error:  # each reader has exceptions of its own, and the tokenizer's is a bare one
+        raise WeightsError(f"{path} cannot be read, and may be damaged ({str(error).partition('.')[0]}).") from error
+
+
+def overlay(file: str, *parts: Tensors) -> Tensors:
+    """Several files as one. Where two hold the same name, the later wins."""
+    holder = {name: part for part in parts for name in part.shapes}
+    return Tensors(file, {name: part.shapes[name] for name, part in holder.items()}, lambda n: holder[n].read(n))
+
+
+def read_all(names: Iterable[str], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    """Several at a time: one thread alone is far slower than a disk, or than the link to the GPU."""
+    unique = list(dict.fromkeys(names))
+    with ThreadPoolExecutor(READERS) as pool:
+        return dict(zip(unique, pool.map(read, unique), strict=True))
+
+
+def shapes_of(state: Mapping[str, Tensor]) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in state.items()}
+
+
+def respell(name: str, rules: Mapping[str, str]) -> str:
+    """`name` after each substitution of a pattern, in order."""
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def assign(module: Module, state: Mapping[str, Tensor]) -> Module:
+    """Give a module that was built on the meta device its tensors, without copying them."""
+    module.requires_grad_(False).eval().load_state_dict(state, assign=True)
+    return module
+
+
+def fill(
+    module: Module,
+    tensors: Tensors,
+    device: torch.device,
+    dtype: torch.dtype,
+    spelling: Mapping[str, str] | None = None,
+    unused: str | None = None,
+) -> Module:
+    """Load a module from a file. `spelling` turns the module's names into the file's."""
+    wanted = shapes_of(module.state_dict())
+    source = {name: respell(name, spelling or {}) for name in wanted}
+    tensors.require({source[name]: shape for name, shape in wanted.items()}, unused)
+    values = read_all(source.values(), lambda name: upload(tensors.read(name), device).to(dtype))
+    return assign(module, {name: values[source[name]] for name in wanted})
