@@ -6,7 +6,14 @@ class WarmtalkError(Exception):
 
 
 class InputError(WarmtalkError, ValueError):
-    """A file or a setting cannot be used. Raised before any GPU work."""
+    """A file or a setting cannot be used. Raised before any GPU work.
+
+    `field` names the setting or input at fault, such as "steps" or "audio", so that a form can point at it.
+    """
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field  # pickled with the instance's __dict__
 
 
 class WeightsError(WarmtalkError):
