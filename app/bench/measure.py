@@ -183,7 +183,7 @@ def _probe(inputs: Inputs, encoders: Encoders, device: torch.device) -> Probe:
     shape = LATENT_CHANNELS + CONDITION_CHANNELS, latent_frames(inputs.settings.window), height // 8, width // 8
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
     text, image = encoders.text(inputs.settings.prompt), encoders.image(noise[:3, 0].tanh())
-    speech = encoders.audio(torch.from_numpy(inputs.voices[0]))
+    speech = encoders.audio(torch.from_numpy(inputs.waveforms[0]))
     return Probe(noise[:LATENT_CHANNELS], noise[LATENT_CHANNELS:], torch.tensor(937.5), text, image, speech)
 
 

@@ -36,7 +36,7 @@ class Conditioning:
         self.times = [dit.stem.time(1000 * sigma) for sigma in sigmas[:-1]]
         self.passes = [(prompt, with_audio) for prompt, with_audio, _ in guidance_passes(settings)]
         self._text = {prompt: dit.text_kv(encoders.text(prompt)) for prompt in dict(self.passes)}
-        self.voices = [encoders.audio(torch.from_numpy(voice)) for voice in inputs.voices]
+        self.voices = [encoders.audio(torch.from_numpy(voice)) for voice in inputs.waveforms]
         self._masks = None if inputs.masks is None else torch.from_numpy(inputs.masks).to(device).flatten(1).float()
         self.first_picture = self._picture(0)
         if inputs.still:

@@ -130,7 +130,7 @@ class DevicePipeline(Pipeline):
         motion = resume.motion.to(self.device) if resume else None
         on_progress(Progress(first, len(spans), first / len(spans)))
         with watch.stage("condition"):
-            self.use_adapter(len(inputs.voices))
+            self.use_adapter(len(inputs.waveforms))
             conditioning = Conditioning(inputs, self.encoders, self.dit, self.encode, self.device)
             torch.cuda.empty_cache()  # or the DiT's memory comes on top of what encoding the picture left cached
 

@@ -33,13 +33,13 @@ class EnginePipeline(DevicePipeline):
     def windows(
         self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
     ) -> Iterator[Window]:
-        if self.is_loaded_for(inputs.settings, len(inputs.voices)):
+        if self.is_loaded_for(inputs.settings, len(inputs.waveforms)):
             self._on_fp8 = False
             return super().windows(inputs, resume, on_progress)
         if isinstance(self.dit, EngineDit):
             if self.load_fp8 is None:
-                self.dit.fit.require(inputs.settings, len(inputs.voices))
-            why = self.dit.fit.misfit(inputs.settings, len(inputs.voices))
+                self.dit.fit.require(inputs.settings, len(inputs.waveforms))
+            why = self.dit.fit.misfit(inputs.settings, len(inputs.waveforms))
             log.warning("The TensorRT engines %s, so this job runs on the fp8 backend.", why)
         self._fp8, self._on_fp8 = self._fp8 or self._load(), True
         return self._fp8.windows(inputs, resume, on_progress)

@@ -73,7 +73,7 @@ def test_two_speakers_cost_little_more_than_one(pipeline):
     left = np.broadcast_to(np.arange(52) < 20, (28, 52))
     masks = np.stack([left, left[:, ::-1], ~(left | left[:, ::-1])])
     one, _ = later_window(pipeline, job(), "one speaker")
-    two, peak = later_window(pipeline, replace(job(), voices=job().voices * 2, masks=masks), "two speakers")
+    two, peak = later_window(pipeline, replace(job(), waveforms=job().waveforms * 2, masks=masks), "two speakers")
     assert two <= 1.3 * one and peak <= BUDGET
 
 

@@ -75,8 +75,8 @@ def test_a_silent_speaker(folder, caplog, silent, kind):
     people = TWO["cond_audio"] | {f"person{silent + 1}": "None"}
     inputs = read(folder, TWO | {"cond_audio": people, "audio_type": kind}).read(TINY)
     alone = read(folder, ONE | {"cond_audio": {"person1": TWO["cond_audio"][f"person{2 - silent}"]}}).read(TINY)
-    assert not inputs.voices[silent].any()
-    np.testing.assert_array_equal(inputs.voices[1 - silent], alone.voices[0])
+    assert not inputs.waveforms[silent].any()
+    np.testing.assert_array_equal(inputs.waveforms[1 - silent], alone.waveforms[0])
     assert (inputs.frames, inputs.notes) == (alone.frames, alone.notes)
     assert ("takes no turn" in caplog.text) == (kind == "add")
 

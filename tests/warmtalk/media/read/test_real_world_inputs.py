@@ -56,7 +56,7 @@ def test_accepted(name, tiny_pipeline, tmp_path):
     case, inputs = EXPECTED[name], read(name, AS_CLEAN)
     assert abs(inputs.frames - case["frames"]) <= case["slack"]
     if case["expect"] == "same as clean":
-        assert abs(likeness(inputs.voices[0], read("clean.wav", AS_CLEAN).voices[0])) >= 0.95
+        assert abs(likeness(inputs.waveforms[0], read("clean.wav", AS_CLEAN).waveforms[0])) >= 0.95
         for frame in range(100 if case["role"] == "video" else 1):
             assert difference(inputs.picture(frame), Image.open("clean.png").convert("RGB")) <= 6
             assert case["role"] != "video" or abs(square(inputs.picture(frame)) - 2 * frame) <= 4
