@@ -5,14 +5,13 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import httpx
 
 from warmtalk.config.limits import Limits, check_size
-from warmtalk.config.settings import Settings
+from warmtalk.config.settings import Settings, format_settings
 from warmtalk.errors import GenerationError, InputError, UnavailableError
 from warmtalk.system.atomic import AtomicFile
 
@@ -59,8 +58,6 @@ def _connect(url: str) -> httpx.Client:
 
 
 def _submit(server: httpx.Client, paths: dict[str, Path], settings: Settings) -> Any:
-    defaults = asdict(Settings())
-    fields = {name: str(value) for name, value in asdict(settings).items() if value != defaults[name]}
     with ExitStack() as stack:
         try:
             files = {field: (path.name, stack.enter_context(path.open("rb"))) for field, path in paths.items()}
@@ -71,7 +68,7 @@ def _submit(server: httpx.Client, paths: dict[str, Path], settings: Settings) ->
             limits = _limits(server)
             for path in paths.values():
                 check_size(path.stat().st_size, path.name, limits)
-            return _checked(server.post("v1/videos", data=fields, files=files, timeout=600)).json()
+            return _checked(server.post("v1/videos", data=format_settings(settings), files=files, timeout=600)).json()
         except httpx.TransportError as error:
             raise UnavailableError(
                 f"No server answers at {server.base_url} ({error}): start one with ./start_server.sh."

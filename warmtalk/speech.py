@@ -14,6 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from warmtalk.config.options import Validated, option
 from warmtalk.errors import InputError, UnavailableError
 from warmtalk.system.atomic import AtomicFile
 
@@ -32,14 +33,19 @@ _PIPER_NAME = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<spe
 
 
 @dataclass(frozen=True, kw_only=True)
-class Voice:
+class Voice(Validated):
     """Who speaks a text. The operator chooses this, never a request, since it names a file or a server."""
 
-    voice: str | None = None  # a Piper voice's name or .onnx file; with `url`, one of that server's voices
-    url: str | None = None  # the base of an OpenAI-compatible API, such as http://localhost:8091/v1
-    model: str | None = None  # on that server
+    voice: str | None = option(
+        None,
+        "A Piper voice's name or .onnx file, or a voice of the speech server.",
+        when_unset=DEFAULT_PIPER_VOICE,
+    )
+    url: str | None = option(None, "An OpenAI-compatible speech server, such as http://localhost:8091/v1.")
+    model: str | None = option(None, "The speech server's model.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.url is not None:
             if not re.fullmatch(r"https?://[^/@\s]+\S*", self.url) or "@" in self.url:
                 raise InputError(

@@ -10,23 +10,17 @@ import typer
 
 from app.cli.options import with_profile
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import SIZE_NAMES, Preset, Schedule, Settings, Speaking
+from warmtalk.config.settings import Settings
 from warmtalk.errors import InputError
 from warmtalk.speech import Voice
 
 
-def _flags(panel: str) -> Any:
-    def flag(value: str, text: str, *names: str) -> Any:
-        return typer.Option(*names, metavar=value, help=text, show_default=False, rich_help_panel=panel)
-
-    return flag
+def _flag(metavar: str, text: str, *names: str, panel: str = "Job") -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False, rich_help_panel=panel)
 
 
 def _argument(name: str, text: str) -> Any:
     return typer.Argument(metavar=name, help=text, show_default=False)
-
-
-_job, _video, _speakers, _sampling = map(_flags, ("Job", "Video", "Two speakers", "Sampling"))
 
 
 @with_profile
@@ -34,37 +28,15 @@ def generate(
     context: typer.Context,
     profile: Profile,
     voice: Voice,
-    output: Annotated[str, _job("FILE", "The MP4, or a folder for a batch.", "--output", "-o")],
+    settings: Settings,
+    output: Annotated[str, _flag("FILE", "The MP4, or a folder for a batch.", "--output", "-o")],
     source: Annotated[Path | None, _argument("SOURCE", "A picture, or a video to dub.")] = None,
     audio: Annotated[str | None, _argument("AUDIO", "The speech, in any usual format.")] = None,
     prompt: Annotated[str | None, _argument("PROMPT", "What happens in the video. Optional.")] = None,
-    text: Annotated[str | None, _job("WORDS", "Speak these, in place of AUDIO.")] = None,
-    job: Annotated[Path | None, _job("PATH", "Upstream's job JSON, or a folder of them.")] = None,
-    server: Annotated[str | None, _job("URL", "Run on a warm server, not in this process.")] = None,
-    preset: Annotated[Preset, _video("NAME", "draft, standard (default) or expressive.")] = Settings.preset,
-    size: Annotated[str | None, _video("SIZE", f"WIDTHxHEIGHT in multiples of 16, {', '.join(SIZE_NAMES)}.")] = None,
-    seed: Annotated[int, _video("N", "The same seed gives the same video (42).")] = Settings.seed,
-    crf: Annotated[int, _video("N", "H.264 quality; lower is better and larger (18).")] = Settings.crf,
-    second_audio: Annotated[Path | None, _speakers("FILE", "The second speaker's speech.")] = None,
-    speaking: Annotated[Speaking | None, _speakers("HOW", "together (default) or in-turn.")] = None,
-    boxes: Annotated[
-        str | None, _speakers("BOXES", "'x1,y1,x2,y2;x1,y1,x2,y2' in SOURCE's pixels. By default its two halves.")
-    ] = None,
-    steps: Annotated[int | None, _sampling("N", "Denoising steps a window.")] = None,
-    shift: Annotated[float | None, _sampling("X", "Higher puts more steps at high noise.")] = None,
-    schedule: Annotated[Schedule | None, _sampling("NAME", "distilled, upstream or trimmed.")] = None,
-    text_guidance: Annotated[float, _sampling("X", "Costs a forward a step, unless 1.")] = Settings.text_guidance,
-    audio_guidance: Annotated[float | None, _sampling("X", "Costs a forward a step, unless 1.")] = None,
-    negative_prompt: Annotated[str | None, _sampling("TEXT", "What text guidance steers away from.")] = None,
-    apg: Annotated[bool, _sampling("", "Adaptive projected guidance.", "--apg")] = Settings.apg,
-    apg_momentum: Annotated[float | None, _sampling("X", "Its momentum (-0.75).")] = None,
-    apg_norm_threshold: Annotated[float | None, _sampling("X", "Its clipping (55); 0 for none.")] = None,
-    window: Annotated[int | None, _sampling("N", "Frames made at once, 4k + 1 (81).")] = None,
-    first_window: Annotated[int | None, _sampling("N", "Fewer frames for the first window.")] = None,
-    motion_frames: Annotated[int | None, _sampling("N", "Frames that windows share, 4k + 1 (9).")] = None,
-    color_correction: Annotated[
-        float, _sampling("X", "Holds SOURCE's colours, 0 to 1 (1).")
-    ] = Settings.color_correction,
+    text: Annotated[str | None, _flag("WORDS", "Speak these, in place of AUDIO.")] = None,
+    job: Annotated[Path | None, _flag("PATH", "Upstream's job JSON, or a folder of them.")] = None,
+    server: Annotated[str | None, _flag("URL", "Run on a warm server, not in this process.")] = None,
+    second_audio: Annotated[Path | None, _flag("FILE", "The second speaker's speech.", panel="Two speakers")] = None,
 ) -> None:
     """Turn a picture and a recording into a talking video.
 
@@ -73,8 +45,7 @@ def generate(
     warmtalk generate face.png --text "Good morning." -o talk.mp4
     warmtalk generate --job job.json -o talk.mp4 --server localhost:7860
     """
-    chosen = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
-    settings = Settings(**{name: value for name, value in chosen.items() if value not in (None, "")})
+    settings = replace(settings, prompt=prompt or settings.prompt)
     if server is not None:
         _refuse_model_flags(context, server, speaks=text is not None or job is not None)
     if job and (extra := _typed(context, "source", "text", "second_audio", "speaking", "boxes")):

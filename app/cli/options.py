@@ -1,51 +1,56 @@
-"""The flags that every command shares. A flag wins over its variable, and that over the profile's file."""
+"""Flags derived from the declarations of `Settings` and `Profile`.
+
+A flag wins over its variable, and that over the profile's file.
+"""
 
 import functools
 import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any
 
 import typer
 
 from app.server.config import ServerConfig
-from warmtalk.config.profile import AttentionName, BackendName, Profile
+from warmtalk.config.options import Option, options_of
+from warmtalk.config.profile import Profile
+from warmtalk.config.settings import Settings
 from warmtalk.errors import WeightsError
 from warmtalk.speech import Voice
 
-_SHARED: dict[str, tuple[Any, str]] = {
-    "profile": (Path, "A YAML file with any of these, and more."),
-    "workspace": (Path, "Where weights, prepared files and jobs are kept. By default ./workspace."),
-    "weights": (Path, "A folder of the published files, in place of the workspace's."),
-    "backend": (BackendName, "How the DiT runs. By default the fastest that can."),
-    "attention": (AttentionName, "Which self-attention runs. By default the fastest that can."),
-    "gpus": (int, "Split each clip across 2, 4 or 8 of this machine's GPUs."),
-    "lora_scale": (float, "The step-distillation LoRA's strength: 1 by default, and 0 leaves it out."),
-    "loras": (list[str], "A further LoRA, as PATH or PATH:STRENGTH. May be repeated."),
-    "two_speakers": (bool, "Restore the adapter for two speakers too."),
-    "tiny": (bool, "Small stand-in weights that run on any CPU. The video is coloured noise."),
-    "stand_in": (bool, "Full-size stand-in weights, made on the GPU. The video is coloured noise."),
-}
+_MODELS_PANEL = "Models (each also a WARMTALK_* variable)"
+_METAVARS = {Path: "PATH", str: "TEXT", float: "X", int: "N", bool: ""}
+_PROFILE_FILE = Option(
+    name="profile", flag="--profile", annotation=Path, default=None, help="A YAML file with any of these, and more."
+)
 
 
 def with_profile(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the shared flags in place of its `profile` parameter.
+    """Replace a command's `profile` parameter with the shared flags, and any `settings` parameter with its flags.
 
-    A command that has a `serving` or a `voice` parameter gets the file's `server:` or `speech:` section there.
+    A `serving` or `voice` parameter receives the `server:` or `speech:` section of the profile's file.
     """
     own = inspect.signature(command, eval_str=True).parameters
-    filled = own.keys() & {"profile", "serving", "voice"}
+    injected = own.keys() & {"profile", "serving", "voice", "settings"}
+    settings_flags = _with_flags(Settings) if "settings" in own else []
+    profile_flags = [_PROFILE_FILE, *_with_flags(Profile)]
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        given = {name: value for name in _SHARED if (value := arguments.pop(name)) is not None}
-        configured = _configured(given.pop("profile", None), given)
-        command(**{name: configured[name] for name in filled}, **arguments)
+        def take(flags: list[Option]) -> dict[str, Any]:
+            return {each.name: value for each in flags if (value := arguments.pop(each.name)) not in (None, "")}
 
-    parameters = [*(each for each in own.values() if each.name not in filled), *map(_parameter, _SHARED)]
-    keyword_only = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
-    wrapper.__signature__ = inspect.Signature(keyword_only)  # type: ignore[attr-defined]
+        overrides = take(profile_flags)
+        values = _configure(overrides.pop("profile", None), overrides) | {"settings": Settings(**take(settings_flags))}
+        command(**{name: values[name] for name in injected}, **arguments)
+
+    parameters = [
+        *(each.replace(kind=each.KEYWORD_ONLY) for each in own.values() if each.name not in injected),
+        *(_parameter(each, each.group) for each in settings_flags),
+        *(_parameter(each, _MODELS_PANEL, f"WARMTALK_{each.name.upper()}") for each in profile_flags),
+    ]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
     return wrapper
 
@@ -64,22 +69,37 @@ def check_weights_folder(profile: Profile) -> None:
         )
 
 
-def _parameter(name: str) -> inspect.Parameter:
-    kind, text = _SHARED[name]
-    flag = "--lora" if name == "loras" else f"--{name.replace('_', '-')}"
-    metavar = {Path: "PATH", list[str]: "PATH", float: "X", int: "N", bool: ""}.get(kind, "NAME")
-    if get_origin(kind) is Literal:  # in the help, where they can wrap
-        text += f" One of {', '.join(get_args(kind))}."
-    panel, variable = "Models (each also a WARMTALK_* variable)", f"WARMTALK_{name.upper()}"
-    option = typer.Option(flag, help=text, metavar=metavar, envvar=variable, show_envvar=False, rich_help_panel=panel)
+def _with_flags(kind: type) -> list[Option]:
+    return [each for each in options_of(kind).values() if each.has_flag]
+
+
+def _parameter(option: Option, panel: str, variable: str | None = None) -> inspect.Parameter:
+    """The option as typer reads it. Its default is None, which stands for a flag that was not given."""
+    sentences = [option.help]
+    if option.choices:  # in the help and not the metavar, so that they can wrap
+        sentences.append(f"One of {', '.join(option.choices)}.")
+    if option.repeatable:
+        sentences.append("May be repeated.")
+    if option.default_text and option.value_type is not bool:
+        sentences.append(f"Default: {option.default_text}.")
+    flag = typer.Option(
+        option.flag,
+        help=" ".join(sentences),
+        metavar=option.metavar or _METAVARS.get(option.value_type, "NAME"),
+        envvar=variable,
+        show_envvar=False,
+        show_default=False,
+        rich_help_panel=panel,
+    )
+    kind: Any = list[option.value_type] if option.repeatable else option.value_type  # type: ignore[name-defined]
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+        option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]
     )
 
 
-def _configured(file: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
+def _configure(file: Path | None, overrides: dict[str, Any]) -> dict[str, Any]:
     if file is None:
-        return {"profile": Profile(**flags), "serving": ServerConfig(), "voice": Voice()}
+        return {"profile": Profile(**overrides), "serving": ServerConfig(), "voice": Voice()}
     from app.cli.profile_file import read_profile
 
-    return read_profile(file, flags)._asdict()
+    return read_profile(file, overrides)._asdict()

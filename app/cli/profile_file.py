@@ -6,18 +6,15 @@ import os
 import re
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import yaml
-from pydantic import TypeAdapter, ValidationError
 
 from app.server.config import ServerConfig
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError
 from warmtalk.speech import Voice
-
-T = TypeVar("T")
 
 _SECTIONS = {"": Profile, "limits": Limits, "server": ServerConfig, "speech": Voice}
 _NOTHING = ("", "~", "null", "Null", "NULL")
@@ -37,8 +34,9 @@ def read_profile(path: Path, overrides: dict[str, Any]) -> Config:
         root = yaml.compose(_text(path.read_bytes()), yaml.BaseLoader)
         content = _section(root, "") if root else {}
         _anchor(content, path.absolute().parent)
-        serving, voice = _typed(ServerConfig, content.pop("server", {})), _typed(Voice, content.pop("speech", {}))
-        profile = _typed(Profile, {key: value for key, value in content.items() if key not in overrides})
+        serving, voice = ServerConfig.from_text(content.pop("server", {})), Voice.from_text(content.pop("speech", {}))
+        content["limits"] = Limits.from_text(content.get("limits", {}))
+        profile = Profile.from_text({key: value for key, value in content.items() if key not in overrides})
     except OSError as error:
         raise InputError(f"The profile {path} cannot be read: {error.strerror}.") from error
     except InputError as error:
@@ -109,19 +107,3 @@ def _anchor(content: dict[str, Any], folder: Path) -> None:
     content["loras"] = [anchored(lora) for lora in content.get("loras", ())]
     if (speech := content.get("speech", {})).get("voice", "").endswith(".onnx") and "url" not in speech:
         speech["voice"] = anchored(speech["voice"])
-
-
-def _typed(kind: type[T], content: dict[str, Any]) -> T:
-    try:
-        return TypeAdapter(kind).validate_python(content)
-    except ValidationError as error:
-        raise InputError(sentence(error)) from error
-
-
-def sentence(error: ValidationError) -> str:
-    """The first thing that was wrong: in our own words if a check of ours found it, and otherwise in pydantic's."""
-    first = error.errors()[0]
-    if ours := first.get("ctx", {}).get("error"):
-        return str(ours)
-    wanted = re.sub("^Input |, (unable|got) .*", "", first["msg"])
-    return f"{'.'.join(map(str, first['loc']))} {wanted}, not {first['input']!r}."

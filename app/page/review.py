@@ -15,11 +15,11 @@ from urllib.parse import quote
 
 from PIL import Image
 
-from app.server.jobs.intake import parse_settings, plain_name, unwarmed
+from app.server.jobs.intake import plain_name, unwarmed
 from app.server.jobs.runner import DISK_ERRORS, describe_disk_error
 from app.server.service import Service
 from warmtalk.config.limits import Limits
-from warmtalk.config.settings import FPS, Box, Settings, Size
+from warmtalk.config.settings import FPS, Box, Settings, Size, parse_settings
 from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.media.read.framing import framing, framing_notes
 from warmtalk.media.read.masks import speaker_boxes, token_masks

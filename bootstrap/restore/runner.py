@@ -9,7 +9,6 @@ from typing import cast
 
 from bootstrap.restore.step import Event, Note, Step, StepContext, StepState
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import check_choice
 from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.system.digests import Digests
 from warmtalk.system.records import locked
@@ -37,7 +36,8 @@ def restore(
 
     `on_event` first hears that every step is waiting, and may then be called from any thread.
     """
-    check_choice("only", only, (None, *STEPS))
+    if only not in (None, *STEPS):
+        raise InputError(f"only must be one of {', '.join(STEPS)}, not {only!r}.")
     for path in calibrate_with or ():
         if not path.is_file():
             raise InputError(f"calibrate_with names {path}, which is not a file.")

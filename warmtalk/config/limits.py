@@ -1,20 +1,19 @@
-"""How much input is too much. The defaults lie above what people bring."""
+"""The largest inputs that are accepted. The defaults are well above ordinary use."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial
 
-from warmtalk.config.settings import check_range
+from warmtalk.config.options import Validated, option
 from warmtalk.errors import InputError
+
+_limit = partial(option, minimum=1e-6, maximum=1_000_000)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
-    audio_minutes: float = 60  # of each recording
-    megapixels: float = 100  # of a picture, or of one frame of a video
-    upload_gb: float = 2  # of each file, in units of 10^9 bytes
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            check_range(field.name, getattr(self, field.name), 1e-6, 1e6)
+class Limits(Validated):
+    audio_minutes: float = _limit(60, "The longest recording.")
+    megapixels: float = _limit(100, "The largest picture, or frame of a video.")
+    upload_gb: float = _limit(2, "The largest file, in units of 10^9 bytes.")
 
 
 DEFAULT_LIMITS = Limits()

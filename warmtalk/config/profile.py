@@ -4,14 +4,15 @@ import math
 import os
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
+from warmtalk.config.geometry import MAX_WINDOW, Size, check_windows
 from warmtalk.config.limits import DEFAULT_LIMITS, Limits
-from warmtalk.config.settings import Size, check_choice, check_range, check_window
-from warmtalk.config.workspace import Workspace
+from warmtalk.config.options import Validated, option
+from warmtalk.config.workspace import MULTI_ADAPTER, Workspace
 from warmtalk.errors import InputError
-from warmtalk.weights.layout import MULTI_ADAPTER
 
 BackendName = Literal["auto", "reference", "fp8", "tensorrt"]
 AttentionName = Literal["auto", "hopper", "cudnn", "xformers", "flash-attn", "sdpa"]
@@ -22,54 +23,83 @@ GPU_COUNTS = (1, 2, 4, 8)
 FIRST_WITH_FP8 = (8, 9)  # compute capability
 NEARLY_SQUARE = 1.15  # the longer side over the shorter
 
+_file_only = partial(option, has_flag=False)
+
+
+def expand_home(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises on an unknown ~user)
+
+
+def _parse_lora(text: str) -> tuple[Path, float]:
+    """What follows the last colon is the strength, if it looks like a number: a path may have colons of its own."""
+    match = re.fullmatch(r"(.*):\s*([-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+))\s*", text)
+    path, strength = (match[1], float(match[2].replace(",", "."))) if match else (text, 1.0)
+    if not path.strip() or "\0" in path:
+        raise InputError(f"a LoRA must be PATH or PATH:STRENGTH, not {text!r}.")
+    if abs(strength) > 4:
+        raise InputError(f"the strength of the LoRA {path} must be a number from -4 to 4, not {strength}.")
+    return expand_home(path), strength
+
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
-    workspace: Path = Path("workspace")
-    weights: Path | None = None  # the published files; by default the workspace's weights/
-    tiny: bool = False  # small stand-in weights that run on any CPU, and make coloured noise
-    stand_in: bool = False  # full-size stand-in weights, made on the GPU, for measuring a machine
-    lora_scale: float = 1.0  # 0 leaves the step-distillation LoRA out
-    loras: tuple[str, ...] = ()  # further LoRAs, each PATH or PATH:STRENGTH
-    two_speakers: bool = False  # also restore the adapter for two speakers
+class Profile(Validated):
+    """Each field is a key of the profile's file. Those with a flag have a WARMTALK_* variable too."""
 
-    backend: BackendName = "auto"
-    attention: AttentionName = "auto"
-    compile: bool = True  # our compiled kernels; without them, the plain functions that they equal
-    cuda_graphs: bool = False
-    gpu_memory_gb: float | None = None  # the most that PyTorch may take
-    gpus: int = 1  # that share the work on each clip
+    workspace: Path = option(Path("workspace"), "The folder for weights, prepared files and jobs.")
+    weights: Path | None = option(None, "A folder of the published weight files.", when_unset="the workspace's")
+    tiny: bool = option(False, "Small stand-in weights that run on any CPU. The video is coloured noise.")
+    stand_in: bool = option(False, "Full-size stand-in weights, for timing a GPU. The video is coloured noise.")
+    lora_scale: float = option(1.0, "The step-distillation LoRA's strength; 0 leaves it out.", minimum=0, maximum=4)
+    loras: tuple[str, ...] = option(
+        (), "A further LoRA, as PATH or PATH:STRENGTH.", check=_parse_lora, flag="--lora", metavar="PATH"
+    )
+    two_speakers: bool = option(False, "Also restore the adapter for two speakers.")
 
-    sizes: tuple[str, ...] = ()  # what a request's size defaults to, and what a server warms
-    window: int = 81
-    motion_frames: int = 9
-    first_window: int | None = None  # a shorter first window, for an earlier first picture
-    limits: Limits = DEFAULT_LIMITS
+    backend: BackendName = option("auto", "How the transformer runs; auto takes the fastest that works here.")
+    attention: AttentionName = option("auto", "The self-attention kernel; auto takes the fastest that works here.")
+    compile: bool = _file_only(True, "Use the compiled kernels, and not their plain PyTorch equivalents.")
+    cuda_graphs: bool = _file_only(False, "Replay each forward pass as a CUDA graph.")
+    gpu_memory_gb: float | None = _file_only(
+        None, "The most GPU memory that PyTorch may take.", minimum=1, when_unset="all"
+    )
+    gpus: int = option(1, "Split each clip across 2, 4 or 8 of this machine's GPUs.")
+
+    sizes: tuple[str, ...] = _file_only(
+        (),
+        "The sizes that a server warms up. A picture gets the first with the same orientation.",
+        check=Size.parse,
+        when_unset=", ".join(FULL_SIZES),
+    )
+    window: int = _file_only(81, "Frames generated at once: 4k + 1.", minimum=5, maximum=MAX_WINDOW)
+    motion_frames: int = _file_only(
+        9, "Frames that a window takes over from the one before: 4k + 1.", minimum=1, maximum=MAX_WINDOW
+    )
+    first_window: int | None = _file_only(
+        None,
+        "A shorter first window, so that the first frames arrive sooner: 4k + 1.",
+        minimum=5,
+        maximum=MAX_WINDOW,
+        when_unset="as the window",
+    )
+    limits: Limits = _file_only(DEFAULT_LIMITS, "The largest inputs that are accepted.")
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "workspace", _expanded(self.workspace))
-        object.__setattr__(self, "weights", self.weights and _expanded(self.weights))
+        object.__setattr__(self, "workspace", expand_home(self.workspace))
+        object.__setattr__(self, "weights", expand_home(self.weights) if self.weights else None)
         object.__setattr__(self, "loras", tuple(map(str, self.loras)))
-        check_choice("backend", self.backend, get_args(BackendName))
-        check_choice("attention", self.attention, get_args(AttentionName))
-        check_range("lora_scale", self.lora_scale, 0, 4)
-        for path, strength in map(_parse_lora, self.loras):
-            check_range(f"the strength of the LoRA {path}", strength, -4, 4)
-        check_range("gpu_memory_gb", self.gpu_memory_gb, 1)
-        check_window(self.window, self.motion_frames)
-        check_window(self.first_window, self.motion_frames, "first_window")
-        for size in self.sizes:
-            Size.parse(size)
+        super().__post_init__()
+        check_windows(self.window, self.first_window, self.motion_frames)
         if self.tiny and self.stand_in:
-            raise InputError("tiny and stand_in are two sizes of stand-in weights: choose one.")
-        if type(self.gpus) is not int or self.gpus not in GPU_COUNTS:
-            raise InputError(f"gpus must be 1, 2, 4 or 8, not {self.gpus!r}.")
+            raise InputError("tiny and stand_in are two sizes of stand-in weights: choose one.", "stand_in")
+        if self.gpus not in GPU_COUNTS:
+            raise InputError(f"gpus must be 1, 2, 4 or 8, not {self.gpus!r}.", "gpus")
         if self.gpus > 1 and (self.backend == "tensorrt" or self.cuda_graphs):
-            raise InputError(f"{'cuda_graphs' if self.cuda_graphs else 'The tensorrt backend'} needs gpus to be 1.")
+            culprit = "cuda_graphs" if self.cuda_graphs else "The tensorrt backend"
+            raise InputError(f"{culprit} needs gpus to be 1.", "gpus")
 
     @property
     def home(self) -> Path:
-        """The part of the workspace in use. Stand-ins live apart, so that they can never pass for the real weights."""
+        """The part of the workspace in use. Stand-ins are kept apart, so that they never pass for real weights."""
         return self.workspace / ("tiny" if self.tiny else "stand-in" if self.stand_in else "")
 
     @property
@@ -82,9 +112,9 @@ class Profile:
 
     @property
     def has_two_speakers(self) -> bool:
-        """Whether the adapter for two speakers is there to be loaded."""
-        drawn = self.weights is None and (self.tiny or self.stand_in) and not self.weights_folder.exists()
-        return drawn or (self.weights_folder / MULTI_ADAPTER).is_file()
+        """Whether the adapter for two speakers can be loaded."""
+        generated = self.weights is None and (self.tiny or self.stand_in) and not self.weights_folder.exists()
+        return generated or (self.weights_folder / MULTI_ADAPTER).is_file()
 
     @property
     def extra_loras(self) -> list[tuple[Path, float]]:
@@ -98,26 +128,13 @@ class Profile:
         return [size for size in sizes if self.backend != "tensorrt" or math.prod(size) == math.prod(sizes[0])]
 
     def size_for(self, picture: Size) -> Size:
-        """The first size that lies the way the picture does, or else the one nearest to its shape."""
+        """The first size with the picture's orientation, or else the one with the nearest aspect ratio."""
 
-        def slant(size: Size) -> float:
+        def log_aspect(size: Size) -> float:
             return math.log(size.width / size.height)
 
-        def lies(size: Size) -> float:
-            return 0 if abs(slant(size)) < math.log(NEARLY_SQUARE) else math.copysign(1, slant(size))
+        def orientation(size: Size) -> float:
+            return 0 if abs(log_aspect(size)) < math.log(NEARLY_SQUARE) else math.copysign(1, log_aspect(size))
 
-        alike = (size for size in self.default_sizes if lies(size) == lies(picture))
-        return next(alike, min(self.default_sizes, key=lambda size: abs(slant(size) - slant(picture))))
-
-
-def _parse_lora(text: str) -> tuple[Path, float]:
-    """What follows the last colon is the strength, if it looks like a number: a path may have colons of its own."""
-    match = re.fullmatch(r"(.*):\s*([-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+))\s*", text)
-    path, strength = (match[1], float(match[2].replace(",", "."))) if match else (text, 1.0)
-    if not path.strip() or "\0" in path:
-        raise InputError(f"a LoRA must be PATH or PATH:STRENGTH, not {text!r}.")
-    return _expanded(path), strength
-
-
-def _expanded(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises on an unknown ~user)
+        matching = (size for size in self.default_sizes if orientation(size) == orientation(picture))
+        return next(matching, min(self.default_sizes, key=lambda size: abs(log_aspect(size) - log_aspect(picture))))

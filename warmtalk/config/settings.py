@@ -1,24 +1,25 @@
-"""What one request may choose. The command line, the HTTP API and the page all build a `Settings`."""
-
-from __future__ import annotations
+"""What one request may choose. A new setting is one more field of `Settings`."""
 
 import logging
-import math
-import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
+from warmtalk.config.geometry import SIZE_NAMES, Box, Size, check_windows
+from warmtalk.config.options import Validated, option, options_of
+from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError
-
-if TYPE_CHECKING:
-    from warmtalk.config.profile import Profile
 
 log = logging.getLogger(__name__)
 
 FPS = 25
-SAMPLE_RATE = 16_000  # of the speech that the model hears
+SAMPLE_RATE = 16_000  # of the audio encoder's input
 SAMPLES_PER_FRAME = SAMPLE_RATE // FPS
 
+APG_MOMENTUM = -0.75
+APG_NORM_THRESHOLD = 55.0
 DEFAULT_PROMPT = "A person is talking to the camera."
 DEFAULT_NEGATIVE_PROMPT = (
     "frozen picture, out of focus, washed out, blown highlights, blocky compression, captions, watermark, "
@@ -34,147 +35,140 @@ PRESETS: dict[Preset, dict[str, Any]] = {
     "standard": {"schedule": "distilled", "steps": 4, "shift": 5.0, "audio_guidance": 1.0},
     "expressive": {"schedule": "distilled", "steps": 4, "shift": 5.0, "audio_guidance": 2.0},
 }
-FEWEST_PLAIN_STEPS = 10  # fewer than these count on a step-distillation LoRA
+MIN_UNDISTILLED_STEPS = 10  # fewer need a step-distillation LoRA
+MAX_TEXT_LENGTH = 20_000  # characters in a form's field: many times what the text encoder reads
 
-SHAPES = {
-    "16:9": "832x448",
-    "9:16": "448x832",
-    "1:1": "640x640",
-    "720p-16:9": "1280x704",
-    "720p-9:16": "704x1280",
-    "720p-1:1": "960x960",
-}
-# Upstream's sizes, from the widest to the tallest. Of each list, a picture gets the one nearest to its own shape.
-BUCKETS = {
-    "480p": "1216x320 1024x384 896x448 768x512 704x576 640x640 576x704 512x768 448x832 448x896 384x960 384x1088 "
-    "320x1152 320x1216 320x1280",
-    "720p": "2048x448 1792x512 1600x576 1408x640 1280x704 1216x768 1088x832 1024x896 960x960 896x1024 832x1088 "
-    "768x1152 768x1216 704x1280 704x1344 640x1408 640x1472 576x1536 576x1664 512x1856 512x1920",
-}
-SIZE_NAMES = (*BUCKETS, *SHAPES)
+_video = partial(option, group="Video")
+_speakers = partial(option, group="Two speakers")
+_sampling = partial(option, group="Sampling")
 
 
-class Size(NamedTuple):
-    width: int
-    height: int
-
-    @classmethod
-    def parse(cls, text: str) -> Size:
-        match = re.fullmatch(r"\s*([0-9]{1,5})\s*[xX×]\s*([0-9]{1,5})\s*", text)
-        if not match:
-            raise InputError(f"size must be WIDTHxHEIGHT, such as 832x448, not {text!r}.")
-        size = cls(int(match[1]), int(match[2]))
-        if any(side % 16 or not 16 <= side <= 2048 for side in size):
-            raise InputError(f"size must have sides that are multiples of 16, from 16 to 2048, not {size}.")
-        return size
-
-    @classmethod
-    def choose(cls, text: str, picture: Size) -> Size:
-        """What a name, or WIDTHxHEIGHT, means for a picture of the given size."""
-        name = text.strip().lower()
-        if name in BUCKETS:
-            sizes = map(cls.parse, BUCKETS[name].split())  # upstream rounds their shapes, which moves the boundaries
-            return min(sizes, key=lambda size: abs(round(size.height / size.width, 2) - picture.height / picture.width))
-        if name not in SHAPES and not re.search("[0-9] *[x×]", name):
-            raise InputError(f"size must be WIDTHxHEIGHT or one of {', '.join(SIZE_NAMES)}, not {text!r}.")
-        return cls.parse(SHAPES.get(name, text))
-
-    def __str__(self) -> str:
-        return f"{self.width}x{self.height}"
-
-
-class Box(NamedTuple):
-    left: int
-    top: int
-    right: int  # this and the bottom lie just outside
-    bottom: int
-
-    @classmethod
-    def parse_pair(cls, text: str) -> list[Box]:
-        one = ",".join([r"\s*([0-9]{1,6})\s*"] * 4)
-        match = re.fullmatch(f"{one};{one}", text)
-        if not match:
-            raise InputError(
-                f"boxes must be two of x1,y1,x2,y2 in whole pixels, with a semicolon between, not {text!r}."
-            )
-        numbers = [int(number) for number in match.groups()]
-        boxes = [cls(*numbers[:4]), cls(*numbers[4:])]
-        if any(box.left >= box.right or box.top >= box.bottom for box in boxes):
-            raise InputError(f"boxes must each have x1 less than x2 and y1 less than y2, which {text!r} do not.")
-        return boxes
+def _profile_override(name: str) -> Any:
+    """A setting that replaces the profile's value for one request, with the same range and help."""
+    declared = options_of(Profile)[name]
+    return _sampling(
+        None, declared.help, minimum=declared.minimum, maximum=declared.maximum, when_unset=declared.default_text
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Validated):
     """One request's choices. `None` leaves a choice to the preset, or to the profile."""
 
-    prompt: str = DEFAULT_PROMPT
-    negative_prompt: str | None = None  # steered away from, under text guidance
-    preset: Preset = "standard"
-    size: str | None = None  # WIDTHxHEIGHT or a name; by default the profile's size that lies as the picture does
-    seed: int = 42
-    steps: int | None = None
-    shift: float | None = None  # higher spends more of the steps at high noise
-    schedule: Schedule | None = None
-    text_guidance: float = 1.0
-    audio_guidance: float | None = None
-    apg: bool = False  # adaptive projected guidance, against the oversaturation of strong guidance
-    apg_momentum: float | None = None
-    apg_norm_threshold: float | None = None  # 0 turns the clipping off
-    window: int | None = None  # frames made at once
-    first_window: int | None = None  # fewer, for an earlier first picture
-    motion_frames: int | None = None  # frames that a window takes over from the one before
-    color_correction: float = 1.0
-    crf: int = 18
-    speaking: Speaking | None = None  # how two recordings play; together by default
-    boxes: str | None = None  # where two speakers are in the picture's own pixels: "x1,y1,x2,y2;x1,y1,x2,y2"
+    prompt: str = _video(DEFAULT_PROMPT, "What happens in the video.", has_flag=False)
+    preset: Preset = _video(
+        "standard", "Draft is the quickest. Expressive follows the audio more strongly, and takes about twice as long."
+    )
+    size: str | None = _video(
+        None,
+        f"WIDTHxHEIGHT in multiples of 16, or one of {', '.join(SIZE_NAMES)}.",
+        check=partial(Size.choose, picture=Size(1, 1)),
+        when_unset="by the picture's orientation",
+        metavar="SIZE",
+    )
+    seed: int = _video(42, "The same seed and settings give the same video.", minimum=0, maximum=2**63 - 1)
+    crf: int = _video(18, "H.264 quality: lower is better and larger.", minimum=1, maximum=51, label="H.264 CRF")
+
+    speaking: Speaking | None = _speakers(
+        None,
+        "Whether both recordings start at once, or the second starts when the first ends.",
+        when_unset="together",
+        label="The two recordings play",
+    )
+    boxes: str | None = _speakers(
+        None,
+        "Where each speaker is, as x1,y1,x2,y2;x1,y1,x2,y2 in the source's own pixels.",
+        check=Box.parse_pair,
+        when_unset="its left and right halves",
+        label="Where they are",
+        metavar="BOXES",
+    )
+
+    steps: int | None = _sampling(
+        None, "Denoising steps for each window.", minimum=1, maximum=100, when_unset="the preset's"
+    )
+    shift: float | None = _sampling(
+        None, "Higher puts more of the steps at high noise.", minimum=0.1, maximum=100, when_unset="the preset's"
+    )
+    schedule: Schedule | None = _sampling(None, "How the steps' noise levels are spaced.", when_unset="the preset's")
+    text_guidance: float = _sampling(
+        1.0, "How strongly to follow the prompt. Any value but 1 adds a forward pass a step.", minimum=0, maximum=30
+    )
+    audio_guidance: float | None = _sampling(
+        None,
+        "How strongly to follow the audio. Any value but 1 adds a forward pass a step.",
+        minimum=0,
+        maximum=30,
+        when_unset="the preset's",
+    )
+    negative_prompt: str | None = _sampling(
+        None, "What to steer away from. Needs a text guidance other than 1.", when_unset="a list of common faults"
+    )
+    apg: bool = _sampling(
+        False, "Reduces the oversaturation that strong guidance causes.", label="Adaptive projected guidance (APG)"
+    )
+    apg_momentum: float | None = _sampling(
+        None,
+        "How much of the previous step's guidance APG adds.",
+        minimum=-1,
+        maximum=1,
+        when_unset=f"{APG_MOMENTUM:g}",
+        label="APG momentum",
+    )
+    apg_norm_threshold: float | None = _sampling(
+        None,
+        "The norm to which APG clips the guidance; 0 turns the clipping off.",
+        minimum=0,
+        maximum=1_000_000,
+        when_unset=f"{APG_NORM_THRESHOLD:g}",
+        label="APG threshold",
+    )
+    window: int | None = _profile_override("window")
+    first_window: int | None = _profile_override("first_window")
+    motion_frames: int | None = _profile_override("motion_frames")
+    color_correction: float = _sampling(
+        1.0, "How far each frame is pulled towards the colours of the source's first.", minimum=0, maximum=1
+    )
 
     def __post_init__(self) -> None:
-        check_choice("preset", self.preset, get_args(Preset))
-        check_choice("schedule", self.schedule, (None, *get_args(Schedule)))
-        check_choice("speaking", self.speaking, (None, *get_args(Speaking)))
-        if self.size is not None:
-            Size.choose(self.size, picture=Size(1, 1))
-        if self.boxes is not None:
-            Box.parse_pair(self.boxes)
-        check_range("seed", self.seed, 0, 2**63 - 1, whole=True)
-        check_range("steps", self.steps, 1, 100, whole=True)
-        check_range("shift", self.shift, 0.1, 100)
-        check_range("text_guidance", self.text_guidance, 0, 30)
-        check_range("audio_guidance", self.audio_guidance, 0, 30)
-        check_range("apg_momentum", self.apg_momentum, -1, 1)
-        check_range("apg_norm_threshold", self.apg_norm_threshold, 0, 1e6)
-        check_range("color_correction", self.color_correction, 0, 1)
-        check_range("crf", self.crf, 1, 51, whole=True)
-        check_window(self.window, self.motion_frames)
-        check_window(self.first_window, self.motion_frames, "first_window")
+        super().__post_init__()
+        check_windows(self.window, self.first_window, self.motion_frames)
         if self.first_window and self.window and self.first_window > self.window:
-            raise InputError(f"first_window ({self.first_window}) must not be longer than the window ({self.window}).")
+            raise InputError(
+                f"first_window ({self.first_window}) must not be longer than the window ({self.window}).",
+                "first_window",
+            )
 
         # An option that would have no effect is refused, not ignored.
         if self.negative_prompt is not None and self.text_guidance == 1:
-            raise InputError("negative_prompt has no effect unless text_guidance is set to something other than 1.")
-        if not self.apg and (self.apg_momentum is not None or self.apg_norm_threshold is not None):
-            raise InputError("apg_momentum and apg_norm_threshold have no effect unless apg is on.")
-        if self.apg and self.text_guidance == self._chosen("audio_guidance") == 1:
-            raise InputError("apg has no effect unless text_guidance or audio_guidance is something other than 1.")
+            raise InputError(
+                "negative_prompt has no effect unless text_guidance is set to something other than 1.",
+                "negative_prompt",
+            )
+        for name in ("apg_momentum", "apg_norm_threshold"):
+            if getattr(self, name) is not None and not self.apg:
+                raise InputError(f"{name} has no effect unless apg is on.", name)
+        if self.apg and self.text_guidance == self._own_or_preset("audio_guidance") == 1:
+            raise InputError(
+                "apg has no effect unless text_guidance or audio_guidance is something other than 1.", "apg"
+            )
 
-    def _chosen(self, name: str) -> Any:
+    def _own_or_preset(self, name: str) -> Any:
         value = getattr(self, name)
         return PRESETS[self.preset][name] if value is None else value
 
-    def resolved(self, profile: Profile, picture: Size) -> ResolvedSettings:
-        """These settings with the open choices made, for a picture of the given size."""
+    def resolved(self, profile: Profile, picture: Size) -> "ResolvedSettings":
+        """These settings with every `None` filled in from the preset or the profile, for a picture of this size."""
         window, motion_frames = self.window or profile.window, self.motion_frames or profile.motion_frames
         first_window = profile.first_window if motion_frames < (profile.first_window or 0) < window else window
-        chosen: dict[str, Any] = {name: self._chosen(name) for name in PRESETS[self.preset]} | {
+        chosen: dict[str, Any] = {name: self._own_or_preset(name) for name in PRESETS[self.preset]} | {
             "size": str(Size.choose(self.size, picture) if self.size else profile.size_for(picture)),
             "window": window,
             "first_window": self.first_window or first_window,
             "motion_frames": motion_frames,
         }
         distilled = profile.lora_scale or profile.extra_loras or profile.tiny or profile.stand_in
-        if not distilled and chosen["steps"] < FEWEST_PLAIN_STEPS:
+        if not distilled and chosen["steps"] < MIN_UNDISTILLED_STEPS:
             log.warning(
                 "With no LoRA, %d steps are too few for a clean picture. The recipe for that is schedule upstream, "
                 "40 steps, shift 7, text guidance 5 and audio guidance 4.",
@@ -187,33 +181,42 @@ class Settings:
 class ResolvedSettings(Settings):
     """Settings that no longer depend on a preset or a profile."""
 
-    size: str
-    steps: int
-    shift: float
-    schedule: Schedule
-    audio_guidance: float
-    window: int
-    first_window: int
-    motion_frames: int
+    if TYPE_CHECKING:  # only narrows the types: at run time, these lines would replace the declarations
+        size: str
+        steps: int
+        shift: float
+        schedule: Schedule
+        audio_guidance: float
+        window: int
+        first_window: int
+        motion_frames: int
 
 
-def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(filter(None, choices))}, not {value!r}.")
+# What a form or a request may set. A server opens no path that a client names.
+FORM_OPTIONS = {name: each for name, each in options_of(Settings).items() if each.value_type is not Path}
 
 
-def check_range(name: str, value: float | None, low: float, high: float = math.inf, *, whole: bool = False) -> None:
-    if value is None:
-        return
-    if isinstance(value, bool) or not isinstance(value, int if whole else int | float) or not low <= value <= high:
-        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise InputError(f"{name} must be a {'whole ' if whole else ''}number {span}, not {value!r}.")
+def parse_settings(form: Mapping[str, object]) -> Settings:
+    """Settings from a form or a table's row: any value may be text, and an empty one counts as left out.
+
+    A repeatable setting is a list, or a text with one item on each line.
+    """
+    values: dict[str, object] = {}
+    for name, value in form.items():
+        if name not in FORM_OPTIONS:
+            raise InputError(f"{name[:80]!r} is not a setting. The settings are {', '.join(FORM_OPTIONS)}.", name[:80])
+        if value is None or value == "":
+            continue
+        if isinstance(value, str):
+            if len(value) > MAX_TEXT_LENGTH:
+                raise InputError(f"{name} is too long: the limit is {MAX_TEXT_LENGTH:,} characters.", name)
+            text = value.encode(errors="replace").decode()  # a lone surrogate could not be sent back as UTF-8
+            value = [*filter(str.strip, text.splitlines())] if FORM_OPTIONS[name].repeatable else text
+        values[name] = value
+    return Settings.from_text(values)
 
 
-def check_window(window: int | None, motion_frames: int | None, name: str = "window") -> None:
-    for label, frames, least in ((name, window, 5), ("motion_frames", motion_frames, 1)):
-        check_range(label, frames, least, 241, whole=True)
-        if frames is not None and frames % 4 != 1:
-            raise InputError(f"{label} must be one more than a multiple of 4, such as 9 or 81, not {frames}.")
-    if window and motion_frames and motion_frames >= window:
-        raise InputError(f"motion_frames ({motion_frames}) must be fewer than the {window} frames of the {name}.")
+def format_settings(settings: Settings) -> dict[str, str]:
+    """The inverse of `parse_settings`: as text, each setting that differs from its default."""
+    changed = {name: value for name, each in FORM_OPTIONS.items() if (value := getattr(settings, name)) != each.default}
+    return {name: "\n".join(map(str, it)) if isinstance(it, tuple) else str(it) for name, it in changed.items()}

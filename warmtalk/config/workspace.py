@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+MULTI_ADAPTER = "InfiniteTalk/multi/infinitetalk.safetensors"  # for two speakers: the one optional file in weights/
+
 
 @dataclass(frozen=True)
 class _Entry:

@@ -5,6 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+from warmtalk.config import workspace
+
 WAN = "Wan2.1-I2V-14B-480P"
 DIT_CONFIG = f"{WAN}/config.json"
 DIT = f"{WAN}/diffusion_pytorch_model.safetensors.index.json"
@@ -13,7 +15,7 @@ TOKENIZER = f"{WAN}/google/umt5-xxl/tokenizer.json"
 IMAGE_ENCODER = f"{WAN}/models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"
 VAE = f"{WAN}/Wan2.1_VAE.pth"
 SINGLE_ADAPTER = "InfiniteTalk/single/infinitetalk.safetensors"
-MULTI_ADAPTER = "InfiniteTalk/multi/infinitetalk.safetensors"
+MULTI_ADAPTER = workspace.MULTI_ADAPTER
 AUDIO_CONFIG = "chinese-wav2vec2-base/config.json"
 AUDIO_ENCODER = "chinese-wav2vec2-base/pytorch_model.bin"
 AUDIO_ENCODER_SAFETENSORS = "chinese-wav2vec2-base/model.safetensors"  # the same tensors; read when it is there

@@ -13,10 +13,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 
 from app.server.http.uploads import Form
-from app.server.jobs.intake import parse_settings
 from app.server.jobs.store import JobRecord
 from app.server.service import Outlook, Service
-from warmtalk.config.settings import FPS
+from warmtalk.config.settings import FPS, parse_settings
 
 STREAM_SECONDS = 0.1  # between looks for a new window
 

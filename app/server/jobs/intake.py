@@ -2,43 +2,18 @@
 
 import secrets
 import time
-from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 
 from PIL import Image
-from pydantic import TypeAdapter, ValidationError
 
-from app.cli.profile_file import sentence
 from app.server.jobs.folder import JobFolder
 from app.server.jobs.store import JobRecord
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import ResolvedSettings, Settings, Size
 from warmtalk.config.windows import plan_windows
-from warmtalk.errors import InputError
 from warmtalk.pipeline.inputs import read_inputs
 
 THUMBNAIL_SIDE = 640
-MOST_PROMPT_CHARACTERS = 20_000  # many times what the model reads
-
-_SETTINGS = TypeAdapter(Settings)
-
-
-def parse_settings(given: Mapping[str, object]) -> Settings:
-    """Settings from a form, where numbers may be text, and a field left empty is a field left out."""
-    known = [field.name for field in fields(Settings)]
-    if unknown := [name for name in given if name not in known]:
-        raise InputError(f"{unknown[0][:80]!r} is not a setting. The settings are {', '.join(known)}.")
-    chosen = {name: value for name, value in given.items() if value not in (None, "")}
-    for name, value in chosen.items():
-        if isinstance(value, str):
-            if len(value) > MOST_PROMPT_CHARACTERS:
-                raise InputError(f"{name} is too long: the limit is {MOST_PROMPT_CHARACTERS:,} characters.")
-            chosen[name] = value.encode(errors="replace").decode()  # half an emoji could never be sent back
-    try:
-        return _SETTINGS.validate_python(chosen)
-    except ValidationError as error:
-        raise InputError(sentence(error)) from error
 
 
 def plain_name(name: str) -> str:

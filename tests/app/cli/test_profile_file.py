@@ -41,7 +41,7 @@ def test_paths_are_relative_to_the_file_and_flags_win(tmp_path):
         ("queue: 3", "belongs under `server:`"),
         ("limits:\n  minutes: 3", "unknown key limits.minutes"),
         ("first-window: 33\nfirst_window: 17", "line 2 gives first_window a second time"),
-        ("window: many", "window should be a valid integer, not 'many'"),
+        ("window: many", "window must be a whole number from 5 to 241, not 'many'"),
         ("server: {queue: 0}", "queue must be a whole number of at least 1"),
         ("sizes: [", "not valid YAML on line 1"),
     ],

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warmtalk import InputError, Profile, Settings
-from warmtalk.config.settings import BUCKETS, FPS, SAMPLE_RATE, SAMPLES_PER_FRAME, Size
+from warmtalk.config.geometry import BUCKETS, Size
+from warmtalk.config.settings import FPS, SAMPLE_RATE, SAMPLES_PER_FRAME
 from warmtalk.config.windows import latent_frames, plan_windows
 from warmtalk.media.read.recording import Recording
 from warmtalk.media.write.soundtrack import Soundtrack

@@ -12,12 +12,12 @@ from starlette.testclient import TestClient
 from app.cli.serve import _announce
 from app.server.config import ServerConfig
 from app.server.http.app import build_api
-from app.server.jobs.intake import parse_settings
 from app.server.service import Service
 from app.server.workers.messages import WorkerProgress
 from tests.support.server import PICTURE, post, speech
 from warmtalk import InputError, Limits, Profile, Settings, UnavailableError
 from warmtalk.client import generate_on_server
+from warmtalk.config.settings import parse_settings
 from warmtalk.speech import Voice
 
 
@@ -47,9 +47,9 @@ def leftovers(service):
     ("request_", "status", "words"),
     [
         ({"sede": 1}, 400, "'sede' is not a setting"),
-        ({"seed": "many"}, 400, "seed should be a valid integer, not 'many'"),
+        ({"seed": "many"}, 400, "seed must be a whole number"),
         ({"size": "33x32"}, 400, "multiples of 16"),
-        ({"preset": "best"}, 400, "preset should be 'draft'"),
+        ({"preset": "best"}, 400, "preset must be one of draft"),
         ({"text": "Hello."}, 400, "audio or text, not both"),
         ({"files": {"audio": None}}, 400, "audio is missing"),
         ({"files": {"input_reference": None}}, 400, "input_reference is missing"),
