@@ -27,8 +27,8 @@ _LINEARS = {
     "cross_o": "cross_attn.o",
     "audio_q": "audio_cross_attn.q_linear",
     "audio_o": "audio_cross_attn.proj",
-    "widen": "ffn.0",
-    "narrow": "ffn.2",
+    "ffn_up": "ffn.0",
+    "ffn_down": "ffn.2",
 }
 
 
@@ -63,9 +63,9 @@ class _BaselineBlock(Block):
         for name in ("self_attn.qkv", *_LINEARS.values()):  # so that only one copy of each weight is held
             self.set_submodule(name, torch.nn.Identity())
 
-    def text_kv(self, rows: Tensor, bias: Tensor) -> KV:
+    def text_kv(self, h: Tensor, bias: Tensor) -> KV:
         """All 512, padding included."""
-        return super().text_kv(torch.cat([rows, rows[-1:].expand(512 - len(rows), -1)]), bias)
+        return super().text_kv(torch.cat([h, h[-1:].expand(512 - len(h), -1)]), bias)
 
     def forward(self, x: Tensor, time: Tensor, rope: Tensor, context: BlockContext, attention: Attend) -> Tensor:
         keys = [(each.k, each.v) for each in (context.text, context.image, context.audio)]
@@ -75,7 +75,7 @@ class _BaselineBlock(Block):
 
 def _block(
     x: Tensor,
-    m: Tensor,
+    modulation: Tensor,
     rope: Tensor,
     linears: dict[str, Linear],
     norms: dict[str, Tensor],
@@ -83,40 +83,43 @@ def _block(
     image: tuple[Tensor, Tensor],
     audio: tuple[Tensor, Tensor],
 ) -> Tensor:
-    def linear(name: str, rows: Tensor) -> Tensor:
+    def linear(name: str, h: Tensor) -> Tensor:
         weight, scale, bias = linears[name]
         if scale is None:
-            return F.linear(rows, weight, bias)
-        values, row_scale = _fp8(rows)
-        return torch._scaled_mm(values, weight.T, row_scale, scale.T, bias, out_dtype=rows.dtype, use_fast_accum=True)
+            return F.linear(h, weight, bias)
+        values, row_scale = _fp8(h)
+        return torch._scaled_mm(values, weight.T, row_scale, scale.T, bias, out_dtype=h.dtype, use_fast_accum=True)
 
-    def norm(rows: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        return (F.layer_norm(rows.float(), rows.shape[-1:], eps=1e-6) * scale + shift).to(rows.dtype)
+    def norm(h: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return (F.layer_norm(h.float(), h.shape[-1:], eps=1e-6) * scale + shift).to(h.dtype)
 
-    def rms(rows: Tensor, name: str) -> Tensor:
-        wide = rows.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6) * norms[name]).to(rows.dtype)
+    def rms(h: Tensor, name: str) -> Tensor:
+        fp32 = h.float()
+        return (fp32 * torch.rsqrt(fp32.square().mean(-1, keepdim=True) + 1e-6) * norms[name]).to(h.dtype)
 
-    def heads(rows: Tensor) -> Tensor:
-        return rows.unflatten(-1, (-1, 128))
+    def split_heads(h: Tensor) -> Tensor:
+        return h.unflatten(-1, (-1, 128))
 
-    def rotate(rows: Tensor) -> Tensor:
-        a, b = heads(rows).float().unflatten(-1, (-1, 2)).unbind(-1)
+    def apply_rope(h: Tensor) -> Tensor:
+        a, b = split_heads(h).float().unflatten(-1, (-1, 2)).unbind(-1)
         cos, sin = rope[:, None].unbind(-1)
-        return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2).to(rows.dtype)
+        return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2).to(h.dtype)
 
-    u = norm(x, 1 + m[1], m[0])
-    q, k = (rotate(rms(linear(name, u), f"self_attn.norm_{name}.weight")) for name in "qk")
-    x = (x + m[2] * linear("o", _attend(q, k, heads(linear("v", u))).flatten(1))).to(x.dtype)
+    attn_shift, attn_scale, attn_gate, ffn_shift, ffn_scale, ffn_gate = modulation.unbind()
+    normed = norm(x, 1 + attn_scale, attn_shift)
+    q, k = (apply_rope(rms(linear(name, normed), f"self_attn.norm_{name}.weight")) for name in "qk")
+    x = (x + attn_gate * linear("o", _attend(q, k, split_heads(linear("v", normed))).flatten(1))).to(x.dtype)
 
-    q = heads(rms(linear("cross_q", norm(x, norms["norm3.weight"], norms["norm3.bias"])), "cross_attn.norm_q.weight"))
+    q = split_heads(
+        rms(linear("cross_q", norm(x, norms["norm3.weight"], norms["norm3.bias"])), "cross_attn.norm_q.weight")
+    )
     x = x + linear("cross_o", (_attend(q, *text) + _attend(q, *image)).flatten(1))
 
-    q = heads(linear("audio_q", norm(x, norms["norm_x.weight"], norms["norm_x.bias"])))
+    q = split_heads(linear("audio_q", norm(x, norms["norm_x.weight"], norms["norm_x.bias"])))
     x = x + linear("audio_o", _attend(q.unflatten(0, (len(audio[0]), -1)), *audio).reshape(x.shape))
 
-    hidden = F.gelu(linear("widen", norm(x, 1 + m[4], m[3])), approximate="tanh")
-    return (x + m[5] * linear("narrow", hidden)).to(x.dtype)
+    hidden = F.gelu(linear("ffn_up", norm(x, 1 + ffn_scale, ffn_shift)), approximate="tanh")
+    return (x + ffn_gate * linear("ffn_down", hidden)).to(x.dtype)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -124,6 +127,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q_, k_, v_).transpose(1, 2).reshape(q.shape)
 
 
-def _fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scale = rows.abs().amax(-1, keepdim=True).float().clamp_min(1e-12) / 448
-    return (rows / scale).to(torch.float8_e4m3fn), scale
+def _fp8(h: Tensor) -> tuple[Tensor, Tensor]:
+    scale = h.abs().amax(-1, keepdim=True).float().clamp_min(1e-12) / 448
+    return (h / scale).to(torch.float8_e4m3fn), scale

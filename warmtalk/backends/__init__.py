@@ -1,1 +1,1 @@
-"""Ways to run the DiT's blocks, and the attentions that any of them can use."""
+"""Ways to run the DiT's blocks, and the attention kernels that any of them can use."""

@@ -1,9 +1,12 @@
-"""Self-attention by name. Each takes q, k and v as [tokens, heads, 128], and returns the same."""
+"""The table of self-attention kernels. Each takes q, k and v as [tokens, heads, 128], and returns the same.
+
+A new kernel is a row of `ATTENTIONS`, and its name in `warmtalk.config.profile`, which cannot import torch.
+"""
 
 import logging
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,21 +14,31 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warmtalk.errors import UnavailableError
 from warmtalk.kernels.attention import hopper
+from warmtalk.kernels.attention.norm_rope import NormRope
 from warmtalk.model.block import Attend
 from warmtalk.model.layers import HEAD_WIDTH, attend, relative_error
 
 log = logging.getLogger(__name__)
 
-LARGEST_ERROR = 0.06  # on normal values, where 8 bits cost 0.04
+MAX_ERROR = 0.06  # on normal values, where 8 bits cost 0.04
 
 
 class WrongAnswerError(UnavailableError):
     """An attention that is not merely missing: it ran, and was wrong."""
 
 
-class AttentionKernel(NamedTuple):
+@dataclass(frozen=True)
+class AttentionKernel:
     name: str
-    attend: Attend
+    attend: Callable[..., Tensor]
+    bits: int = 16
+    simulate: Attend = attend  # the same rounding in plain PyTorch, on any device
+    applies_rope: bool = False  # `attend` takes a `NormRope` as a fourth argument
+    needs_gpu: bool = True
+    optional: bool = False  # its library may be absent, so `auto` takes it only if a restore found it fastest
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *norm_rope: NormRope) -> Tensor:
+        return self.attend(q, k, v, *norm_rope)
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -46,44 +59,50 @@ def _flash_attn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return flash_attn_func(q[None], k[None], v[None])[0]
 
 
-ATTENTIONS: dict[str, Callable[..., Tensor]] = {
-    "hopper": hopper.attend,
-    "cudnn": _cudnn,
-    "xformers": _xformers,
-    "flash-attn": _flash_attn,
-    "sdpa": attend,
+ATTENTIONS = {
+    kernel.name: kernel
+    for kernel in (  # fastest first
+        AttentionKernel("hopper", hopper.attend, bits=8, simulate=hopper.simulate, applies_rope=True),
+        AttentionKernel("cudnn", _cudnn),
+        AttentionKernel("xformers", _xformers, optional=True),
+        AttentionKernel("flash-attn", _flash_attn, optional=True),
+        AttentionKernel("sdpa", attend, needs_gpu=False),
+    )
 }
 
 
 def attention_named(name: str, device: torch.device) -> AttentionKernel:
     """The attention of that name, once it has given a known answer. Raises `UnavailableError` with the reason."""
-    if name != "sdpa" and device.type != "meta":
-        if device.type != "cuda":
-            raise UnavailableError(f"The {name} attention needs a CUDA GPU; sdpa runs anywhere.")
-        try:
-            if name == "hopper":
-                hopper.check(device)
-            off = _error_of(ATTENTIONS[name], device)
-        except Exception as error:  # a library that is absent, built for another torch, or not meant for this GPU
-            torch.cuda.synchronize(device)  # raises again if the fault has poisoned CUDA, when nothing is left to try
-            reason = (str(error).splitlines() or [type(error).__name__])[0].rstrip(".")
-            raise UnavailableError(f"The {name} attention cannot run here: {reason}.") from error
-        if not off <= LARGEST_ERROR:
-            raise WrongAnswerError(f"The {name} attention is {off:.0%} off a known answer here.")
-    return AttentionKernel(name, ATTENTIONS[name])
-
-
-def _error_of(candidate: Attend, device: torch.device) -> float:
-    drawn = torch.randn(3, 700, 2, HEAD_WIDTH, generator=torch.Generator().manual_seed(0))
-    q, k, v = drawn.to(device, torch.bfloat16)
-    return relative_error(candidate(q, k, v), attend(q, k, v)).item()
+    kernel = ATTENTIONS[name]
+    if not kernel.needs_gpu or device.type == "meta":
+        return kernel
+    if device.type != "cuda":
+        raise UnavailableError(f"The {name} attention needs a CUDA GPU; sdpa runs anywhere.")
+    try:
+        error = _known_answer_error(kernel, device)
+    except Exception as failure:  # a library that is absent, built for another torch, or not meant for this GPU
+        torch.cuda.synchronize(device)  # raises again if the fault has poisoned CUDA, when nothing is left to try
+        reason = (str(failure).splitlines() or [type(failure).__name__])[0].rstrip(".")
+        raise UnavailableError(f"The {name} attention cannot run here: {reason}.") from failure
+    if not error <= MAX_ERROR:
+        raise WrongAnswerError(f"The {name} attention is {error:.0%} off a known answer here.")
+    return kernel
 
 
 def fastest_attention(device: torch.device, eight_bit: bool) -> AttentionKernel:
-    if device.type == "cuda":
-        for name in ("hopper", "cudnn") if eight_bit else ("cudnn",):
-            try:
-                return attention_named(name, device)
-            except UnavailableError as reason:
-                log.warning("%s Falling back to a slower one.", reason)
-    return attention_named("sdpa", device)
+    """The first row that runs here. Each one that should have run and does not is announced."""
+    *candidates, last_resort = ATTENTIONS.values()
+    for kernel in candidates:
+        if kernel.optional or (kernel.bits == 8 and not eight_bit) or (kernel.needs_gpu and device.type != "cuda"):
+            continue
+        try:
+            return attention_named(kernel.name, device)
+        except UnavailableError as reason:
+            log.warning("%s Falling back to a slower one.", reason)
+    return last_resort
+
+
+def _known_answer_error(kernel: AttentionKernel, device: torch.device) -> float:
+    qkv = torch.randn(3, 700, 2, HEAD_WIDTH, generator=torch.Generator().manual_seed(0))
+    q, k, v = qkv.to(device, torch.bfloat16)
+    return relative_error(kernel(q, k, v), attend(q, k, v)).item()

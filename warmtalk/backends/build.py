@@ -8,7 +8,6 @@ from warmtalk.backends import fp8, reference
 from warmtalk.backends.attention import AttentionKernel, fastest_attention
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.fp8 import PrecisionPlan
-from warmtalk.kernels.attention import hopper
 from warmtalk.kernels.fused.ops import FusedOps
 from warmtalk.model.stem import Stem
 from warmtalk.weights.checkpoint import Checkpoint, State
@@ -34,7 +33,7 @@ def fp8_dit(
     source: Checkpoint | Prepared,
     device: torch.device,
     attention: AttentionKernel,
-    passes: FusedOps,
+    ops: FusedOps,
     on_block: OnBlock | None = None,
 ) -> Dit:
     plan = source.plan if isinstance(source, Prepared) else PrecisionPlan()
@@ -42,7 +41,7 @@ def fp8_dit(
     for index, state in enumerate(_read_blocks(source, device, on_block)):
         if isinstance(source, Checkpoint):
             state = fp8.quantise_block(state, plan.fp8_linears(index))
-        blocks.append(fp8.make_block(source.block_sizes, state, passes))
+        blocks.append(fp8.make_block(source.block_sizes, state, ops))
     attentions = planned_attentions(attention, plan, len(blocks), device)
     return Dit("fp8", load_stem(source, device), blocks, attentions, torch.bfloat16)
 
@@ -51,16 +50,18 @@ def planned_attentions(
     attention: AttentionKernel, plan: PrecisionPlan, blocks: int, device: torch.device
 ) -> Sequence[AttentionKernel]:
     """`attention` in every block, but for those where it has 8 bits and the plan wants 16."""
-    wide = fastest_attention(device, eight_bit=False) if attention.name == "hopper" and plan.attentions else attention
-    return [wide if index in plan.attentions else attention for index in range(blocks)]
+    sixteen_bit = fastest_attention(device, eight_bit=False) if attention.bits == 8 and plan.attentions else attention
+    return [sixteen_bit if index in plan.attentions else attention for index in range(blocks)]
 
 
 def simulated(dit: Dit) -> Dit:
-    """An `fp8` DiT's rounding in plain PyTorch, over the same tensors: the yardstick for its kernels."""
+    """An `fp8` DiT's rounding in plain PyTorch, over the same tensors: what its kernels are compared with."""
     blocks = [fp8.make_simulated_block(block.sizes, block.state_dict()) for block in dit.blocks]
-    plain = {"hopper": AttentionKernel("simulated", hopper.simulate)}
-    wide = fastest_attention(dit.stem.patch_embedding.weight.device, eight_bit=False)
-    return Dit("simulated", dit.stem, blocks, [plain.get(each.name, wide) for each in dit.attentions], dit.dtype)
+    sixteen_bit = fastest_attention(dit.stem.patch_embedding.weight.device, eight_bit=False)
+    attentions = [
+        AttentionKernel("simulated", each.simulate) if each.bits == 8 else sixteen_bit for each in dit.attentions
+    ]
+    return Dit("simulated", dit.stem, blocks, attentions, dit.dtype)
 
 
 def load_stem(source: Checkpoint | Prepared, device: torch.device) -> Stem:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-MOST_GRAPHS = 4  # each keeps a copy of the arguments, which for a forward is 1 GB; the longest unused goes first
+MAX_GRAPHS = 4  # each keeps a copy of the arguments, which for a forward is 1 GB; the least recently used goes
 
 
 def graphed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -19,16 +19,16 @@ def graphed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         leaves, structure = pytree.tree_flatten(arguments)
         key = (str(structure), *((x.shape, x.dtype) if isinstance(x, Tensor) else (type(x), x) for x in leaves))
         if key not in graphs:
-            if len(graphs) == MOST_GRAPHS:
+            if len(graphs) == MAX_GRAPHS:
                 del graphs[next(iter(graphs))]
-            held = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
-            fixed = pytree.tree_unflatten(held, structure)
-            function(*fixed)  # compiling, and libraries' first-call set-up, cannot be recorded
+            static_leaves = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
+            static_arguments = pytree.tree_unflatten(static_leaves, structure)
+            function(*static_arguments)  # compiling, and libraries' first-call set-up, cannot be recorded
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool):
-                output = function(*fixed)
-            graphs[key] = graph, [x for x in held if isinstance(x, Tensor)], output
-        graph, inputs, output = graphs[key] = graphs.pop(key)  # to the end of the line
+                output = function(*static_arguments)
+            graphs[key] = graph, [x for x in static_leaves if isinstance(x, Tensor)], output
+        graph, inputs, output = graphs[key] = graphs.pop(key)  # now the most recently used
         torch._foreach_copy_(inputs, [x for x in leaves if isinstance(x, Tensor)])
         graph.replay()
         return output.clone()  # the next replay of any graph may reuse its memory

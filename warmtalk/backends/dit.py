@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from warmtalk.backends.attention import AttentionKernel
 from warmtalk.model.block import KV, Block, BlockContext
-from warmtalk.model.stem import Stem, Time
+from warmtalk.model.stem import Stem, TimeEmbedding
 from warmtalk.system.timing import nvtx
 from warmtalk.weights.checkpoint import Checkpoint, in_adapter
+
+Hidden = TypeVar("Hidden")
 
 
 @dataclass(frozen=True)
@@ -22,34 +25,48 @@ class Dit:
     dtype: torch.dtype  # of the residual stream
 
     def text_kv(self, encoded: Tensor) -> list[KV]:
-        rows, bias = self.stem.text(encoded)
-        rows = rows.to(self.dtype)
-        return [block.text_kv(rows, bias) for block in self.blocks]
+        tokens, bias = self.stem.embed_text(encoded)
+        tokens = tokens.to(self.dtype)
+        return [block.text_kv(tokens, bias) for block in self.blocks]
 
     def image_kv(self, encoded: Tensor) -> list[KV]:
-        rows = self.stem.image(encoded).to(self.dtype)
-        return [block.image_kv(rows) for block in self.blocks]
+        tokens = self.stem.embed_image(encoded).to(self.dtype)
+        return [block.image_kv(tokens) for block in self.blocks]
 
     def audio_kv(self, voices: Sequence[Tensor], start: int, latent_frames: int) -> list[KV]:
-        tokens = torch.stack([self.stem.audio(voice, start, latent_frames) for voice in voices]).to(self.dtype)
+        tokens = torch.stack([self.stem.embed_audio(voice, start, latent_frames) for voice in voices]).to(self.dtype)
         return [block.audio_kv(tokens) for block in self.blocks]
 
     def velocity(
         self,
         latent: Tensor,
         condition: Tensor,
-        time: Time,
+        time: TimeEmbedding,
         rope: Tensor,
         contexts: Sequence[BlockContext],
         after_block: Callable[[], None] = lambda: None,
     ) -> Tensor:
-        """One forward. It only queues work on the GPU, and never waits for it."""
-        x = self.stem.tokens(latent, condition).to(self.dtype)
+        """One forward pass. It only queues work on the GPU, and never waits for it."""
+
+        def run_block(block: Block, x: Tensor, attention: AttentionKernel, context: BlockContext) -> Tensor:
+            return block(x, time.blocks, rope, context, attention)
+
+        x = self.run_blocks(run_block, self.stem.patchify(latent, condition).to(self.dtype), contexts, after_block)
+        return self.stem.velocity(x, time, latent.shape)
+
+    def run_blocks(
+        self,
+        run_block: Callable[[Any, Hidden, AttentionKernel, BlockContext], Hidden],
+        x: Hidden,
+        contexts: Sequence[BlockContext],
+        after_block: Callable[[], None],
+    ) -> Hidden:
+        """The loop over blocks. A subclass says how one block is run, and what passes from each to the next."""
         for index, (block, attention, context) in enumerate(zip(self.blocks, self.attentions, contexts, strict=True)):
             with nvtx(f"block {index}"):
-                x = block(x, time.blocks, rope, context, attention.attend)
+                x = run_block(block, x, attention, context)
             after_block()
-        return self.stem.velocity(x, time, latent.shape)
+        return x
 
     def swap_adapter(self, checkpoint: Checkpoint) -> None:
         """Overwrite the audio layers, which no backend quantises, with the checkpoint's."""

@@ -1,4 +1,4 @@
-"""One forward's inputs, kept so that every way of running the DiT can be given the very same ones."""
+"""The inputs of one forward pass, kept so that every way of running the DiT can be given the very same ones."""
 
 import time
 from dataclasses import dataclass, replace
@@ -32,13 +32,14 @@ class Probe:
     @torch.no_grad()
     def run(self, dit: Dit) -> tuple[Tensor, float]:
         """The velocity, and the seconds that the forward took once its kernels were compiled."""
-        heard = dit.audio_kv([self.speech], 0, self.latent.shape[1])
-        contexts = list(map(BlockContext, dit.text_kv(self.text), dit.image_kv(self.image), heard))
+        audio = dit.audio_kv([self.speech], 0, self.latent.shape[1])
+        contexts = list(map(BlockContext, dit.text_kv(self.text), dit.image_kv(self.image), audio))
         rope = grid_rope(self.latent.shape, self.latent.device)
-        shared = self.latent, self.condition, dit.stem.time(self.timestep.item()), rope
+        arguments = self.latent, self.condition, dit.stem.embed_time(self.timestep.item()), rope
 
-        replace(dit, blocks=dit.blocks[:1], attentions=dit.attentions[:1]).velocity(*shared, contexts[:1]).sum().item()
+        first_block = replace(dit, blocks=dit.blocks[:1], attentions=dit.attentions[:1])
+        first_block.velocity(*arguments, contexts[:1]).sum().item()  # compiles the kernels
         start = time.perf_counter()
-        velocity = dit.velocity(*shared, contexts)
+        velocity = dit.velocity(*arguments, contexts)
         velocity.sum().item()  # waits for the device
         return velocity, time.perf_counter() - start

@@ -16,6 +16,7 @@ from warmtalk.errors import InputError
 
 BackendName = Literal["auto", "reference", "fp8", "tensorrt"]
 AttentionName = Literal["auto", "hopper", "cudnn", "xformers", "flash-attn", "sdpa"]
+EIGHT_BIT_ATTENTIONS = ("hopper",)  # a test keeps both in step with backends/attention.py, which needs torch
 
 FULL_SIZES = ("832x448", "448x832", "640x640")
 TINY_SIZES = ("48x32", "32x48", "32x32")

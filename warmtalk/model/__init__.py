@@ -1,1 +1,1 @@
-"""The model in plain PyTorch, and the reading of its published files."""
+"""The model's maths in plain PyTorch: the diffusion transformer (DiT), the VAE and the three encoders."""

@@ -6,20 +6,12 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Wav2Vec2Config, Wav2Vec2Model
+from transformers import Wav2Vec2Model
 
 from warmtalk.config.settings import SAMPLE_RATE, SAMPLES_PER_FRAME
-from warmtalk.errors import WeightsError
-from warmtalk.weights import layout
-from warmtalk.weights.tensors import Weights, fill
 
 # The convolutions run on pieces this long: over an hour of speech, the first one's output alone would be 24 GB.
 PIECE = 60 * SAMPLE_RATE
-
-_OLD_WEIGHT_NORM = {
-    r"parametrizations\.weight\.original0": "weight_g",
-    r"parametrizations\.weight\.original1": "weight_v",
-}
 
 
 @dataclass(frozen=True)
@@ -69,21 +61,3 @@ class AudioEncoder:
         length = PIECE // hop * hop
         for start in range(0, len(samples) - reach + 1, length):
             yield samples[None, None, start : start + length - hop + reach]
-
-
-def load_audio_encoder(weights: Weights, device: torch.device) -> AudioEncoder:
-    # With no masking there is no mask embedding to load.
-    config = Wav2Vec2Config.from_dict(
-        weights.config(layout.AUDIO_CONFIG) | {"mask_time_prob": 0.0, "mask_feature_prob": 0.0},
-        attn_implementation="sdpa",
-    )
-    if config.feat_extract_norm != "group" or config.do_stable_layer_norm:
-        raise WeightsError(f"{layout.AUDIO_CONFIG} does not describe the base form of wav2vec2.")
-    with torch.device("meta"):
-        model = Wav2Vec2Model(config)
-    tensors = weights.tensors(layout.AUDIO_ENCODER)
-    spelling = dict(_OLD_WEIGHT_NORM) if any(name.endswith("weight_g") for name in tensors.shapes) else {}
-    if any(name.startswith("wav2vec2.") for name in tensors.shapes):
-        spelling["^"] = "wav2vec2."
-    unused = r"quantizer\.|project_|(wav2vec2\.)?masked_spec_embed"
-    return AudioEncoder(fill(model, tensors, device, torch.float32, spelling, unused))

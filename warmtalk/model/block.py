@@ -1,20 +1,21 @@
-"""One block of the DiT, cut at self-attention: `before`, attention, `after`.
+"""One block of the DiT, cut at self-attention: `pre_attention`, attention, `post_attention`.
 
 There is no batch axis. Tokens are rows, in (frame, row, column) order, and q, k and v are [tokens, heads, 128].
-Parameters have their published names, except that q, k and v of self-attention are one product, `qkv`.
+Parameters have their published names, except that q, k and v of self-attention are one linear, `qkv`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from warmtalk.model.layers import EPS, attend, heads, layer_norm, rms_norm, turn
+from warmtalk.model.layers import EPS, apply_rope, attend, layer_norm, rms_norm, split_heads
 from warmtalk.model.speakers import key_rope, speaker_rope
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,23 @@ class BlockSizes:
     audio_width: int
 
 
+class Modulation(NamedTuple, Generic[T]):
+    """How the timestep steers one block (adaptive layer norm). Each is a vector over the channels."""
+
+    attn_shift: T
+    attn_scale: T
+    attn_gate: T
+    ffn_shift: T
+    ffn_scale: T
+    ffn_gate: T
+
+
 class KV(NamedTuple):
     k: Tensor
     v: Tensor
     bias: Tensor | None = None  # on each key's logit
 
-    def first(self, frames: int) -> "KV":
+    def first_frames(self, frames: int) -> "KV":
         return KV(self.k[:frames], self.v[:frames], None if self.bias is None else self.bias[:frames])
 
 
@@ -74,45 +86,52 @@ class Block(nn.Module):
         self.ffn = nn.Sequential(nn.Linear(width, sizes.ffn_width), nn.GELU("tanh"), nn.Linear(sizes.ffn_width, width))
 
     def forward(self, x: Tensor, time: Tensor, rope: Tensor, context: BlockContext, attention: Attend) -> Tensor:
-        m = self.modulation[0] + time
-        q, k, v = self.before(x, m, rope)
+        mod = self.modulate(time)
+        q, k, v = self.pre_attention(x, mod, rope)
         speakers = None if context.masks is None else speaker_rope(q, k, context.masks)
-        return self.after(x, attention(q, k, v), m, context, speakers)
+        return self.post_attention(x, attention(q, k, v), mod, context, speakers)
 
-    def before(self, x: Tensor, m: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        own = self.self_attn
-        q, k, v = own.qkv(layer_norm(x, 1 + m[1], m[0])).chunk(3, dim=-1)
-        return turn(q, rope, own.norm_q.weight), turn(k, rope, own.norm_k.weight), heads(v)
+    def modulate(self, time: Tensor) -> Modulation[Tensor]:
+        return Modulation(*(self.modulation[0] + time))
 
-    def after(self, x: Tensor, attended: Tensor, m: Tensor, context: BlockContext, speakers: Tensor | None) -> Tensor:
-        x = (x + m[2] * self.self_attn.o(attended.flatten(1))).to(x.dtype)
-        x = x + self.look(layer_norm(x, self.norm3.weight, self.norm3.bias), context.text, context.image)
-        x = x + self.listen(layer_norm(x, self.norm_x.weight, self.norm_x.bias), context.audio, speakers)
-        return (x + m[5] * self.ffn(layer_norm(x, 1 + m[4], m[3]))).to(x.dtype)
+    def pre_attention(self, x: Tensor, mod: Modulation[Tensor], rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        attn = self.self_attn
+        q, k, v = attn.qkv(layer_norm(x, 1 + mod.attn_scale, mod.attn_shift)).chunk(3, dim=-1)
+        return apply_rope(q, rope, attn.norm_q.weight), apply_rope(k, rope, attn.norm_k.weight), split_heads(v)
 
-    def look(self, u: Tensor, text: KV, image: KV) -> Tensor:
+    def post_attention(
+        self, x: Tensor, attended: Tensor, mod: Modulation[Tensor], context: BlockContext, speakers: Tensor | None
+    ) -> Tensor:
+        x = (x + mod.attn_gate * self.self_attn.o(attended.flatten(1))).to(x.dtype)
+        x = x + self.cross_attention(layer_norm(x, self.norm3.weight, self.norm3.bias), context.text, context.image)
+        x = x + self.audio_attention(layer_norm(x, self.norm_x.weight, self.norm_x.bias), context.audio, speakers)
+        return (x + mod.ffn_gate * self.ffn(layer_norm(x, 1 + mod.ffn_scale, mod.ffn_shift))).to(x.dtype)
+
+    def cross_attention(self, x: Tensor, text: KV, image: KV) -> Tensor:
         """Attention to the prompt and to the picture, each with a softmax of its own."""
         cross = self.cross_attn
-        q = heads(rms_norm(cross.q(u), cross.norm_q.weight))
+        q = split_heads(rms_norm(cross.q(x), cross.norm_q.weight))
         return cross.o((attend(q, *text) + attend(q, *image)).flatten(1))
 
-    def listen(self, u: Tensor, audio: KV, speakers: Tensor | None, turn: Callable[..., Tensor] = turn) -> Tensor:
-        """Attention to the audio. With two speakers, a rotation draws each token to its own speaker's keys."""
-        q = self.audio_cross_attn.q_linear(u)
-        q = heads(q) if speakers is None else turn(q, speakers)
-        heard = attend(q.unflatten(0, (len(audio.k), -1)), *audio)
-        return self.audio_cross_attn.proj(heard.reshape(u.shape))
+    def audio_attention(
+        self, x: Tensor, audio: KV, speakers: Tensor | None, apply_rope: Callable[..., Tensor] = apply_rope
+    ) -> Tensor:
+        """Attention to the audio. With two speakers, the RoPE table `speakers` draws each token to its own speaker."""
+        q = self.audio_cross_attn.q_linear(x)
+        q = split_heads(q) if speakers is None else apply_rope(q, speakers)
+        attended = attend(q.unflatten(0, (len(audio.k), -1)), *audio)
+        return self.audio_cross_attn.proj(attended.reshape(x.shape))
 
-    def text_kv(self, rows: Tensor, bias: Tensor) -> KV:
+    def text_kv(self, tokens: Tensor, bias: Tensor) -> KV:
         cross = self.cross_attn
-        return KV(heads(rms_norm(cross.k(rows), cross.norm_k.weight)), heads(cross.v(rows)), bias)
+        return KV(split_heads(rms_norm(cross.k(tokens), cross.norm_k.weight)), split_heads(cross.v(tokens)), bias)
 
-    def image_kv(self, rows: Tensor) -> KV:
+    def image_kv(self, tokens: Tensor) -> KV:
         cross = self.cross_attn
-        return KV(heads(rms_norm(cross.k_img(rows), cross.norm_k_img.weight)), heads(cross.v_img(rows)))
+        return KV(split_heads(rms_norm(cross.k_img(tokens), cross.norm_k_img.weight)), split_heads(cross.v_img(tokens)))
 
     def audio_kv(self, tokens: Tensor) -> KV:
         """Keys for audio tokens [speakers, frames, tokens, width]. A frame's speakers follow one another."""
         speakers, _, count, _ = tokens.shape
         k, v = self.audio_cross_attn.kv_linear(tokens.transpose(0, 1).flatten(1, 2)).chunk(2, dim=-1)
-        return KV(heads(k) if speakers == 1 else turn(k, key_rope(count, k.device)), heads(v))
+        return KV(split_heads(k) if speakers == 1 else apply_rope(k, key_rope(count, k.device)), split_heads(v))

@@ -1,4 +1,4 @@
-"""The DiT's small functions. Each computes in fp32 and returns the type that it was given."""
+"""The DiT's norms, rotary position embedding (RoPE) and attention. Each returns the dtype that it was given."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ HEAD_WIDTH = 128
 EPS = 1e-6
 
 
-def heads(x: Tensor) -> Tensor:
+def split_heads(x: Tensor) -> Tensor:
     return x.unflatten(-1, (-1, HEAD_WIDTH))
 
 
@@ -20,21 +20,21 @@ def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x.float(), x.shape[-1:], weight, EPS).to(x.dtype)
 
 
-def angles(positions: Tensor, count: int) -> Tensor:
+def sinusoid_angles(positions: Tensor, count: int) -> Tensor:
     """[positions, count] angles, at frequencies that fall from 1 toward 1/10000."""
     steps = torch.arange(count, dtype=positions.dtype, device=positions.device)
     return positions[:, None] * 10000 ** (-steps / count)
 
 
-def as_rope(theta: Tensor) -> Tensor:
-    """Angles as the table that `turn` takes: [tokens, 64 pairs, (cos, sin)]."""
+def rope_table(theta: Tensor) -> Tensor:
+    """Angles as the table that `apply_rope` takes: [tokens, 64 pairs, (cos, sin)]."""
     return torch.stack([theta.cos(), theta.sin()], dim=-1).float()
 
 
-def turn(x: Tensor, rope: Tensor, weight: Tensor | None = None) -> Tensor:
+def apply_rope(x: Tensor, rope: Tensor, weight: Tensor | None = None) -> Tensor:
     """Split into heads and rotate each adjacent pair of channels. With a `weight`, RMS-norm across all heads first."""
-    rows = x.float() if weight is None else rms_norm(x.float(), weight)
-    pairs = torch.view_as_complex(heads(rows).unflatten(-1, (-1, 2)))
+    normed = x.float() if weight is None else rms_norm(x.float(), weight)
+    pairs = torch.view_as_complex(split_heads(normed).unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * torch.view_as_complex(rope)[:, None]).flatten(-2).to(x.dtype)
 
 

@@ -1,10 +1,10 @@
-"""Two speakers: which of them a token belongs to, as a rotation that draws it to that speaker's audio."""
+"""Two speakers: which of them a token belongs to, as a label RoPE (L-RoPE) that ties it to their audio."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmtalk.model.layers import HEAD_WIDTH, angles, as_rope, attend
+from warmtalk.model.layers import HEAD_WIDTH, attend, rope_table, sinusoid_angles
 
 # Labels are positions on a line: each speaker's tokens fill a span, with that speaker's keys at its middle.
 SPAN = 4
@@ -25,17 +25,17 @@ def speaker_rope(q: Tensor, k: Tensor, masks: Tensor) -> Tensor:
     return affinity_rope(affinity(q, k, masks))
 
 
-def affinity_rope(pull: Tensor) -> Tensor:
-    low, high = pull.aminmax(dim=1, keepdim=True)
-    first, second, _ = SPAN * (pull - low) / (high - low + 1e-8)
+def affinity_rope(affinities: Tensor) -> Tensor:
+    low, high = affinities.aminmax(dim=1, keepdim=True)
+    first, second, _ = SPAN * (affinities - low) / (high - low + 1e-8)
     labels = torch.stack([first, SECOND_SPEAKER + second, torch.full_like(first, BACKGROUND)])
-    return _rope(labels.gather(0, pull.argmax(dim=0, keepdim=True))[0])
+    return _label_rope(labels.gather(0, affinities.argmax(dim=0, keepdim=True))[0])
 
 
 def key_rope(keys_each: int, device: torch.device) -> Tensor:
     speaker = torch.arange(2 * keys_each, device=device) // keys_each
-    return _rope(speaker * SECOND_SPEAKER + SPAN / 2)
+    return _label_rope(speaker * SECOND_SPEAKER + SPAN / 2)
 
 
-def _rope(labels: Tensor) -> Tensor:
-    return as_rope(angles(labels, HEAD_WIDTH // 2))
+def _label_rope(labels: Tensor) -> Tensor:
+    return rope_table(sinusoid_angles(labels, HEAD_WIDTH // 2))

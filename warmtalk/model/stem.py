@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warmtalk.model.layers import angles, as_rope, layer_norm
+from warmtalk.model.layers import layer_norm, rope_table, sinusoid_angles
 
 LATENT_CHANNELS = 16
 CONDITION_CHANNELS = 20
@@ -29,7 +29,7 @@ class StemSizes:
     audio_tokens: int
 
 
-class Time(NamedTuple):
+class TimeEmbedding(NamedTuple):
     blocks: Tensor  # [6, width], added to each block's modulation
     head: Tensor  # [width]
 
@@ -63,35 +63,35 @@ class Stem(nn.Module):
     def __init__(self, sizes: StemSizes) -> None:
         super().__init__()
         width, image = sizes.width, sizes.image_width
-        linear, norm, chain = nn.Linear, nn.LayerNorm, nn.Sequential
+        linear, norm, sequential = nn.Linear, nn.LayerNorm, nn.Sequential
         self.patch_embedding = nn.Conv3d(LATENT_CHANNELS + CONDITION_CHANNELS, width, (1, 2, 2), (1, 2, 2))
-        self.time_embedding = chain(linear(2 * TIME_FREQUENCIES, width), nn.SiLU(), linear(width, width))
-        self.time_projection = chain(nn.SiLU(), linear(width, 6 * width))
-        self.text_embedding = chain(linear(sizes.text_width, width), nn.GELU("tanh"), linear(width, width))
+        self.time_embedding = sequential(linear(2 * TIME_FREQUENCIES, width), nn.SiLU(), linear(width, width))
+        self.time_projection = sequential(nn.SiLU(), linear(width, 6 * width))
+        self.text_embedding = sequential(linear(sizes.text_width, width), nn.GELU("tanh"), linear(width, width))
         self.img_emb = nn.ModuleDict(
-            {"proj": chain(norm(image), linear(image, image), nn.GELU(), linear(image, width), norm(width))}
+            {"proj": sequential(norm(image), linear(image, image), nn.GELU(), linear(image, width), norm(width))}
         )
         self.audio_proj = AudioProjection(sizes)
         self.head = Head(width)
 
-    def tokens(self, latent: Tensor, condition: Tensor) -> Tensor:
-        # As a product, not a convolution, so that tokens come out as contiguous rows.
+    def patchify(self, latent: Tensor, condition: Tensor) -> Tensor:
+        # As a matmul, not a convolution, so that tokens come out as contiguous rows.
         channels, frames, height, width = (x := torch.cat([latent, condition])).shape
         patches = x.view(channels, frames, height // 2, 2, width // 2, 2).permute(1, 2, 4, 0, 3, 5)
         embedding = self.patch_embedding
         return F.linear(patches.reshape(-1, 4 * channels), embedding.weight.flatten(1), embedding.bias)
 
-    def time(self, timestep: float) -> Time:
+    def embed_time(self, timestep: float) -> TimeEmbedding:
         t = torch.full((1,), timestep, dtype=torch.float64, device=self.patch_embedding.weight.device)
-        theta = angles(t, TIME_FREQUENCIES)[0]
-        e = self.time_embedding(torch.cat([theta.cos(), theta.sin()]).float())
-        return Time(self.time_projection(e).view(6, -1), e)
+        theta = sinusoid_angles(t, TIME_FREQUENCIES)[0]
+        embedding = self.time_embedding(torch.cat([theta.cos(), theta.sin()]).float())
+        return TimeEmbedding(self.time_projection(embedding).view(6, -1), embedding)
 
-    def text(self, encoded: Tensor) -> tuple[Tensor, Tensor]:
-        """The prompt's rows, and a bias on each one's logit.
+    def embed_text(self, encoded: Tensor) -> tuple[Tensor, Tensor]:
+        """The prompt's embedded tokens, and a bias on each one's attention logit.
 
         The model attends to the zeros that pad a prompt to 512 rows. Those keys are all the same, so the few that
-        fill up the last tile stand for the lot, with their weight raised to match.
+        fill up the last tile stand in for all of them, with their weight raised to match.
         """
         real = len(encoded)
         padding = min(TEXT_TILE - real % TEXT_TILE, TEXT_ROWS - real)
@@ -99,30 +99,30 @@ class Stem(nn.Module):
         boost = math.log((TEXT_ROWS - real) / padding) if padding else 0.0
         return rows, F.pad(rows.new_zeros(real), (0, padding), value=boost)
 
-    def image(self, encoded: Tensor) -> Tensor:
+    def embed_image(self, encoded: Tensor) -> Tensor:
         return self.img_emb["proj"](encoded.float())
 
-    def audio(self, speech: Tensor, start: int, latent_frames: int) -> Tensor:
+    def embed_audio(self, speech: Tensor, start: int, latent_frames: int) -> Tensor:
         """[latent frames, tokens, width] for the window at frame `start` of `speech` [frames, layers, channels]."""
         frame = torch.arange(start - 2, start + 4 * latent_frames - 1, device=speech.device)
         frame = frame.clamp_min(0) % (2 * len(speech))
-        heard = speech[torch.minimum(frame, 2 * len(speech) - 1 - frame)].flatten(1)  # mirrored past the end
-        first = heard[:5].reshape(1, -1)  # frames -2 to 2
-        later = heard[1:].unfold(0, 8, 4).transpose(1, 2).flatten(1)  # frames 4j - 5 to 4j + 2
+        features = speech[torch.minimum(frame, 2 * len(speech) - 1 - frame)].flatten(1)  # mirrored past the end
+        first = features[:5].reshape(1, -1)  # frames -2 to 2
+        later = features[1:].unfold(0, 8, 4).transpose(1, 2).flatten(1)  # frames 4j - 5 to 4j + 2
         return self.audio_proj(first, later)
 
-    def velocity(self, x: Tensor, time: Time, shape: torch.Size) -> Tensor:
-        return unpatch(self.head(x, time.head), shape)
+    def velocity(self, x: Tensor, time: TimeEmbedding, shape: torch.Size) -> Tensor:
+        return unpatchify(self.head(x, time.head), shape)
 
 
-def unpatch(patches: Tensor, shape: torch.Size) -> Tensor:
+def unpatchify(patches: Tensor, shape: torch.Size) -> Tensor:
     channels, frames, height, width = shape
     return patches.view(frames, height // 2, width // 2, 2, 2, channels).permute(5, 0, 1, 3, 2, 4).reshape(shape)
 
 
 def grid_rope(latent_shape: torch.Size, device: torch.device) -> Tensor:
-    """The rotation of each token of a latent, from its frame, row and column."""
+    """The RoPE table for each token of a latent, from its frame, row and column."""
     _, frames, height, width = latent_shape
     axes = [torch.arange(size, dtype=torch.float64, device=device) for size in (frames, height // 2, width // 2)]
     positions = torch.cartesian_prod(*axes).T
-    return as_rope(torch.cat([angles(*axis) for axis in zip(positions, ROPE_PAIRS, strict=True)], dim=1))
+    return rope_table(torch.cat([sinusoid_angles(*axis) for axis in zip(positions, ROPE_PAIRS, strict=True)], dim=1))

@@ -10,13 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warmtalk.backends.dit import Dit
-from warmtalk.model.block import Attend, BlockContext
+from warmtalk.model.block import Attend, Block, BlockContext
 from warmtalk.model.speakers import affinity, affinity_rope
-from warmtalk.model.stem import Time, unpatch
+from warmtalk.model.stem import TimeEmbedding, unpatchify
 from warmtalk.model.vae import REACH
 from warmtalk.parallel.group import Group
 from warmtalk.pipeline.core import DevicePipeline
-from warmtalk.system.timing import nvtx
 
 
 def split(pipeline: DevicePipeline, group: Group) -> DevicePipeline:
@@ -72,22 +71,24 @@ class SplitDit(Dit):
         self,
         latent: Tensor,
         condition: Tensor,
-        time: Time,
+        time: TimeEmbedding,
         rope: Tensor,
         contexts: Sequence[BlockContext],
         after_block: Callable[[], None] = lambda: None,
     ) -> Tensor:
         frames = latent.shape[1]
         tokens = Tokens(self.group, frames, len(rope) // frames, latent.device)
-        x, rope = tokens.share(self.stem.tokens(latent, condition)).to(self.dtype), tokens.share(rope)
-        for index, (block, attention, context) in enumerate(zip(self.blocks, self.attentions, contexts, strict=True)):
-            with nvtx(f"block {index}"):
-                m = block.modulation[0] + time.blocks
-                q, k, v = block.before(x, m, rope)
-                speakers = None if context.masks is None else tokens.speaker_rope(q, k, context.masks)
-                x = block.after(x, tokens.attend(attention.attend, q, k, v), m, context, speakers)
-            after_block()
-        return unpatch(tokens.whole(self.stem.head(x, time.head)), latent.shape)
+        rope = tokens.share(rope)
+
+        def run_block(block: Block, x: Tensor, attention: Attend, context: BlockContext) -> Tensor:
+            mod = block.modulate(time.blocks)
+            q, k, v = block.pre_attention(x, mod, rope)
+            speakers = None if context.masks is None else tokens.speaker_rope(q, k, context.masks)
+            return block.post_attention(x, tokens.attend(attention, q, k, v), mod, context, speakers)
+
+        x = tokens.share(self.stem.patchify(latent, condition)).to(self.dtype)
+        x = self.run_blocks(run_block, x, contexts, after_block)
+        return unpatchify(tokens.whole(self.stem.head(x, time.head)), latent.shape)
 
 
 def decode_in_strips(decode: Callable[..., Tensor], group: Group, latent: Tensor) -> Tensor:

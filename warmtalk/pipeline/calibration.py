@@ -7,14 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from warmtalk.backends.attention import AttentionKernel
+from warmtalk.backends.attention import ATTENTIONS, AttentionKernel
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.fp8 import LINEARS, plain_fp8_gemm
 from warmtalk.backends.probe import Probe
 from warmtalk.backends.tensorrt import quantisation
 from warmtalk.config.settings import PRESETS, ResolvedSettings
 from warmtalk.config.windows import plan_windows
-from warmtalk.kernels.attention import hopper
 from warmtalk.kernels.fused.rows import plain_quantise
 from warmtalk.model.block import Attend
 from warmtalk.model.layers import relative_error
@@ -22,7 +21,7 @@ from warmtalk.model.stem import grid_rope
 from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning
 from warmtalk.pipeline.core import DevicePipeline
 from warmtalk.pipeline.inputs import Inputs
-from warmtalk.pipeline.sampler import denoise, guidance_passes, noise_levels
+from warmtalk.pipeline.sampler import denoise, guidance_branches, noise_levels
 
 SAMPLED_TOKENS = 512  # errors are measured on about this many of a layer's tokens, and ranges on all
 KEPT_TOKENS = 32  # of each forward, until a layer's range is known and a static scale can be tried on them
@@ -47,7 +46,7 @@ def calibrate(
 ) -> tuple[Measurements, Probe]:
     """Denoise the first window of `inputs` under every preset, on the `reference` backend."""
     recipes = _covering_presets(inputs.settings)
-    fullest = max(recipes, key=lambda recipe: len(guidance_passes(recipe)))
+    fullest = max(recipes, key=lambda recipe: len(guidance_branches(recipe)))
     watcher = _Watcher(pipeline.dit)
     dit, device = watcher.dit, pipeline.device
     conditioning = Conditioning(replace(inputs, settings=fullest), pipeline.encoders, dit, pipeline.encode, device)
@@ -56,13 +55,13 @@ def calibrate(
     noise = torch.randn(len(prefix), *condition.shape[1:], generator=torch.Generator().manual_seed(0)).to(device)
     rope = grid_rope(noise.shape, device)
     timesteps: list[float] = []
-    forwards = sum(recipe.steps * len(guidance_passes(recipe)) for recipe in recipes)
+    forwards = sum(recipe.steps * len(guidance_branches(recipe)) for recipe in recipes)
 
     def predict(recipe: ResolvedSettings, latent: Tensor, step: int) -> list[Tensor]:
         timestep = 1000 * noise_levels(recipe.schedule, recipe.steps, recipe.shift)[step]
         velocities = []
-        for contexts in passes[: len(guidance_passes(recipe))]:
-            velocities.append(dit.velocity(latent, condition, dit.stem.time(timestep), rope, contexts))
+        for contexts in passes[: len(guidance_branches(recipe))]:
+            velocities.append(dit.velocity(latent, condition, dit.stem.embed_time(timestep), rope, contexts))
             timesteps.append(timestep)
             on_forward(len(timesteps), forwards)
         return velocities
@@ -99,8 +98,8 @@ class _Watcher:
             for name in LINEARS
         ]
         attentions = [
-            AttentionKernel(name, partial(self._attention, str(index), attend))
-            for index, (name, attend) in enumerate(dit.attentions)
+            AttentionKernel(kernel.name, partial(self._attention, str(index), kernel))
+            for index, kernel in enumerate(dit.attentions)
         ]
         self.dit = replace(dit, attentions=attentions)
 
@@ -121,9 +120,10 @@ class _Watcher:
 
     def _attention(self, name: str, attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         output = attend(q, k, v)
-        _keep_largest(
-            self._attention_errors, name, relative_error(hopper.simulate(_sampled(q), k, v), _sampled(output))
-        )
+        for kernel in ATTENTIONS.values():
+            if kernel.bits == 8:
+                error = relative_error(kernel.simulate(_sampled(q), k, v), _sampled(output))
+                _keep_largest(self._attention_errors, name, error)
         return output
 
 

@@ -14,7 +14,7 @@ from warmtalk.model.block import KV, BlockContext
 from warmtalk.model.image import ImageEncoder
 from warmtalk.model.text import TextEncoder
 from warmtalk.pipeline.inputs import Inputs
-from warmtalk.pipeline.sampler import guidance_passes, noise_levels
+from warmtalk.pipeline.sampler import guidance_branches, noise_levels
 
 MASK_CHANNELS = 4
 
@@ -33,8 +33,8 @@ class Conditioning:
         self._inputs, self._encoders, self._dit, self._encode, self._device = inputs, encoders, dit, encode, device
         settings = inputs.settings
         sigmas = noise_levels(settings.schedule, settings.steps, settings.shift)
-        self.times = [dit.stem.time(1000 * sigma) for sigma in sigmas[:-1]]
-        self.passes = [(prompt, with_audio) for prompt, with_audio, _ in guidance_passes(settings)]
+        self.times = [dit.stem.embed_time(1000 * sigma) for sigma in sigmas[:-1]]
+        self.passes = [(prompt, with_audio) for prompt, with_audio, _ in guidance_branches(settings)]
         self._text = {prompt: dit.text_kv(encoders.text(prompt)) for prompt in dict(self.passes)}
         self.voices = [encoders.audio(torch.from_numpy(voice)) for voice in inputs.waveforms]
         self._masks = None if inputs.masks is None else torch.from_numpy(inputs.masks).to(device).flatten(1).float()
@@ -53,7 +53,7 @@ class Conditioning:
         heard = self._dit.audio_kv(self.voices, span.start, count)
         contexts = []
         for prompt, with_audio in self.passes:
-            audio = heard if with_audio else [keys.first(count) for keys in self._unheard]
+            audio = heard if with_audio else [keys.first_frames(count) for keys in self._unheard]
             masks = self._masks if with_audio else None
             contexts.append([BlockContext(*keys, masks) for keys in zip(self._text[prompt], image, audio, strict=True)])
         return condition[:, :count], contexts  # the VAE is causal, so a shorter window's is the start of a longer's

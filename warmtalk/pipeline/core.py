@@ -18,7 +18,7 @@ from warmtalk.config.windows import Span, latent_frames, plan_windows
 from warmtalk.errors import GenerationError
 from warmtalk.model.block import BlockContext
 from warmtalk.model.color import correct_color
-from warmtalk.model.stem import Time, grid_rope
+from warmtalk.model.stem import TimeEmbedding, grid_rope
 from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning, Encoders
 from warmtalk.pipeline.inputs import Inputs
 from warmtalk.pipeline.sampler import denoise
@@ -182,7 +182,7 @@ class DevicePipeline(Pipeline):
             done += blocks
             report(done / total)
 
-        def forward(latent: Tensor, time: Time, contexts: list[BlockContext]) -> Tensor:
+        def forward(latent: Tensor, time: TimeEmbedding, contexts: list[BlockContext]) -> Tensor:
             if self._replay is None:
                 return self.dit.velocity(latent, condition, time, rope, contexts, after_block=advance)
             advance(len(self.dit.blocks))

@@ -15,11 +15,8 @@ from warmtalk.backends.dit import Dit
 from warmtalk.backends.tensorrt.running import engine_dit
 from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError
-from warmtalk.model.audio import load_audio_encoder
-from warmtalk.model.image import load_image_encoder
 from warmtalk.model.layers import relative_error
 from warmtalk.model.stem import LATENT_CHANNELS
-from warmtalk.model.text import load_text_encoder
 from warmtalk.model.vae import Vae
 from warmtalk.pipeline.conditioning import Encoders
 from warmtalk.pipeline.core import DevicePipeline
@@ -33,6 +30,7 @@ from warmtalk.pipeline.runtime import (
     select_runtime,
 )
 from warmtalk.weights import layout
+from warmtalk.weights.encoders import load_audio_encoder, load_image_encoder, load_text_encoder
 from warmtalk.weights.prepared import open_prepared
 from warmtalk.weights.tensors import Weights, fill
 

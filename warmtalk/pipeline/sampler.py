@@ -13,7 +13,7 @@ APG_MOMENTUM = -0.75
 APG_NORM_THRESHOLD = 55.0
 
 
-def guidance_passes(settings: ResolvedSettings) -> list[tuple[str, bool, float]]:
+def guidance_branches(settings: ResolvedSettings) -> list[tuple[str, bool, float]]:
     """The forwards of one step, as (prompt, with audio, weight). Each weight is on the change from the pass before."""
     text, audio = settings.text_guidance - 1, settings.audio_guidance - 1
     passes = [(settings.prompt, True, 0.0)]
@@ -29,7 +29,7 @@ def denoise(
     latent: Tensor, prefix: Tensor, predict: Callable[[Tensor, int], Sequence[Tensor]], settings: ResolvedSettings
 ) -> Tensor:
     """Take noise to a clean latent that starts with `prefix`. `predict(latent, step)` gives each pass's velocity."""
-    weights = [weight for _, _, weight in guidance_passes(settings)[1:]]
+    weights = [weight for _, _, weight in guidance_branches(settings)[1:]]
     momentum = APG_MOMENTUM if settings.apg_momentum is None else settings.apg_momentum
     threshold = APG_NORM_THRESHOLD if settings.apg_norm_threshold is None else settings.apg_norm_threshold
     running = [torch.zeros_like(latent) for _ in weights]

@@ -64,7 +64,7 @@ def test_it_ends_with_a_window_and_then_holds(prepared, monkeypatch, caplog):
     ids=["a softmax over the wrong axis", "a crash"],
 )
 def test_a_planted_fault_is_rejected_out_loud(prepared, tmp_path, monkeypatch, caplog, wrong, reason):
-    right = "self.passes.audio_softmax(logits, audio.bias)"
+    right = "self.ops.audio_softmax(logits, audio.bias)"
     plant(tmp_path, monkeypatch, "warmtalk/backends/fp8.py", right, wrong)
     state, warnings = run_step("prove", prepared)
     assert state.status == "done" and state.detail.startswith("reference") and "REJECTED: fp8" in state.detail
@@ -101,8 +101,8 @@ def test_a_planted_fault_in_the_attention_kernel_falls_back_to_another(prepared,
         tmp_path,
         monkeypatch,
         "warmtalk/kernels/attention/hopper_attend.cu",
-        "by = weight * v_scale",
-        "by = v_scale / 256",
+        "scale = weight * v_scale",
+        "scale = v_scale / 256",
     )
     state, warnings = run_step("prove", prepared)
     assert state.status == "done" and "fp8 with hopper is REJECTED" in warnings

@@ -47,8 +47,8 @@ def block_errors(layout, device, grid, attention, outliers=False, linears=fp8.LI
 
     exact = run(reference.make_block(sizes, state), attend, torch.float32)
     quantised, fused = fp8.quantise_block(state, linears), ops.PLAIN if device == CPU else ops.COMPILED
-    ours = run(fp8.make_block(sizes, quantised, fused), attention_named(attention, device).attend)
-    plain = run(fp8.make_simulated_block(sizes, quantised), hopper.simulate if attention == "hopper" else attend)
+    ours = run(fp8.make_block(sizes, quantised, fused), kernel := attention_named(attention, device))
+    plain = run(fp8.make_simulated_block(sizes, quantised), kernel.simulate)
     return relative_error(ours, exact), relative_error(plain, exact)
 
 
@@ -113,7 +113,7 @@ def test_kernels_that_cannot_run_are_replaced_out_loud(monkeypatch, caplog):
     def refuse(*_):
         raise warmtalk.UnavailableError("No compiler.")
 
-    monkeypatch.setattr(hopper, "check", refuse)
+    monkeypatch.setattr(hopper, "_kernels", refuse)
     assert warmtalk.load(Profile(tiny=True)).dit.attention == "cudnn"
     assert "hopper attention cannot run here: No compiler. Falling back" in caplog.text
     monkeypatch.setattr(ops, "check", refuse)

@@ -35,7 +35,7 @@ from warmtalk.config.engine_spec import EngineSpec, timesteps
 from warmtalk.config.settings import Size
 from warmtalk.config.windows import latent_frames
 from warmtalk.model.block import BlockContext
-from warmtalk.model.layers import attend, heads
+from warmtalk.model.layers import attend, split_heads
 from warmtalk.model.stem import grid_rope
 from warmtalk.pipeline.runtime import open_profile_checkpoint
 from warmtalk.weights.stand_in import StandIn
@@ -78,7 +78,7 @@ def test_a_block(tmp_path, layout, size, window, per_channel):
     built = build_plans(tmp_path, checkpoint, recipe, recipe.plans, CUDA)
     before, after = (Engine(plan_path(tmp_path, plan), shared) for plan in built)
     made = before(given, scratch := shared.scratch())
-    y = after(given | {"attended": attend(*(heads(made[name]) for name in "qkv")).flatten(1)}, scratch)["y"]
+    y = after(given | {"attended": attend(*(split_heads(made[name]) for name in "qkv")).flatten(1)}, scratch)["y"]
     error, products = relative_error(y.float() - given["x"], exact), fp8_products(after.layers())
     print(f"error {error:.4f}, simulated {expected:.4f}; {products} FP8 products; scratch {len(scratch):,}")
     assert error <= 1.15 * expected

@@ -11,7 +11,7 @@ from warmtalk.model.block import BlockContext
 from warmtalk.model.color import correct_color
 from warmtalk.model.layers import attend, layer_norm
 from warmtalk.model.stem import grid_rope
-from warmtalk.pipeline.sampler import guidance_passes, noise_levels
+from warmtalk.pipeline.sampler import guidance_branches, noise_levels
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_a_few_padding_keys_stand_for_all(pipeline, tokens):
     stem, block = pipeline.dit.stem, pipeline.dit.blocks[0]
     encoded, q = torch.randn(tokens, 128), torch.randn(10, 2, 128)
     padded = torch.cat([encoded, torch.zeros(512 - tokens, 128)])
-    few, every = (block.text_kv(*stem.text(rows)) for rows in (encoded, padded))
+    few, every = (block.text_kv(*stem.embed_text(rows)) for rows in (encoded, padded))
     assert len(few.k) <= tokens + 64 and len(every.k) == 512
     assert_within(attend(q, *few), attend(q, every.k, every.v), 1e-4)
 
@@ -65,14 +65,18 @@ def test_audio_encoder_in_pieces_of_any_length(pipeline, monkeypatch, piece):
 
 
 def test_audio_projection(pipeline):
-    speech, expected, project = values("audio_encoder")["output"], values("audio_projection"), pipeline.dit.stem.audio
+    speech, expected, project = (
+        values("audio_encoder")["output"],
+        values("audio_projection"),
+        pipeline.dit.stem.embed_audio,
+    )
     assert_within(project(speech, 0, 5), expected["start_0"], 1e-4)
     assert_within(project(speech, 24, 5), expected["start_24"], 1e-4)
     assert_within(project(torch.zeros_like(speech[:1]), 0, 2), expected["silent"], 1e-4)
 
 
 def test_short_speech_is_mirrored_again_and_again(pipeline):
-    speech, project = values("audio_encoder")["output"][:5], pipeline.dit.stem.audio
+    speech, project = values("audio_encoder")["output"][:5], pipeline.dit.stem.embed_audio
     assert_within(project(speech, 0, 21), project(torch.cat([speech, speech.flip(0)] * 9), 0, 21), 1e-6)
 
 
@@ -93,13 +97,17 @@ def test_block_and_its_steps(pipeline):
     )
     assert_within(block(x, given["modulation"], rope, context, attend), given["output"], 5e-4)
 
-    m = block.modulation[0] + given["modulation"]
-    assert_within(block.self_attn.o(attend(*block.before(x, m, rope)).flatten(1)), given["self_attention"], 5e-4)
-    x = x + m[2] * given["self_attention"]
-    seen = block.look(layer_norm(x, block.norm3.weight, block.norm3.bias), context.text, context.image)
-    assert_within(seen, given["cross_attention"], 5e-4)
-    heard = block.listen(layer_norm(x + seen, block.norm_x.weight, block.norm_x.bias), context.audio, None)
-    assert_within(heard, given["audio_attention"], 5e-4)
+    mod = block.modulate(given["modulation"])
+    assert_within(
+        block.self_attn.o(attend(*block.pre_attention(x, mod, rope)).flatten(1)), given["self_attention"], 5e-4
+    )
+    x = x + mod.attn_gate * given["self_attention"]
+    cross = block.cross_attention(layer_norm(x, block.norm3.weight, block.norm3.bias), context.text, context.image)
+    assert_within(cross, given["cross_attention"], 5e-4)
+    from_audio = block.audio_attention(
+        layer_norm(x + cross, block.norm_x.weight, block.norm_x.bias), context.audio, None
+    )
+    assert_within(from_audio, given["audio_attention"], 5e-4)
 
 
 def test_dit_with_two_speakers(pipeline, monkeypatch):
@@ -107,11 +115,11 @@ def test_dit_with_two_speakers(pipeline, monkeypatch):
     affinities, affinity = [], speakers.affinity
     monkeypatch.setattr(speakers, "affinity", lambda *given: affinities.append(affinity(*given)) or affinities[-1])
     pipeline.use_adapter(2)
-    tokens = torch.stack([dit.stem.audio(probe.speech, 0, 3), dit.stem.audio(probe.speech, 20, 3)])
+    tokens = torch.stack([dit.stem.embed_audio(probe.speech, 0, 3), dit.stem.embed_audio(probe.speech, 20, 3)])
     keys = zip(dit.blocks, dit.text_kv(probe.text), dit.image_kv(probe.image), strict=True)
     masks = expected["token_masks"].flatten(1)
     contexts = [BlockContext(text, image, block.audio_kv(tokens), masks) for block, text, image in keys]
-    time, rope = dit.stem.time(probe.timestep.item()), grid_rope(probe.latent.shape, CPU)
+    time, rope = dit.stem.embed_time(probe.timestep.item()), grid_rope(probe.latent.shape, CPU)
     velocity = dit.velocity(probe.latent, probe.condition, time, rope, contexts)
     pipeline.use_adapter(1)
     assert_within(velocity, expected["output"], 5e-4)
@@ -153,4 +161,4 @@ def test_presets(pipeline, preset, timesteps, forwards):
     settings = Settings(preset=preset).resolved(pipeline.profile, Size(1, 1))
     levels = noise_levels(settings.schedule, settings.steps, settings.shift)
     assert [1000 * level for level in levels] == pytest.approx([*timesteps, 0], abs=1e-3)
-    assert settings.steps * len(guidance_passes(settings)) == forwards
+    assert settings.steps * len(guidance_branches(settings)) == forwards

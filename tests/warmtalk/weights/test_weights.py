@@ -14,10 +14,10 @@ from warmtalk import Profile, WeightsError
 from warmtalk.backends.attention import attention_named
 from warmtalk.backends.build import fp8_dit, reference_dit
 from warmtalk.kernels.fused.ops import PLAIN
-from warmtalk.model.audio import load_audio_encoder
 from warmtalk.pipeline.loading import load_encoders, load_vae
 from warmtalk.pipeline.runtime import open_profile_checkpoint
 from warmtalk.weights import layout
+from warmtalk.weights.encoders import load_audio_encoder
 from warmtalk.weights.stand_in import StandIn
 from warmtalk.weights.tensors import WeightsFolder
 

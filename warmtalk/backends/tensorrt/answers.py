@@ -14,8 +14,8 @@ from warmtalk.backends.tensorrt.network import Baked, input_types
 from warmtalk.backends.tensorrt.quantisation import make_simulated_block
 from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.config.windows import latent_frames
-from warmtalk.model.block import Block, BlockContext, BlockSizes
-from warmtalk.model.layers import as_rope, relative_error
+from warmtalk.model.block import Block, BlockContext, BlockSizes, Modulation
+from warmtalk.model.layers import relative_error, rope_table
 from warmtalk.model.stem import StemSizes
 from warmtalk.weights.checkpoint import State
 
@@ -37,7 +37,7 @@ class Question:
         for name, (dtype, (rows, *rest)) in input_types(sizes, fit).items():
             shape = (frames * DISTINCT if name in BY_TOKEN else rows, *rest)
             few[name] = torch.from_numpy(random.standard_normal(shape)).to(dtype).to(device)
-        few |= {"time": few["time"] / 10, "rope": as_rope(few["rope"][..., 0])}
+        few |= {"time": few["time"] / 10, "rope": rope_table(few["rope"][..., 0])}
         spread = torch.arange(frames)[:, None] * DISTINCT + torch.arange(fit.frame_tokens) % DISTINCT
         return cls(few, spread.flatten().to(device))
 
@@ -66,18 +66,20 @@ class Question:
         def widened(state: State) -> State:
             return {name: value.to(dtype) if value.dtype == torch.bfloat16 else value for name, value in state.items()}
 
-        def block_of(baked: Baked) -> tuple[Block, Tensor]:
+        def block_of(baked: Baked) -> tuple[Block, Modulation[Tensor]]:
             block = make_simulated_block(sizes, widened(baked.state), baked.scales)
-            return block, block.modulation[0] + given["time"]
+            return block, block.modulate(given["time"])
 
         given, outputs = widened(self.few), {}
         x = given["x"]
         if ending:
-            block, m = block_of(ending)
+            block, mod = block_of(ending)
             text = block.text_kv(given["text"], x.new_zeros(len(given["text"])))
             context = BlockContext(text, block.image_kv(given["image"]), block.audio_kv(given["audio"][None]))
-            x = outputs["y"] = block.after(x, given["attended"], m, context, None)
+            x = outputs["y"] = block.post_attention(x, given["attended"], mod, context, None)
         if beginning:
-            block, m = block_of(beginning)
-            outputs |= {name: y.flatten(1) for name, y in zip("qkv", block.before(x, m, given["rope"]), strict=True)}
+            block, mod = block_of(beginning)
+            outputs |= {
+                name: y.flatten(1) for name, y in zip("qkv", block.pre_attention(x, mod, given["rope"]), strict=True)
+            }
         return outputs

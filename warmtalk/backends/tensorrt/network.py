@@ -14,6 +14,7 @@ from torch import Tensor
 from warmtalk.backends.tensorrt.graph import Graph, Value
 from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.config.windows import latent_frames
+from warmtalk.model.block import Modulation
 from warmtalk.model.layers import EPS, HEAD_WIDTH
 from warmtalk.model.stem import TEXT_ROWS, StemSizes
 from warmtalk.weights.checkpoint import State
@@ -53,11 +54,11 @@ def define(
 
     x, time = given("x time")
     if ending:
-        x = _Block(graph, *ending, per_channel).after(x, time, *given("attended text image audio"))
+        x = _Block(graph, *ending, per_channel).post_attention(x, time, *given("attended text image audio"))
         graph.output("y", x)
     if beginning:
         for name, value in zip(
-            "qkv", _Block(graph, *beginning, per_channel).before(x, time, *given("rope")), strict=True
+            "qkv", _Block(graph, *beginning, per_channel).pre_attention(x, time, *given("rope")), strict=True
         ):
             graph.output(name, value)
     return graph
@@ -70,35 +71,35 @@ class _Block:
     scales: Mapping[str, float]
     per_channel: bool
 
-    def before(self, x: Value, time: Value, rope: Value) -> tuple[Value, Value, Value]:
-        m = self._modulation(time)
-        q, k, v = self._linears("self_attn.qkv", _layer_norm(x, m[1] + 1, m[0]), parts=3)
+    def pre_attention(self, x: Value, time: Value, rope: Value) -> tuple[Value, Value, Value]:
+        mod = self._modulation(time)
+        q, k, v = self._linears("self_attn.qkv", _layer_norm(x, mod.attn_scale + 1, mod.attn_shift), parts=3)
         q, k = self._rms_norm("self_attn.norm_q", q), self._rms_norm("self_attn.norm_k", k)
-        return _turn(q, rope), _turn(k, rope), v
+        return _apply_rope(q, rope), _apply_rope(k, rope), v
 
-    def after(self, x: Value, time: Value, attended: Value, text: Value, image: Value, audio: Value) -> Value:
-        m = self._modulation(time)
-        x = (x.fp32() + m[2] * self._linear("self_attn.o", attended).fp32()).bf16()
-        x = x + self._look(_layer_norm(x, self._row("norm3.weight"), self._row("norm3.bias")), text, image)
-        x = x + self._listen(_layer_norm(x, self._row("norm_x.weight"), self._row("norm_x.bias")), audio)
-        hidden = self._linear("ffn.0", _layer_norm(x, m[4] + 1, m[3])).fp32().gelu().bf16()
-        return (x.fp32() + m[5] * self._linear("ffn.2", hidden).fp32()).bf16()
+    def post_attention(self, x: Value, time: Value, attended: Value, text: Value, image: Value, audio: Value) -> Value:
+        mod = self._modulation(time)
+        x = (x.fp32() + mod.attn_gate * self._linear("self_attn.o", attended).fp32()).bf16()
+        x = x + self._cross_attention(_layer_norm(x, self._row("norm3.weight"), self._row("norm3.bias")), text, image)
+        x = x + self._audio_attention(_layer_norm(x, self._row("norm_x.weight"), self._row("norm_x.bias")), audio)
+        hidden = self._linear("ffn.0", _layer_norm(x, mod.ffn_scale + 1, mod.ffn_shift)).fp32().gelu().bf16()
+        return (x.fp32() + mod.ffn_gate * self._linear("ffn.2", hidden).fp32()).bf16()
 
-    def _look(self, u: Value, text: Value, image: Value) -> Value:
+    def _cross_attention(self, x: Value, text: Value, image: Value) -> Value:
         def by_head(rows: Value) -> Value:
             return rows.reshape(1, rows.shape[0], -1, HEAD_WIDTH).permute(0, 2, 1, 3)
 
         def attend(rows: Value, suffix: str) -> Value:
             k = self._rms_norm(f"cross_attn.norm_k{suffix}", self._linear(f"cross_attn.k{suffix}", rows))
             v = self._linear(f"cross_attn.v{suffix}", rows)
-            return q.attend(by_head((k * HEAD_WIDTH**-0.5).bf16()), by_head(v)).permute(0, 2, 1, 3).reshape(*u.shape)
+            return q.attend(by_head((k * HEAD_WIDTH**-0.5).bf16()), by_head(v)).permute(0, 2, 1, 3).reshape(*x.shape)
 
-        q = by_head(self._rms_norm("cross_attn.norm_q", self._linear("cross_attn.q", u)).bf16())
+        q = by_head(self._rms_norm("cross_attn.norm_q", self._linear("cross_attn.q", x)).bf16())
         return self._linear("cross_attn.o", attend(text, "") + attend(image, "_img"))
 
-    def _listen(self, u: Value, audio: Value) -> Value:
+    def _audio_attention(self, x: Value, audio: Value) -> Value:
         """With the query's weights folded into the keys, and the output's into the values, as in `Fp8Block`."""
-        (frames, keys, _), width = audio.shape, u.shape[1]
+        (frames, keys, _), width = audio.shape, x.shape[1]
         heads, name = width // HEAD_WIDTH, "audio_cross_attn"
 
         def fold(rows: Value, weight: Tensor) -> Value:
@@ -115,10 +116,10 @@ class _Block:
 
         to_logits = fold(k.bf16(), self.state[f"{name}.q_linear.weight"]).permute(1, 3, 0, 2).reshape(frames, width, -1)
         to_output = fold(v, self.state[f"{name}.proj.weight"].T).permute(1, 0, 2, 3).reshape(frames, -1, width)
-        logits = u.reshape(frames, -1, width).times(to_logits)
+        logits = x.reshape(frames, -1, width).times(to_logits)
         weights = (logits.reshape(frames, -1, heads, keys).fp32() + bias.permute(0, 3, 2, 1)).softmax(3).bf16()
-        heard = weights.reshape(frames, -1, heads * keys).times(to_output)
-        return heard.reshape(*u.shape) + self._row(f"{name}.proj.bias")
+        attended = weights.reshape(frames, -1, heads * keys).times(to_output)
+        return attended.reshape(*x.shape) + self._row(f"{name}.proj.bias")
 
     def _linear(self, name: str, x: Value) -> Value:
         return self._linears(name, x, parts=1)[0]
@@ -137,25 +138,25 @@ class _Block:
         return [x.times(weight, True) + constant(bias) for weight, bias in zip(weights, biases, strict=True)]
 
     def _rms_norm(self, name: str, x: Value) -> Value:
-        return _unit(x.fp32()) * self._row(f"{name}.weight")
+        return _normalise(x.fp32()) * self._row(f"{name}.weight")
 
-    def _modulation(self, time: Value) -> list[Value]:
-        return (self.graph.constant(self.state["modulation"][0]) + time).chunk(6, axis=0)
+    def _modulation(self, time: Value) -> Modulation[Value]:
+        return Modulation(*(self.graph.constant(self.state["modulation"][0]) + time).chunk(6, axis=0))
 
     def _row(self, name: str) -> Value:
         return self.graph.constant(self.state[name][None])
 
 
-def _unit(x: Value) -> Value:
+def _normalise(x: Value) -> Value:
     return x * ((x * x).mean(1) + EPS).rsqrt()
 
 
 def _layer_norm(x: Value, scale: Value, shift: Value) -> Value:
     x = x.fp32()
-    return (_unit(x - x.mean(1)) * scale + shift).bf16()
+    return (_normalise(x - x.mean(1)) * scale + shift).bf16()
 
 
-def _turn(x: Value, rope: Value) -> Value:
+def _apply_rope(x: Value, rope: Value) -> Value:
     tokens, pairs, _ = rope.shape
     a, b = x.reshape(tokens, -1, pairs, 2).chunk(2, axis=3)
     cos, sin = rope.reshape(tokens, 1, pairs, 2).chunk(2, axis=3)

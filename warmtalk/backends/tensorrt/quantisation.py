@@ -11,7 +11,7 @@ from torch import Tensor
 
 from warmtalk.backends.fp8 import Fp8Linear, plain_fp8_gemm
 from warmtalk.backends.reference import cast
-from warmtalk.kernels.fused.rows import FP8, FP8_MAX, SMALLEST, Quantised
+from warmtalk.kernels.fused.rows import FP8, FP8_MAX, MIN_AMAX, Quantised
 from warmtalk.model.block import Block, BlockSizes
 from warmtalk.weights.checkpoint import State
 from warmtalk.weights.tensors import assign
@@ -55,7 +55,7 @@ def make_simulated_block(sizes: BlockSizes, state: State, scales: Mapping[str, f
 
 
 def _scale(largest: Tensor) -> Tensor:
-    return (largest.float().clamp_min(SMALLEST.value) / FP8_MAX.value).bfloat16().float()
+    return (largest.float().clamp_min(MIN_AMAX.value) / FP8_MAX.value).bfloat16().float()
 
 
 def _quantise(x: Tensor, scale: Tensor) -> Quantised:

@@ -22,7 +22,7 @@ class Recipe:
 
     @property
     def plans(self) -> range:
-        """Plan k holds block k's `after` and block k + 1's `before`."""
+        """Plan k holds block k's `post_attention` and block k + 1's `pre_attention`."""
         return range(ENTRY, self.blocks)
 
     def scales_of(self, block: int) -> dict[str, float]:

@@ -22,9 +22,8 @@ from warmtalk.backends.tensorrt.recipe import Recipe, plan_path
 from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.errors import UnavailableError
 from warmtalk.model.block import KV, BlockContext
-from warmtalk.model.layers import heads
-from warmtalk.model.stem import TEXT_ROWS, Time
-from warmtalk.system.timing import nvtx
+from warmtalk.model.layers import split_heads
+from warmtalk.model.stem import TEXT_ROWS, TimeEmbedding
 from warmtalk.weights.checkpoint import Checkpoint, State
 from warmtalk.weights.prepared import Prepared
 
@@ -101,32 +100,31 @@ class EngineDit(Dit):
         )
 
     def image_kv(self, encoded: Tensor) -> list[KV]:
-        return self._for_each_block(self.stem.image(encoded))
+        return self._for_each_block(self.stem.embed_image(encoded))
 
     def audio_kv(self, voices: Sequence[Tensor], start: int, latent_frames: int) -> list[KV]:
         (voice,) = voices
-        return self._for_each_block(self.stem.audio(voice, start, latent_frames))
+        return self._for_each_block(self.stem.embed_audio(voice, start, latent_frames))
 
     def velocity(
         self,
         latent: Tensor,
         condition: Tensor,
-        time: Time,
+        time: TimeEmbedding,
         rope: Tensor,
         contexts: Sequence[BlockContext],
         after_block: Callable[[], None] = lambda: None,
     ) -> Tensor:
-        x, fixed = self.stem.tokens(latent, condition).to(self.dtype), {"time": time.blocks, "rope": rope}
-        scratch = self.entry.shared.scratch()
-        made = self.entry(fixed | {"x": x}, scratch)
-        for index, (engine, attention, context) in enumerate(zip(self.blocks, self.attentions, contexts, strict=True)):
-            with nvtx(f"block {index}"):
-                attended = attention.attend(*(heads(made.pop(name)) for name in "qkv")).flatten(1)
-                rows = {"text": context.text.k, "image": context.image.k, "audio": context.audio.k}
-                made = engine(fixed | rows | {"x": x, "attended": attended}, scratch)
-                x = made["y"]
-            after_block()
-        return self.stem.velocity(x, time, latent.shape)
+        constants, scratch = {"time": time.blocks, "rope": rope}, self.entry.shared.scratch()
+
+        def run_block(engine: Engine, previous: State, attention: AttentionKernel, context: BlockContext) -> State:
+            attended = attention(*(split_heads(previous.pop(name)) for name in "qkv")).flatten(1)
+            tokens = {"text": context.text.k, "image": context.image.k, "audio": context.audio.k}
+            return engine(constants | tokens | {"x": previous.pop("y"), "attended": attended}, scratch)
+
+        outputs = {"y": self.stem.patchify(latent, condition).to(self.dtype)}
+        outputs |= self.entry(constants | {"x": outputs["y"]}, scratch)
+        return self.stem.velocity(self.run_blocks(run_block, outputs, contexts, after_block)["y"], time, latent.shape)
 
     @property
     def bytes(self) -> int:

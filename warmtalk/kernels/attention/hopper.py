@@ -9,9 +9,10 @@ from torch import Tensor
 
 from warmtalk.errors import UnavailableError
 from warmtalk.kernels import jit
-from warmtalk.kernels.attention.hopper_plain import DIM, KEYS, Turn, simulate
+from warmtalk.kernels.attention.hopper_plain import DIM, KEYS, simulate
+from warmtalk.kernels.attention.norm_rope import NormRope
 
-__all__ = ["Packed", "Turn", "attend", "attend_packed", "check", "pack", "simulate"]
+__all__ = ["NormRope", "Packed", "attend", "attend_packed", "check", "pack", "simulate"]
 
 PACK_SOURCE = Path(__file__).with_name("hopper_pack.cu")
 ATTEND_SOURCE = Path(__file__).with_name("hopper_attend.cu")
@@ -38,19 +39,19 @@ def check(device: torch.device | str) -> None:
     _kernels(torch.device(device))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None = None) -> Tensor:
     """softmax(q kᵀ / √128) v for each head. All four are bf16 [tokens, heads, 128]."""
-    return attend_packed(pack(q, k, v, turn))
+    return attend_packed(pack(q, k, v, norm_rope))
 
 
-def pack(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Packed:
-    """Quantise q, k and v, which may be views into one product. With a `turn`, q and k are first normed and rotated."""
-    _validate(q, k, v, turn)
+def pack(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None = None) -> Packed:
+    """Quantise q, k and v, which may be views of one tensor. With `norm_rope`, q and k are first normed and rotated."""
+    _validate(q, k, v, norm_rope)
     kernels = _kernels(q.device)
     tokens, heads, _ = q.shape
     padded, tile_count = tokens + -tokens % CLUSTER_QUERIES, -(-tokens // KEYS)
-    q_weight, k_weight, rope = map(_aligned, (x.flatten() for x in turn)) if turn else (None, None, None)
-    q_at, k_at, v_at = ((x, x.stride(0), x.stride(1)) for x in map(_aligned, (q, k, v)))
+    q_weight, k_weight, rope = map(_aligned, (x.flatten() for x in norm_rope)) if norm_rope else (None, None, None)
+    q_args, k_args, v_args = ((x, x.stride(0), x.stride(1)) for x in map(_aligned, (q, k, v)))
 
     queries = q.new_empty((heads, padded, DIM), dtype=torch.int8)
     query_scales = q.new_empty((padded, heads), dtype=torch.float32)
@@ -58,10 +59,10 @@ def pack(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Packed:
     centres = q.new_empty((2, heads, DIM), dtype=torch.float32)
     k_norms = q.new_empty(padded, dtype=torch.float32)
 
-    kernels.queries.launch((padded, 1), *q_at, *k_at, q_weight, rope, tokens, heads, queries, query_scales, k_norms)
-    kernels.centres.launch((heads, 2), *k_at, *v_at, k_weight, rope, k_norms, tokens, centres)
-    kernels.keys.launch((heads, tile_count), *k_at, k_weight, rope, k_norms, centres[0], tokens, tiles)
-    kernels.values.launch((heads, tile_count), *v_at, centres[1], tokens, tiles)
+    kernels.queries.launch((padded, 1), *q_args, *k_args, q_weight, rope, tokens, heads, queries, query_scales, k_norms)
+    kernels.centres.launch((heads, 2), *k_args, *v_args, k_weight, rope, k_norms, tokens, centres)
+    kernels.keys.launch((heads, tile_count), *k_args, k_weight, rope, k_norms, centres[0], tokens, tiles)
+    kernels.values.launch((heads, tile_count), *v_args, centres[1], tokens, tiles)
     return Packed(queries, query_scales, tiles, centres[1], tokens)
 
 
@@ -103,15 +104,15 @@ def _load(device: int) -> _Kernels:
     )
 
 
-def _validate(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None) -> None:
+def _validate(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None) -> None:
     """The kernels see only addresses, so a wrong shape would read someone else's memory."""
     if q.ndim != 3 or q.shape[2] != DIM or not q.numel():
         raise ValueError(f"q must be [tokens, heads, {DIM}] and not empty, but it is {list(q.shape)}.")
     tokens, heads, _ = q.shape
     wanted = [(name, x, torch.bfloat16, [tokens, heads, DIM]) for name, x in zip("qkv", (q, k, v), strict=True)]
-    if turn:
+    if norm_rope:
         shapes = ([heads * DIM], [heads * DIM], [tokens, DIM // 2, 2])
-        wanted += zip(turn._fields, turn, [torch.float32] * 3, shapes, strict=True)
+        wanted += zip(norm_rope._fields, norm_rope, [torch.float32] * 3, shapes, strict=True)
     for name, x, dtype, shape in wanted:
         if (x.dtype, list(x.shape), x.device) != (dtype, shape, q.device):
             found = f"{x.dtype} {list(x.shape)} on {x.device}"

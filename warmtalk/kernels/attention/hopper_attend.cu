@@ -13,7 +13,7 @@ constexpr int STAGES = 4;
 
 // Scores are counted in codes: eighths of an octave, which is how e4m3's bytes count.
 constexpr float CODES_PER_SCORE = 8 * 1.44269504f * 0.0883883476f;  // 8 log2(e) / sqrt(DIM)
-constexpr float TOP_CODE = 126;  // 448, e4m3's largest number
+constexpr float MAX_CODE = 126;  // 448, e4m3's largest number
 constexpr float HEADROOM = 64;   // how far above a new largest score the sum's reference is put
 
 struct Stage {
@@ -34,7 +34,7 @@ static_assert(QUERIES * CLUSTER == 384, "CLUSTER_QUERIES in hopper.py");
 
 // In what follows, r picks one of a thread's two rows; a quad of lanes holds the whole row (see hopper_ptx.cuh).
 
-__device__ inline float largest_score(const int (&scores)[64], int r, float scale) {
+__device__ inline float max_score(const int (&scores)[64], int r, float scale) {
     const int* x = scores + 2 * r;
     int even = max(x[0], x[1]), odd = max(x[4], x[5]);
 #pragma unroll
@@ -42,17 +42,17 @@ __device__ inline float largest_score(const int (&scores)[64], int r, float scal
         even = __vimax3_s32(even, x[i], x[i + 1]);
         odd = __vimax3_s32(odd, x[i + 4], x[i + 5]);
     }
-    float top = max(even, odd) * scale;
-    top = max_or_nan(top, __shfl_xor_sync(~0u, top, 1));
-    return max_or_nan(top, __shfl_xor_sync(~0u, top, 2));
+    float tile_max = max(even, odd) * scale;
+    tile_max = max_or_nan(tile_max, __shfl_xor_sync(~0u, tile_max, 1));
+    return max_or_nan(tile_max, __shfl_xor_sync(~0u, tile_max, 2));
 }
 
 // An e4m3 byte is 8 log2 of its value, plus a constant, to within 0.4 of a code. So a score rounded to a whole
 // code is already its own exponential in FP8, and the special function unit has nothing to do.
-__device__ inline void exponentiate(u32 (&p)[16], const int (&scores)[64], int r, float scale, float top) {
+__device__ inline void exponentiate(u32 (&p)[16], const int (&scores)[64], int r, float scale, float tile_max) {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-        const auto code = [&](int i) { return fmaf(scores[8 * j + 2 * r + i], scale, TOP_CODE - top); };
+        const auto code = [&](int i) { return fmaf(scores[8 * j + 2 * r + i], scale, MAX_CODE - tile_max); };
         p[2 * j + r] = to_uint8(code(0), code(1), code(4), code(5));
     }
 }
@@ -64,25 +64,27 @@ struct Sum {
     float reference[2] = {-3e38f, -3e38f};  // the score that has weight 1
 
     // Thanks to the headroom, this seldom has work after the first tile.
-    __device__ void make_room(const float (&top)[2]) {
-        if (!__any_sync(~0u, top[0] > reference[0] || top[1] > reference[1])) return;
+    __device__ void rescale_for(const float (&tile_max)[2]) {
+        if (!__any_sync(~0u, tile_max[0] > reference[0] || tile_max[1] > reference[1])) return;
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-            const float raised = fmaxf(reference[r], top[r] + HEADROOM), by = exp2_fast((reference[r] - raised) / 8);
+            const float raised = fmaxf(reference[r], tile_max[r] + HEADROOM);
+            const float scale = exp2_fast((reference[r] - raised) / 8);
             reference[r] = raised;
-            weights[r] *= by;
+            weights[r] *= scale;
 #pragma unroll
-            for (int i = 2 * r; i < 64; i += 4) values[i] *= by, values[i + 1] *= by;
+            for (int i = 2 * r; i < 64; i += 4) values[i] *= scale, values[i + 1] *= scale;
         }
     }
 
-    __device__ void add(const float (&product)[68], const float (&top)[2], float v_scale) {
+    __device__ void add(const float (&product)[68], const float (&tile_max)[2], float v_scale) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-            const float weight = exp2_fast((top[r] - reference[r]) / 8), by = weight * v_scale;
+            const float weight = exp2_fast((tile_max[r] - reference[r]) / 8), scale = weight * v_scale;
             weights[r] += weight * product[64 + 2 * r];
 #pragma unroll
-            for (int i = 2 * r; i < 64; i += 4) values[i] += by * product[i], values[i + 1] += by * product[i + 1];
+            for (int i = 2 * r; i < 64; i += 4)
+                values[i] += scale * product[i], values[i + 1] += scale * product[i + 1];
         }
     }
 };
@@ -97,13 +99,13 @@ __device__ inline void store(const Sum& sum, const float2* v_centre, int tokens,
     const int row = first_row(), pair = blockIdx.y * (DIM / 2) + threadIdx.x % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-        const float by = 1 / __shfl_sync(~0u, sum.weights[r], 0, 4);
+        const float scale = 1 / __shfl_sync(~0u, sum.weights[r], 0, 4);
         if (row + 8 * r >= tokens) continue;
         u32* to = out + i64(row + 8 * r) * gridDim.y * (DIM / 2) + pair;
 #pragma unroll
         for (int i = 0; i < 64; i += 4) {
             const float2 centre = __ldg(v_centre + pair + i);
-            to[i] = to_bf16(sum.values[i + 2 * r] * by + centre.x, sum.values[i + 2 * r + 1] * by + centre.y);
+            to[i] = to_bf16(sum.values[i + 2 * r] * scale + centre.x, sum.values[i + 2 * r + 1] * scale + centre.y);
         }
     }
 }
@@ -153,19 +155,19 @@ __device__ inline Sum consume(Shared& shared, int group, const float* query_scal
         finish_product(scores);
 
         u32 p[16];
-        const float top[2] = {largest_score(scores, 0, scale[0]), largest_score(scores, 1, scale[1])};
-        exponentiate(p, scores, 0, scale[0], top[0]);
-        exponentiate(p, scores, 1, scale[1], top[1]);
+        const float tile_max[2] = {max_score(scores, 0, scale[0]), max_score(scores, 1, scale[1])};
+        exponentiate(p, scores, 0, scale[0], tile_max[0]);
+        exponentiate(p, scores, 1, scale[1], tile_max[1]);
 
         float product[68];
         start_product(product, p, describe(shared_address(tile.v)));
         const float v_scale = tile.v_scale;
-        sum.make_room(top);
+        sum.rescale_for(tile_max);
         finish_product(product);
 
         // Each lane read the stage's scales, so each arrives: it is no slower, and racecheck can follow it.
         for (int block = 0; block < CLUSTER; ++block) barrier_arrive(shared_address(&shared.freed[stage]), block);
-        sum.add(product, top, v_scale);
+        sum.add(product, tile_max, v_scale);
     }
     return sum;
 }

@@ -1,9 +1,9 @@
-// From the bf16 QKV product to the layout in hopper_layout.cuh: norm, rotation, centring and quantising.
-// The plain version is hopper_plain.py. `weight` and `rope` are null when q and k are already normed and turned.
+// From the bf16 QKV projection to the layout in hopper_layout.cuh: norm, rotation, centring and quantising.
+// The plain version is hopper_plain.py. `weight` and `rope` are null when q and k are already normed and rotated.
 #include "hopper_layout.cuh"
 
 constexpr float EPSILON = 1e-6f;
-constexpr float SMALLEST = 1e-35f;  // a floor under every largest magnitude, so that all zeros divide safely
+constexpr float MIN_AMAX = 1e-35f;  // a floor under every largest magnitude, so that all zeros divide safely
 constexpr int GROUPS = 16;          // a centre is the median of 16 means of 16 tokens
 
 // bf16 [tokens, heads, DIM]; as a kernel parameter it is spelled out as its three fields.
@@ -19,26 +19,26 @@ struct Source {
 #define OPEN(x) const Source x{x##_data, x##_token_stride, x##_head_stride}
 
 // Eight adjacent channels. Sixteen adjacent lanes hold one head of one token.
-struct Eight {
+struct Channels {
     float x[8];
 };
 
 __device__ inline float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 __device__ inline float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
 
-__device__ inline Eight load(const unsigned short* from) {
+__device__ inline Channels load(const unsigned short* from) {
     const uint4 w = __ldg(reinterpret_cast<const uint4*>(from));
     return {low_bf16(w.x), high_bf16(w.x), low_bf16(w.y), high_bf16(w.y),
             low_bf16(w.z), high_bf16(w.z), low_bf16(w.w), high_bf16(w.w)};
 }
 
-__device__ inline Eight load(const float* from) {
+__device__ inline Channels load(const float* from) {
     const float4 a = __ldg(reinterpret_cast<const float4*>(from)), b = __ldg(reinterpret_cast<const float4*>(from) + 1);
     return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 }
 
 // The RMS norm's two factors, then the rotation of adjacent pairs by (cos, sin).
-__device__ inline void turn(Eight& e, float inverse_rms, const Eight& weight, const Eight& rope) {
+__device__ inline void norm_and_rope(Channels& e, float inverse_rms, const Channels& weight, const Channels& rope) {
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
         const float a = e.x[i] * inverse_rms * weight.x[i], b = e.x[i + 1] * inverse_rms * weight.x[i + 1];
@@ -47,14 +47,14 @@ __device__ inline void turn(Eight& e, float inverse_rms, const Eight& weight, co
     }
 }
 
-__device__ inline float largest(const Eight& e, float so_far) {
+__device__ inline float abs_max(const Channels& e, float so_far) {
 #pragma unroll
     for (float x : e.x) so_far = max_or_nan(so_far, fabsf(x));
     return so_far;
 }
 
 template <int LANES>
-__device__ inline float largest_of_lanes(float x) {
+__device__ inline float max_of_lanes(float x) {
     const u32 mask = LANES == 32 ? ~0u : 0xffffu << (threadIdx.x & 16);
 #pragma unroll
     for (int step = LANES / 2; step; step /= 2) x = max_or_nan(x, __shfl_xor_sync(mask, x, step));
@@ -67,9 +67,10 @@ __device__ inline float sum_of_warp(float x) {
     return x;
 }
 
-__device__ inline void store_int8(u8* to, const Eight& e, float by) {
-    *reinterpret_cast<uint2*>(to) = {to_int8(e.x[0] * by, e.x[1] * by, e.x[2] * by, e.x[3] * by),
-                                     to_int8(e.x[4] * by, e.x[5] * by, e.x[6] * by, e.x[7] * by)};
+__device__ inline void store_int8(u8* to, const Channels& e, float multiplier) {
+    const auto scaled = [&](int i) { return e.x[i] * multiplier; };
+    *reinterpret_cast<uint2*>(to) = {to_int8(scaled(0), scaled(1), scaled(2), scaled(3)),
+                                     to_int8(scaled(4), scaled(5), scaled(6), scaled(7))};
 }
 
 __device__ inline u32 to_e4m3(float a, float b, float c, float d) {
@@ -91,16 +92,16 @@ pack_queries(SOURCE(q), SOURCE(k), const float* weight, const float* rope, i64 t
     const int first_head = threadIdx.x / 16, channel = threadIdx.x % 16 * 8;
 
     float inverse_rms;
-    Eight angles;
+    Channels cos_sin;
     if (rope) {
         float q_squares = 0, k_squares = 0;
 #pragma unroll 5
         for (int head = first_head; head < int(heads); head += 8) {
-            const Eight query = load(q.at(token, head, channel)), key = load(k.at(token, head, channel));
+            const Channels query = load(q.at(token, head, channel)), key = load(k.at(token, head, channel));
 #pragma unroll
             for (int i = 0; i < 8; ++i) q_squares += query.x[i] * query.x[i], k_squares += key.x[i] * key.x[i];
         }
-        angles = load(rope + token * DIM + channel);
+        cos_sin = load(rope + token * DIM + channel);
         __shared__ float sums[2][4];
         q_squares = sum_of_warp(q_squares), k_squares = sum_of_warp(k_squares);
         if (threadIdx.x % 32 == 0) sums[0][threadIdx.x / 32] = q_squares, sums[1][threadIdx.x / 32] = k_squares;
@@ -111,11 +112,11 @@ pack_queries(SOURCE(q), SOURCE(k), const float* weight, const float* rope, i64 t
         if (threadIdx.x == 0) k_inverse_rms[row] = finish(sums[1]);
     }
     for (int head = first_head; head < int(heads); head += 8) {
-        Eight query = load(q.at(token, head, channel));  // from the L1 cache this time
-        if (rope) turn(query, inverse_rms, load(weight + head * DIM + channel), angles);
-        const float top = largest_of_lanes<16>(largest(query, SMALLEST));
-        store_int8(packed + i64(head) * gridDim.x * DIM + swizzled(row, channel), query, 127 / top);
-        if (channel == 0) scales[row * heads + head] = top * (1.f / 127);
+        Channels query = load(q.at(token, head, channel));  // from the L1 cache this time
+        if (rope) norm_and_rope(query, inverse_rms, load(weight + head * DIM + channel), cos_sin);
+        const float amax = max_of_lanes<16>(abs_max(query, MIN_AMAX));
+        store_int8(packed + i64(head) * gridDim.x * DIM + swizzled(row, channel), query, 127 / amax);
+        if (channel == 0) scales[row * heads + head] = amax * (1.f / 127);
     }
 }
 
@@ -130,21 +131,21 @@ find_centres(SOURCE(k), SOURCE(v), const float* weight, const float* rope, const
     const int head = blockIdx.x, group = threadIdx.x / 16, channel = threadIdx.x % 16 * 8;
     const auto sampled = [&](int i) { return int((i * GROUPS + group) * tokens / (GROUPS * GROUPS)); };
 
-    Eight sample[GROUPS];
+    Channels sample[GROUPS];
 #pragma unroll
     for (int i = 0; i < GROUPS; ++i) sample[i] = load((keys ? k : v).at(sampled(i), head, channel));
     if (keys && rope) {
-        const Eight gain = load(weight + head * DIM + channel);
+        const Channels gain = load(weight + head * DIM + channel);
 #pragma unroll
         for (int i = 0; i < GROUPS; ++i)
-            turn(sample[i], inverse_rms[sampled(i)], gain, load(rope + sampled(i) * DIM + channel));
+            norm_and_rope(sample[i], inverse_rms[sampled(i)], gain, load(rope + sampled(i) * DIM + channel));
     }
     __shared__ float means[GROUPS][DIM];
 #pragma unroll
     for (int c = 0; c < 8; ++c) {
         float mean = 0;
 #pragma unroll
-        for (const Eight& e : sample) mean += e.x[c] / GROUPS;
+        for (const Channels& e : sample) mean += e.x[c] / GROUPS;
         means[group][channel + c] = mean;
     }
     __syncthreads();
@@ -168,34 +169,36 @@ pack_keys(SOURCE(k), const float* weight, const float* rope, const float* invers
     const auto token = [&](int i) { return min(int(blockIdx.y) * KEYS + 16 * i + first_key, int(tokens) - 1); };
     Tile& tile = tiles[head * gridDim.y + blockIdx.y];
 
-    Eight keys[8];
+    Channels keys[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) keys[i] = load(k.at(token(i), head, channel));
     if (rope) {
-        const Eight gain = load(weight + head * DIM + channel);
+        const Channels gain = load(weight + head * DIM + channel);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) turn(keys[i], inverse_rms[token(i)], gain, load(rope + token(i) * DIM + channel));
+        for (int i = 0; i < 8; ++i)
+            norm_and_rope(keys[i], inverse_rms[token(i)], gain, load(rope + token(i) * DIM + channel));
     }
-    const Eight centre = load(centres + head * DIM + channel);
-    float top = SMALLEST;
+    const Channels centre = load(centres + head * DIM + channel);
+    float amax = MIN_AMAX;
 #pragma unroll
-    for (Eight& key : keys) {
+    for (Channels& key : keys) {
 #pragma unroll
         for (int c = 0; c < 8; ++c) key.x[c] -= centre.x[c];
-        top = largest(key, top);
+        amax = abs_max(key, amax);
     }
-    __shared__ float tops[8];
-    top = largest_of_lanes<32>(top);
-    if (threadIdx.x % 32 == 0) tops[warp] = top;
+    __shared__ float warp_amax[8];
+    amax = max_of_lanes<32>(amax);
+    if (threadIdx.x % 32 == 0) warp_amax[warp] = amax;
     __syncthreads();
-    top = max_or_nan(top, tops[warp ^ 1]);
+    amax = max_or_nan(amax, warp_amax[warp ^ 1]);
     if ((blockIdx.y + 1) * KEYS > tokens)  // under another scale, a padding key could outscore the key that it repeats
-        for (float other : tops) top = max_or_nan(top, other);
+        for (float other : warp_amax) amax = max_or_nan(amax, other);
 
-    const float by = 127 / top;
+    const float multiplier = 127 / amax;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) store_int8(tile.k + swizzled(key_row(16 * i + first_key), channel), keys[i], by);
-    if (threadIdx.x % 64 == 0) tile.k_scale[warp / 2] = top * (1.f / 127);
+    for (int i = 0; i < 8; ++i)
+        store_int8(tile.k + swizzled(key_row(16 * i + first_key), channel), keys[i], multiplier);
+    if (threadIdx.x % 64 == 0) tile.k_scale[warp / 2] = amax * (1.f / 127);
 }
 
 // One block for each head (x) and tile (y). A thread reads 4 channels of 16 keys and writes 16 keys of 4 channels,
@@ -209,7 +212,7 @@ pack_values(SOURCE(v), const float* centres, i64 tokens, Tile* tiles) {
     Tile& tile = tiles[head * gridDim.y + blockIdx.y];
 
     const float4 centre = *reinterpret_cast<const float4*>(centres + head * DIM + channel);
-    float values[4][16], top = SMALLEST;
+    float values[4][16], amax = MIN_AMAX;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
         const int token = blockIdx.y * KEYS + min(first_key + i, real_keys - 1);
@@ -217,23 +220,23 @@ pack_values(SOURCE(v), const float* centres, i64 tokens, Tile* tiles) {
         values[0][i] = low_bf16(w.x) - centre.x, values[1][i] = high_bf16(w.x) - centre.y;
         values[2][i] = low_bf16(w.y) - centre.z, values[3][i] = high_bf16(w.y) - centre.w;
 #pragma unroll
-        for (const float* row : values) top = max_or_nan(top, fabsf(row[i]));
+        for (const float* row : values) amax = max_or_nan(amax, fabsf(row[i]));
     }
-    __shared__ float tops[8];
-    top = largest_of_lanes<32>(top);
-    if (lane == 0) tops[warp] = top;
+    __shared__ float warp_amax[8];
+    amax = max_of_lanes<32>(amax);
+    if (lane == 0) warp_amax[warp] = amax;
     __syncthreads();
-    for (float other : tops) top = max_or_nan(top, other);
+    for (float other : warp_amax) amax = max_or_nan(amax, other);
 
-    const float by = 448 / top;
+    const float multiplier = 448 / amax;
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-        const auto one = [&](int i) { return first_key + i < real_keys ? values[c][i] * by : 0.f; };
+        const auto one = [&](int i) { return first_key + i < real_keys ? values[c][i] * multiplier : 0.f; };
         const auto four = [&](int i) { return to_e4m3(one(i), one(i + 1), one(i + 2), one(i + 3)); };
         *reinterpret_cast<uint4*>(tile.v + swizzled(channel + c, first_key)) = {four(0), four(4), four(8), four(12)};
     }
     constexpr u8 ONE = 0x38;  // in e4m3
     if (threadIdx.x < KEYS) tile.present[threadIdx.x] = threadIdx.x < real_keys ? ONE : 0;
     if (threadIdx.x < sizeof tile.unused) tile.unused[threadIdx.x] = 0;
-    if (threadIdx.x == 0) tile.v_scale = top * (1.f / 448);
+    if (threadIdx.x == 0) tile.v_scale = amax * (1.f / 448);
 }

@@ -6,39 +6,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warmtalk.kernels.attention.norm_rope import NormRope
+
 DIM = 128  # channels in a head
 KEYS = 128  # keys in a tile
 GROUPS = 16  # a centre is the median of 16 means of 16 tokens
-SMALLEST = 1e-35  # a floor under every largest magnitude
-TOP_CODE = 126  # the byte of 448, e4m3's largest number
+MIN_AMAX = 1e-35  # a floor under every largest magnitude
+MAX_CODE = 126  # the byte of 448, e4m3's largest number
 CODES_PER_SCORE = 8 * math.log2(math.e) / math.sqrt(DIM)  # e4m3 has 8 codes to an octave
 SCORES_AT_ONCE = 2**28
 
 
-class Turn(NamedTuple):
-    """What makes queries and keys of the raw products: an RMS norm over all heads, then the rotation."""
-
-    q_weight: Tensor  # fp32 [heads * 128]
-    k_weight: Tensor
-    rope: Tensor  # fp32 [tokens, 64, 2]: cos, sin
-
-
-class Quantised(NamedTuple):
+class ScaledCodes(NamedTuple):
     """Eight-bit numbers, and the fp32 scales that broadcast over them."""
 
-    numbers: Tensor
+    codes: Tensor
     scales: Tensor
 
-    def restored(self) -> Tensor:
-        return self.numbers.float() * self.scales
-
-
-def turned(x: Tensor, weight: Tensor, rope: Tensor) -> Tensor:
-    """[tokens, heads, 128] after the norm and the rotation, in fp32."""
-    normed = torch.nn.functional.rms_norm(x.flatten(1).float(), weight.shape, weight, eps=1e-6)
-    a, b = normed.view(len(x), -1, DIM // 2, 2).unbind(-1)
-    cos, sin = rope[:, None].unbind(-1)
-    return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(2)
+    def dequantise(self) -> Tensor:
+        return self.codes.float() * self.scales
 
 
 def centre(x: Tensor) -> Tensor:
@@ -47,34 +33,34 @@ def centre(x: Tensor) -> Tensor:
     return (sample / GROUPS).unflatten(0, (GROUPS, GROUPS)).sum(0).sort(0).values[GROUPS // 2 - 1]
 
 
-def quantise_queries(q: Tensor) -> Quantised:
+def quantise_queries(q: Tensor) -> ScaledCodes:
     """int8 [heads, tokens, 128], with a scale for each token."""
     heads = q.float().transpose(0, 1)
-    return _quantise(heads, _largest(heads, (2,)), torch.int8)
+    return _quantise(heads, _amax(heads, (2,)), torch.int8)
 
 
-def quantise_keys(k: Tensor) -> Quantised:
+def quantise_keys(k: Tensor) -> ScaledCodes:
     """int8 [heads, tiles, 8, 4, 4, 128]: the four runs of 4 keys in every 16 each have a scale for the tile."""
     runs = _tiled(k - centre(k)).unflatten(2, (8, 4, 4))
-    top = _largest(runs, (2, 4, 5))
+    amax = _amax(runs, (2, 4, 5))
     if len(k) % KEYS:  # under another scale, a padding key could outscore the key that it repeats
-        top[:, -1] = top[:, -1].amax(2, keepdim=True)
-    return _quantise(runs, top, torch.int8)
+        amax[:, -1] = amax[:, -1].amax(2, keepdim=True)
+    return _quantise(runs, amax, torch.int8)
 
 
-def quantise_values(v: Tensor) -> Quantised:
+def quantise_values(v: Tensor) -> ScaledCodes:
     """e4m3 [heads, tiles, 128 keys, 128], with a scale for each tile."""
     tiles = _tiled(v - centre(v))
-    return _quantise(tiles, _largest(tiles, (2, 3)), torch.float8_e4m3fn)
+    return _quantise(tiles, _amax(tiles, (2, 3)), torch.float8_e4m3fn)
 
 
-def simulate(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Tensor:
-    """What `hopper.attend` computes, as bf16 [len(q), heads, 128]. With no `turn`, q may be any subset of the rows."""
-    if turn is not None:
-        q, k = turned(q, turn.q_weight, turn.rope), turned(k, turn.k_weight, turn.rope)
-    queries = quantise_queries(q).restored() * CODES_PER_SCORE
-    keys = quantise_keys(k).restored().flatten(1, -2)
-    values = quantise_values(v).restored().flatten(1, 2)[:, : len(v)]
+def simulate(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None = None) -> Tensor:
+    """What `hopper.attend` computes, as bf16 [len(q), heads, 128]. With no `norm_rope`, q may be a subset of rows."""
+    if norm_rope is not None:
+        q, k = norm_rope.apply(q, k)
+    queries = quantise_queries(q).dequantise() * CODES_PER_SCORE
+    keys = quantise_keys(k).dequantise().flatten(1, -2)
+    values = quantise_values(v).dequantise().flatten(1, 2)[:, : len(v)]
     rows = max(1, SCORES_AT_ONCE // keys.shape[1])
     heads = [
         torch.cat([_attend(some, head_k, head_v) for some in head_q.split(rows)])
@@ -86,10 +72,10 @@ def simulate(q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Tenso
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One head. A score counted in eighths of an octave, read as an e4m3 byte, is its own exponential."""
     scores = (q @ k.T).unflatten(1, (-1, KEYS))
-    tops = scores.amax(-1, keepdim=True)
-    tile_weights = (tops * (math.log(2) / 8)).softmax(1)
+    tile_max = scores.amax(-1, keepdim=True)
+    tile_weights = (tile_max * (math.log(2) / 8)).softmax(1)
     # fp16 counts in whole numbers from 1024, so this one pass rounds, and leaves the code in the low byte.
-    codes = torch.add(scores, 1024 + TOP_CODE - tops, out=torch.empty_like(scores, dtype=torch.float16))
+    codes = torch.add(scores, 1024 + MAX_CODE - tile_max, out=torch.empty_like(scores, dtype=torch.float16))
     p = codes.clamp_(min=1024).view(torch.float8_e4m3fn)[..., ::2].float().mul_(tile_weights).flatten(1)[:, : len(v)]
     return p @ v / p.sum(1, keepdim=True)
 
@@ -99,11 +85,11 @@ def _tiled(x: Tensor) -> Tensor:
     return torch.cat([x, x[-1:].expand(-len(x) % KEYS, -1, -1)]).transpose(0, 1).unflatten(1, (-1, KEYS))
 
 
-def _largest(x: Tensor, over: tuple[int, ...]) -> Tensor:
-    return x.abs().amax(over, keepdim=True).clamp(min=SMALLEST)
+def _amax(x: Tensor, over: tuple[int, ...]) -> Tensor:
+    return x.abs().amax(over, keepdim=True).clamp(min=MIN_AMAX)
 
 
-def _quantise(x: Tensor, top: Tensor, dtype: torch.dtype) -> Quantised:
+def _quantise(x: Tensor, amax: Tensor, dtype: torch.dtype) -> ScaledCodes:
     limit = 127 if dtype == torch.int8 else 448
-    scaled = x * (torch.full_like(top, limit) / top)  # a true division: `limit / top` would round twice
-    return Quantised((scaled.round() if dtype == torch.int8 else scaled).to(dtype), top * (1 / limit))
+    scaled = x * (torch.full_like(amax, limit) / amax)  # a true division: `limit / amax` would round twice
+    return ScaledCodes((scaled.round() if dtype == torch.int8 else scaled).to(dtype), amax * (1 / limit))

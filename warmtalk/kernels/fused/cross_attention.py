@@ -7,25 +7,25 @@ from torch import Tensor
 
 from warmtalk.kernels.fused.rows import EPS, HEAD_WIDTH
 from warmtalk.model.block import KV
-from warmtalk.model.layers import attend, heads, rms_norm
+from warmtalk.model.layers import attend, rms_norm, split_heads
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-LOOK_SHAPE = {"QUERIES": 64, "KEYS": 32, "num_warps": 4, "num_stages": 3}
+TILING = {"QUERIES": 64, "KEYS": 32, "num_warps": 4, "num_stages": 3}
 
 
-def plain_look(q: Tensor, weight: Tensor, text: KV, image: KV) -> Tensor:
-    q = heads(rms_norm(q, weight))
+def plain_cross_attention(q: Tensor, weight: Tensor, text: KV, image: KV) -> Tensor:
+    q = split_heads(rms_norm(q, weight))
     return (attend(q, *text) + attend(q, *image)).flatten(1)
 
 
-def look(q: Tensor, weight: Tensor, text: KV, image: KV) -> Tensor:
+def cross_attention(q: Tensor, weight: Tensor, text: KV, image: KV) -> Tensor:
     """RMS-norm the queries [tokens, width], and add their attention to the text to their attention to the image."""
     tokens, width = q.shape
-    lengths = torch.linalg.vector_norm(q, dim=1, dtype=torch.float32)
+    q_norms = torch.linalg.vector_norm(q, dim=1, dtype=torch.float32)
     out = torch.empty_like(q)
-    grid = (triton.cdiv(tokens, LOOK_SHAPE["QUERIES"]), width // HEAD_WIDTH.value)
-    _look[grid](
-        q, lengths, weight, *text, len(text.k), image.k, image.v, len(image.k), out, tokens, width, **LOOK_SHAPE
+    grid = (triton.cdiv(tokens, TILING["QUERIES"]), width // HEAD_WIDTH.value)
+    _cross_attention[grid](
+        q, q_norms, weight, *text, len(text.k), image.k, image.v, len(image.k), out, tokens, width, **TILING
     )
     return out
 
@@ -45,9 +45,9 @@ def audio_softmax(logits: Tensor, bias: Tensor) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["tokens", "text_count", "image_count"])
-def _look(
+def _cross_attention(
     queries: tl.tensor,
-    lengths: tl.tensor,
+    q_norms: tl.tensor,
     weight: tl.tensor,
     text_k: tl.tensor,
     text_v: tl.tensor,
@@ -64,12 +64,12 @@ def _look(
 ) -> None:
     token = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)[:, None]
     channel = tl.program_id(1) * HEAD_WIDTH + tl.arange(0, HEAD_WIDTH)[None, :]
-    at, inside = token.to(tl.int64) * WIDTH + channel, token < tokens
-    q, length = tl.load(queries + at, inside, 0), tl.load(lengths + token, inside, 1)
-    q = (q * tl.rsqrt(length * length / WIDTH + EPS) * tl.load(weight + channel)).to(q.dtype)
-    seen = _attend(q, text_k + channel, text_v + channel, text_bias, text_count, WIDTH, KEYS).to(q.dtype)
-    seen += _attend(q, image_k + channel, image_v + channel, None, image_count, WIDTH, KEYS).to(q.dtype)
-    tl.store(out + at, seen, inside)
+    offsets, mask = token.to(tl.int64) * WIDTH + channel, token < tokens
+    q, q_norm = tl.load(queries + offsets, mask, 0), tl.load(q_norms + token, mask, 1)
+    q = (q * tl.rsqrt(q_norm * q_norm / WIDTH + EPS) * tl.load(weight + channel)).to(q.dtype)
+    attended = _attend(q, text_k + channel, text_v + channel, text_bias, text_count, WIDTH, KEYS).to(q.dtype)
+    attended += _attend(q, image_k + channel, image_v + channel, None, image_count, WIDTH, KEYS).to(q.dtype)
+    tl.store(out + offsets, attended, mask)
 
 
 @triton.jit
@@ -77,22 +77,24 @@ def _attend(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, count: int, WIDTH: tl.constexpr, KEYS: tl.constexpr
 ) -> tl.tensor:
     """One head's online softmax, in base 2. `k` and `v` point at the head's channels of the first key."""
-    peak = tl.full([q.shape[0]], float("-inf"), tl.float32)
-    mass = tl.zeros([q.shape[0]], tl.float32)
-    total = tl.zeros(q.shape, tl.float32)
+    row_max = tl.full([q.shape[0]], float("-inf"), tl.float32)
+    row_sum = tl.zeros([q.shape[0]], tl.float32)
+    accumulator = tl.zeros(q.shape, tl.float32)
     for first in range(0, count, KEYS):
         key = first + tl.arange(0, KEYS)
         real = key < count
         offset = tl.where(real, 0.0, float("-inf"))
         if bias is not None:
             offset += tl.load(bias + key, real, 0) * LOG2_E
-        products = tl.dot(q, tl.load(k + key[:, None] * WIDTH, real[:, None], 0).T)
-        logits = products * (LOG2_E * HEAD_WIDTH**-0.5) + offset[None, :]
-        higher = tl.maximum(peak, tl.max(logits, axis=1))
-        fade, p = tl.exp2(peak - higher), tl.exp2(logits - higher[:, None])
-        total = tl.dot(p.to(q.dtype), tl.load(v + key[:, None] * WIDTH, real[:, None], 0), total * fade[:, None])
-        peak, mass = higher, mass * fade + tl.sum(p, axis=1)
-    return total * (1 / mass)[:, None]
+        scores = tl.dot(q, tl.load(k + key[:, None] * WIDTH, real[:, None], 0).T)
+        logits = scores * (LOG2_E * HEAD_WIDTH**-0.5) + offset[None, :]
+        new_max = tl.maximum(row_max, tl.max(logits, axis=1))
+        rescale, p = tl.exp2(row_max - new_max), tl.exp2(logits - new_max[:, None])
+        accumulator = tl.dot(
+            p.to(q.dtype), tl.load(v + key[:, None] * WIDTH, real[:, None], 0), accumulator * rescale[:, None]
+        )
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, axis=1)
+    return accumulator * (1 / row_sum)[:, None]
 
 
 @triton.jit
@@ -108,7 +110,7 @@ def _audio_softmax(
     frame = tl.program_id(1)
     row = (frame * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * (KEYS * HEADS)
     key, head = tl.arange(0, PADDED_KEYS)[:, None], tl.arange(0, PADDED_HEADS)[None, :]
-    at, inside = key * HEADS + head, (key < KEYS) & (head < HEADS)
-    x = tl.load(logits + row + at, inside, float("-inf")) + tl.load(bias + frame * (KEYS * HEADS) + at, inside, 0)
+    offsets, mask = key * HEADS + head, (key < KEYS) & (head < HEADS)
+    x = tl.load(logits + row + offsets, mask, float("-inf")) + tl.load(bias + frame * (KEYS * HEADS) + offsets, mask, 0)
     p = tl.exp(x - tl.max(x, axis=0, keep_dims=True))
-    tl.store(out + row + at, (p * (1 / tl.sum(p, axis=0, keep_dims=True))).to(out.dtype.element_ty), inside)
+    tl.store(out + row + offsets, (p * (1 / tl.sum(p, axis=0, keep_dims=True))).to(out.dtype.element_ty), mask)

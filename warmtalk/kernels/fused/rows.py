@@ -1,4 +1,4 @@
-"""The passes over memory between a block's matrix products. One program takes one token's row, and reads it once."""
+"""The elementwise ops and norms between a block's GEMMs. One program takes one token's row, and reads it once."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from warmtalk.model import layers
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = tl.constexpr(448.0)
-SMALLEST = tl.constexpr(1e-12)  # gives a row of zeros a scale
+MIN_AMAX = tl.constexpr(1e-12)  # gives a row of zeros a scale
 EPS = tl.constexpr(layers.EPS)
 HEAD_WIDTH = tl.constexpr(layers.HEAD_WIDTH)
 
@@ -22,28 +22,28 @@ class Quantised(NamedTuple):
     scale: Tensor  # fp32, [rows, 1]
 
 
-Rows = Tensor | Quantised
+Activations = Tensor | Quantised
 
 
 def plain_quantise(x: Tensor) -> Quantised:
-    scale = x.abs().amax(dim=-1, keepdim=True).float().clamp_min(SMALLEST.value) / FP8_MAX.value
+    scale = x.abs().amax(dim=-1, keepdim=True).float().clamp_min(MIN_AMAX.value) / FP8_MAX.value
     return Quantised((x / scale).to(FP8), scale)
 
 
 def quantise(x: Tensor) -> Quantised:
-    out = _empty_rows(x, fp8=True)
+    out = _empty_activations(x, fp8=True)
     _activate[(len(x),)](x.contiguous(), *_pointers(out), GELU=False, **_row_shape(x))
     assert isinstance(out, Quantised)
     return out
 
 
-def plain_gelu(x: Tensor, fp8: bool) -> Rows:
+def plain_gelu(x: Tensor, fp8: bool) -> Activations:
     y = F.gelu(x.float(), approximate="tanh")
     return plain_quantise(y) if fp8 else y.to(x.dtype)
 
 
-def gelu(x: Tensor, fp8: bool) -> Rows:
-    out = _empty_rows(x, fp8)
+def gelu(x: Tensor, fp8: bool) -> Activations:
+    out = _empty_activations(x, fp8)
     _activate[(len(x),)](x.contiguous(), *_pointers(out), GELU=True, **_row_shape(x))
     return out
 
@@ -58,40 +58,40 @@ def add(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
     return total
 
 
-def plain_norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Rows:
+def plain_norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Activations:
     y = layers.layer_norm(x.float(), scale, shift)
     return plain_quantise(y) if fp8 else y.to(x.dtype)
 
 
-def norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Rows:
-    out = _empty_rows(x, fp8)
+def norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Activations:
+    out = _empty_activations(x, fp8)
     _add_norm[(len(x),)](x, None, None, None, scale, shift, *_pointers(out), **_row_shape(x))
     return out
 
 
 def plain_add_norm(
     x: Tensor, update: Tensor, gate: Tensor | None, scale: Tensor, shift: Tensor, fp8: bool
-) -> tuple[Tensor, Rows]:
+) -> tuple[Tensor, Activations]:
     total = plain_add(x, update, gate)
     return total, plain_norm(total, scale, shift, fp8)
 
 
 def add_norm(
     x: Tensor, update: Tensor, gate: Tensor | None, scale: Tensor, shift: Tensor, fp8: bool
-) -> tuple[Tensor, Rows]:
+) -> tuple[Tensor, Activations]:
     """The residual stream after an update, and the next layer's input."""
-    total, out = torch.empty_like(x), _empty_rows(x, fp8)
+    total, out = torch.empty_like(x), _empty_activations(x, fp8)
     _add_norm[(len(x),)](x, update, gate, total, scale, shift, *_pointers(out), **_row_shape(x))
     return total, out
 
 
-plain_turn = layers.turn
+plain_apply_rope = layers.apply_rope
 
 
-def turn(x: Tensor, rope: Tensor, weight: Tensor | None = None) -> Tensor:
+def apply_rope(x: Tensor, rope: Tensor, weight: Tensor | None = None) -> Tensor:
     out = x.new_empty(x.shape)
-    _turn[(len(x),)](x, x.stride(0), rope, weight, out, **_row_shape(x))
-    return layers.heads(out)
+    _apply_rope[(len(x),)](x, x.stride(0), rope, weight, out, **_row_shape(x))
+    return layers.split_heads(out)
 
 
 def _row_shape(x: Tensor) -> dict[str, int]:
@@ -99,13 +99,13 @@ def _row_shape(x: Tensor) -> dict[str, int]:
     return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 1024, 1), 8)}
 
 
-def _empty_rows(x: Tensor, fp8: bool) -> Rows:
+def _empty_activations(x: Tensor, fp8: bool) -> Activations:
     if not fp8:
         return x.new_empty(x.shape)
     return Quantised(x.new_empty(x.shape, dtype=FP8), x.new_empty((len(x), 1), dtype=torch.float32))
 
 
-def _pointers(out: Rows) -> tuple[Tensor, Tensor | None]:
+def _pointers(out: Activations) -> tuple[Tensor, Tensor | None]:
     return out if isinstance(out, Quantised) else (out, None)
 
 
@@ -118,20 +118,20 @@ def _this_row(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
 @triton.jit
 def _store_row(y: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Write `y`, which is zero past the row's end. If there are `scales`, quantise it."""
-    row, column, inside = _this_row(WIDTH, BLOCK)
+    row, column, mask = _this_row(WIDTH, BLOCK)
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(y)), SMALLEST) / FP8_MAX
+        scale = tl.maximum(tl.max(tl.abs(y)), MIN_AMAX) / FP8_MAX
         tl.store(scales + row, scale)
         y *= 1 / scale
-    tl.store(out + row * WIDTH + column, y.to(out.dtype.element_ty), inside)
+    tl.store(out + row * WIDTH + column, y.to(out.dtype.element_ty), mask)
 
 
 @triton.jit
 def _activate(
     x: tl.tensor, out: tl.tensor, scales: tl.tensor, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    row, column, inside = _this_row(WIDTH, BLOCK)
-    y = tl.load(x + row * WIDTH + column, inside, 0).to(tl.float32)
+    row, column, mask = _this_row(WIDTH, BLOCK)
+    y = tl.load(x + row * WIDTH + column, mask, 0).to(tl.float32)
     if GELU:
         # (1 + tanh u) / 2 is the sigmoid of 2u. The constant is -2 √(2/π) log₂e.
         y /= 1 + tl.exp2(-2.302208198 * y * (1 + 0.044715 * y * y))
@@ -151,25 +151,25 @@ def _add_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column, inside = _this_row(WIDTH, BLOCK)
-    at = row * WIDTH + column
-    y = tl.load(x + at, inside, 0)
+    row, column, mask = _this_row(WIDTH, BLOCK)
+    offsets = row * WIDTH + column
+    y = tl.load(x + offsets, mask, 0)
     if update is not None:
-        change = tl.load(update + at, inside, 0).to(tl.float32)
+        change = tl.load(update + offsets, mask, 0).to(tl.float32)
         if gate is not None:
-            change *= tl.load(gate + column, inside, 0)
+            change *= tl.load(gate + column, mask, 0)
         y = (y + change).to(y.dtype)
-        tl.store(total + at, y, inside)
+        tl.store(total + offsets, y, mask)
     if out is not None:
         y = y.to(tl.float32)
-        y = tl.where(inside, y - tl.sum(y) / WIDTH, 0)
+        y = tl.where(mask, y - tl.sum(y) / WIDTH, 0)
         y *= tl.rsqrt(tl.sum(y * y) / WIDTH + EPS)
-        y = y * tl.load(scale + column, inside, 0) + tl.load(shift + column, inside, 0)
+        y = y * tl.load(scale + column, mask, 0) + tl.load(shift + column, mask, 0)
         _store_row(y, out, scales, WIDTH, BLOCK)
 
 
 @triton.jit
-def _turn(
+def _apply_rope(
     x: tl.tensor,
     stride: int,
     rope: tl.tensor,
@@ -178,10 +178,10 @@ def _turn(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column, inside = _this_row(WIDTH, BLOCK)
-    y = tl.load(x + row * stride + column, inside, 0).to(tl.float32)
+    row, column, mask = _this_row(WIDTH, BLOCK)
+    y = tl.load(x + row * stride + column, mask, 0).to(tl.float32)
     if weight is not None:
-        y *= tl.rsqrt(tl.sum(y * y) / WIDTH + EPS) * tl.load(weight + column, inside, 0)
+        y *= tl.rsqrt(tl.sum(y * y) / WIDTH + EPS) * tl.load(weight + column, mask, 0)
     a, b = tl.split(y.reshape(BLOCK // 2, 2))
     cos, sin = tl.split(tl.load(rope + row * HEAD_WIDTH + column % HEAD_WIDTH).reshape(BLOCK // 2, 2))
     _store_row(tl.interleave(a * cos - b * sin, a * sin + b * cos), out, None, WIDTH, BLOCK)

@@ -37,7 +37,7 @@ def attention(request):
 
 
 def inputs(tokens, heads, case="normal", device="cpu"):
-    """q, k and v as views into one product."""
+    """q, k and v as views of one tensor."""
     torch.manual_seed(tokens)
     product = torch.randn(tokens, 3, heads, 128, device=device)
     q, k, v = product.unbind(1)
@@ -50,10 +50,10 @@ def inputs(tokens, heads, case="normal", device="cpu"):
     return product.bfloat16().unbind(1)
 
 
-def random_turn(tokens, heads, device="cpu"):
+def random_norm_rope(tokens, heads, device="cpu"):
     angles = torch.rand(tokens, 64, device=device) * 2 * torch.pi
     weights = torch.rand(2, heads * 128, device=device) + 0.5
-    return hopper.Turn(*weights, torch.stack([angles.cos(), angles.sin()], -1))
+    return hopper.NormRope(*weights, torch.stack([angles.cos(), angles.sin()], -1))
 
 
 def exact(q, k, v):
@@ -121,11 +121,13 @@ def test_nan_and_infinity_reach_the_output(attention, token, where, bad):
     assert out[:, 0].isfinite().all()
 
 
-def test_the_turn_is_a_norm_over_all_heads_and_a_complex_product():
-    (q, _, _), turn = inputs(5, 3), random_turn(5, 3)
-    normed = q.double() / (q.double().square().mean((1, 2), keepdim=True) + 1e-6).sqrt() * turn.q_weight.view(3, 128)
-    wanted = torch.view_as_complex(normed.unflatten(2, (64, 2))) * torch.view_as_complex(turn.rope)[:, None]
-    assert error(hopper_plain.turned(q, turn.q_weight, turn.rope), torch.view_as_real(wanted).flatten(2)) < 1e-6
+def test_norm_rope_is_a_norm_over_all_heads_and_a_complex_product():
+    (q, k, _), norm_rope = inputs(5, 3), random_norm_rope(5, 3)
+    normed = (
+        q.double() / (q.double().square().mean((1, 2), keepdim=True) + 1e-6).sqrt() * norm_rope.q_weight.view(3, 128)
+    )
+    wanted = torch.view_as_complex(normed.unflatten(2, (64, 2))) * torch.view_as_complex(norm_rope.rope)[:, None]
+    assert error(norm_rope.apply(q, k)[0], torch.view_as_real(wanted).flatten(2)) < 1e-6
 
 
 @pytest.mark.parametrize("source", [hopper.PACK_SOURCE, hopper.ATTEND_SOURCE], ids=lambda path: path.stem)
@@ -156,8 +158,8 @@ def test_wrong_shapes_and_types_are_refused():
         ((q[:0], k[:0], v[:0]), "not empty"),
         ((q, k[:4], v), "k must be"),
         ((q, k, v.half()), "v must be.*float16"),
-        ((q, k, v, random_turn(4, 2)), "rope must be"),
-        ((q, k, v, random_turn(5, 1)), "q_weight must be"),
+        ((q, k, v, random_norm_rope(4, 2)), "rope must be"),
+        ((q, k, v, random_norm_rope(5, 1)), "q_weight must be"),
     ]:
         with pytest.raises(ValueError, match=message):
             hopper.pack(*arguments)
@@ -171,13 +173,13 @@ def unswizzled(matrix):
 
 @gpu
 @pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (129, 2), (1000, 11), (400, 40)])
-@pytest.mark.parametrize("turning", [False, True])
-def test_packing_equals_the_plain_version(hopper_gpu, tokens, heads, turning):
+@pytest.mark.parametrize("with_norm_rope", [False, True])
+def test_packing_equals_the_plain_version(hopper_gpu, tokens, heads, with_norm_rope):
     q, k, v = inputs(tokens, heads, "offset", hopper_gpu)
-    turn = random_turn(tokens, heads, hopper_gpu) if turning else None
-    packed = hopper.pack(q, k, v, turn)
-    if turn:
-        q, k = hopper_plain.turned(q, turn.q_weight, turn.rope), hopper_plain.turned(k, turn.k_weight, turn.rope)
+    norm_rope = random_norm_rope(tokens, heads, hopper_gpu) if with_norm_rope else None
+    packed = hopper.pack(q, k, v, norm_rope)
+    if norm_rope:
+        q, k = norm_rope.apply(q, k)
     keys, values, present, scales = packed.tiles.split([16384, 16384, 128, 128], -1)
     scales = scales.view(torch.float32)
 
@@ -188,9 +190,9 @@ def test_packing_equals_the_plain_version(hopper_gpu, tokens, heads, turning):
         unswizzled(values.unflatten(2, (128, 128))).view(torch.float8_e4m3fn).float().mT * scales[..., 4, None, None]
     )
     for got, wanted in [
-        (queries[:, :tokens], hopper_plain.quantise_queries(q).restored()),
-        (keys, hopper_plain.quantise_keys(k).restored()),
-        (values.flatten(1, 2)[:, :tokens], hopper_plain.quantise_values(v).restored().flatten(1, 2)[:, :tokens]),
+        (queries[:, :tokens], hopper_plain.quantise_queries(q).dequantise()),
+        (keys, hopper_plain.quantise_keys(k).dequantise()),
+        (values.flatten(1, 2)[:, :tokens], hopper_plain.quantise_values(v).dequantise().flatten(1, 2)[:, :tokens]),
         (packed.value_centre, hopper_plain.centre(v)),
     ]:
         assert (got - wanted).square().mean().sqrt() < 1e-3  # one step of int8 is about 0.03
@@ -199,13 +201,13 @@ def test_packing_equals_the_plain_version(hopper_gpu, tokens, heads, turning):
 
 @gpu
 @pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (63, 2), (128, 2), (129, 3), (385, 40), (2500, 2)])
-@pytest.mark.parametrize("turning", [False, True])
-def test_kernels_equal_the_plain_version(hopper_gpu, tokens, heads, turning):
+@pytest.mark.parametrize("with_norm_rope", [False, True])
+def test_kernels_equal_the_plain_version(hopper_gpu, tokens, heads, with_norm_rope):
     qkv = inputs(tokens, heads, "offset", hopper_gpu)
-    turn = random_turn(tokens, heads, hopper_gpu) if turning else None
-    out = hopper.attend(*qkv, turn)
+    norm_rope = random_norm_rope(tokens, heads, hopper_gpu) if with_norm_rope else None
+    out = hopper.attend(*qkv, norm_rope)
     assert out.is_contiguous()
-    assert error(out, hopper.simulate(*qkv, turn)) <= SAME
+    assert error(out, hopper.simulate(*qkv, norm_rope)) <= SAME
 
 
 @gpu
@@ -230,14 +232,14 @@ def test_any_strides_give_the_same_bits(hopper_gpu):
 @gpu
 def test_a_cuda_graph_captures_every_launch(hopper_gpu):
     q, k, v = inputs(500, 2, device=hopper_gpu)
-    turn, graph = random_turn(500, 2, hopper_gpu), torch.cuda.CUDAGraph()
+    norm_rope, graph = random_norm_rope(500, 2, hopper_gpu), torch.cuda.CUDAGraph()
     hopper.check(q.device)
     with torch.cuda.graph(graph):
-        out = hopper.attend(q, k, v, turn)
+        out = hopper.attend(q, k, v, norm_rope)
     for x in (q, k, v):
         x.normal_()
     graph.replay()
-    assert torch.equal(out, hopper.attend(q, k, v, turn))
+    assert torch.equal(out, hopper.attend(q, k, v, norm_rope))
 
 
 @gpu

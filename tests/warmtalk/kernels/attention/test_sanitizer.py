@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bootstrap.install.pins import ROOT
-from tests.warmtalk.kernels.attention.test_hopper import SAME, error, hopper_gpu, inputs, random_turn  # noqa: F401
+from tests.warmtalk.kernels.attention.test_hopper import SAME, error, hopper_gpu, inputs, random_norm_rope  # noqa: F401
 from warmtalk.kernels.attention import hopper
 
 
@@ -27,6 +27,6 @@ def test_it_finds_nothing(tool):
 
 if __name__ == "__main__":
     for tokens, heads in (1, 1), (63, 2), (129, 3), (769, 1), (1200, 1):  # the last two go round the ring of stages
-        qkv, turn = inputs(tokens, heads), random_turn(tokens, heads)
-        out = hopper.attend(*torch.stack(qkv).cuda(), hopper.Turn(*(x.cuda() for x in turn)))
-        assert error(out.cpu(), hopper.simulate(*qkv, turn)) <= SAME
+        qkv, norm_rope = inputs(tokens, heads), random_norm_rope(tokens, heads)
+        out = hopper.attend(*torch.stack(qkv).cuda(), hopper.NormRope(*(x.cuda() for x in norm_rope)))
+        assert error(out.cpu(), hopper.simulate(*qkv, norm_rope)) <= SAME

@@ -1,4 +1,4 @@
-"""Each fused pass equals its plain function, and compiles for the H100."""
+"""Each fused op equals its plain function, and compiles for the H100."""
 
 import pytest
 import torch
@@ -6,23 +6,23 @@ import torch
 from tests.support.reference import CPU, relative_error
 from tests.support.triton_aot import compiled_for_hopper
 from warmtalk import UnavailableError
-from warmtalk.kernels.fused.ops import COMPILED, PLAIN, check, results, trial_calls
+from warmtalk.kernels.fused.ops import COMPILED, PLAIN, as_tensors, check, sample_calls
 
 
-def test_every_pass_compiles_for_hopper():
-    forms = trial_calls(5120, 13824, 8, CPU)
-    assert {name for name, _ in forms} == set(COMPILED._fields)
+def test_every_op_compiles_for_hopper():
+    calls = sample_calls(5120, 13824, 8, CPU)
+    assert {name for name, _ in calls} == set(COMPILED._fields)
     with compiled_for_hopper() as kernels:
-        for name, arguments in forms:
+        for name, arguments in calls:
             getattr(COMPILED, name)(*arguments)
-    assert len(kernels) == len(forms) and all(".target sm_90a" in kernel.asm["ptx"] for kernel in kernels)
+    assert len(kernels) == len(calls) and all(".target sm_90a" in kernel.asm["ptx"] for kernel in kernels)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "ffn_width", "tokens"), [(5120, 13824, 333), (256, 688, 72)])
-def test_every_pass_equals_its_plain_function(width, ffn_width, tokens):
-    for name, arguments in trial_calls(width, ffn_width, tokens, torch.device("cuda")):
-        fused, plain = (results(getattr(passes, name)(*arguments)) for passes in (COMPILED, PLAIN))
+def test_every_op_equals_its_plain_function(width, ffn_width, tokens):
+    for name, arguments in sample_calls(width, ffn_width, tokens, torch.device("cuda")):
+        fused, plain = (as_tensors(getattr(fused_ops, name)(*arguments)) for fused_ops in (COMPILED, PLAIN))
         for actual, expected in zip(fused, plain, strict=True):
             assert actual.shape == expected.shape and actual.dtype == expected.dtype, name
             assert relative_error(actual, expected) < 6e-3, name  # a rounding or two of bf16
@@ -33,14 +33,14 @@ def test_every_pass_equals_its_plain_function(width, ffn_width, tokens):
 def test_quantising_hides_no_value_that_is_not_finite(poison):
     x = torch.ones(2, 5120, dtype=torch.bfloat16, device="cuda")
     x[1, 77] = poison
-    restored, _ = results(COMPILED.quantise(x))
-    assert restored[0].isfinite().all() and not restored[1].isfinite().all()
+    dequantised, _ = as_tensors(COMPILED.quantise(x))
+    assert dequantised[0].isfinite().all() and not dequantised[1].isfinite().all()
 
 
 @pytest.mark.parametrize(
     ("wrong", "reason"), [(lambda x, update, gate: x + update, "add is .* off"), (None, "Triton cannot run")]
 )
-def test_the_check_names_a_pass_that_is_wrong_or_fails(monkeypatch, wrong, reason):
+def test_the_check_names_an_op_that_is_wrong_or_fails(monkeypatch, wrong, reason):
     monkeypatch.setattr("warmtalk.kernels.fused.ops.COMPILED", PLAIN._replace(add=wrong))
     with pytest.raises(UnavailableError, match=reason):
         check(CPU, 256, 688)

@@ -1,0 +1,134 @@
+"""Loading the text, image and audio encoders from the published files into transformers' models."""
+
+import math
+import re
+
+import torch
+from torch import nn
+from transformers import CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel, Wav2Vec2Config, Wav2Vec2Model
+
+from warmtalk.errors import WeightsError
+from warmtalk.model.audio import AudioEncoder
+from warmtalk.model.image import MEAN, STD, ImageEncoder
+from warmtalk.model.text import TextEncoder
+from warmtalk.weights import layout
+from warmtalk.weights.tensors import Weights, assign, fill, respell
+
+CLIP_HEAD_WIDTH = 80
+TOKEN_EMBEDDING = "token_embedding.weight"
+
+# From transformers' parameter names to those in the published files.
+_UMT5_NAMES = {
+    r"^encoder\.final_layer_norm": "norm",
+    r"^encoder\.block": "blocks",
+    r"layer\.0\.layer_norm": "norm1",
+    r"layer\.0\.SelfAttention\.relative_attention_bias": "pos_embedding.embedding",
+    r"layer\.0\.SelfAttention": "attn",
+    r"layer\.1\.layer_norm": "norm2",
+    r"layer\.1\.DenseReluDense": "ffn",
+    r"\.wi_0\.": ".gate.0.",
+    r"\.wi_1\.": ".fc1.",
+    r"\.wo\.": ".fc2.",
+}
+_CLIP_NAMES = {
+    r"^(vision_model\.)?": "visual.",  # transformers 5 has dropped the prefix
+    r"embeddings\.class_embedding": "cls_embedding",
+    r"embeddings\.position_embedding\.weight": "pos_embedding",
+    r"embeddings\.patch_embedding": "patch_embedding",
+    r"pre_layrnorm": "pre_norm",
+    r"encoder\.layers": "transformer",
+    r"layer_norm": "norm",
+    r"self_attn\.[qkv]_proj": "attn.to_qkv",
+    r"self_attn\.out_proj": "attn.proj",
+    r"mlp\.fc1": "mlp.0",
+    r"mlp\.fc2": "mlp.2",
+}
+_WAV2VEC2_OLD_NAMES = {
+    r"parametrizations\.weight\.original0": "weight_g",
+    r"parametrizations\.weight\.original1": "weight_v",
+}
+
+
+def load_text_encoder(weights: Weights, device: torch.device, dtype: torch.dtype) -> TextEncoder:
+    tensors = weights.tensors(layout.TEXT_ENCODER)
+    vocabulary, width = tensors.shape(TOKEN_EMBEDDING)
+    buckets, heads = tensors.shape("blocks.0.pos_embedding.embedding.weight")
+    config = UMT5Config(
+        vocab_size=vocabulary,
+        d_model=width,
+        d_kv=tensors.shape("blocks.0.attn.q.weight")[0] // heads,
+        d_ff=tensors.shape("blocks.0.ffn.fc1.weight")[0],
+        num_layers=tensors.count("blocks"),
+        num_heads=heads,
+        relative_attention_num_buckets=buckets,
+        feed_forward_proj="gated-gelu",
+        layer_norm_epsilon=1e-6,
+    )
+    with torch.device("meta"):
+        model = UMT5EncoderModel(config)
+    del model.shared, model.encoder.embed_tokens
+    embeddings = tensors.read(TOKEN_EMBEDDING).to(device if device.type == "meta" else "cpu", dtype, copy=True)
+    tokenizer = weights.tokenizer()
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return TextEncoder(tokenizer, embeddings, fill(model, tensors, device, dtype, _UMT5_NAMES, unused=TOKEN_EMBEDDING))
+
+
+def load_image_encoder(weights: Weights, device: torch.device, dtype: torch.dtype) -> ImageEncoder:
+    tensors = weights.tensors(layout.IMAGE_ENCODER)
+    width, _, patch, _ = tensors.shape("visual.patch_embedding.weight")
+    positions = tensors.shape("visual.pos_embedding")[1]
+    layers = tensors.count("visual.transformer") - 1
+    config = CLIPVisionConfig(
+        hidden_size=width,
+        intermediate_size=tensors.shape("visual.transformer.0.mlp.0.weight")[0],
+        num_hidden_layers=layers,
+        num_attention_heads=width // CLIP_HEAD_WIDTH,
+        image_size=patch * math.isqrt(positions - 1),
+        patch_size=patch,
+        hidden_act="gelu",
+        layer_norm_eps=1e-5,
+    )
+    with torch.device("meta"):
+        model = CLIPVisionModel(config)
+    tower = getattr(model, "vision_model", model)
+    tower.post_layernorm = nn.Identity()  # it serves only the pooled output
+
+    wanted = {name: (respell(name, _CLIP_NAMES), value.shape) for name, value in model.state_dict().items()}
+    tensors.require(
+        {source: _published_shape(source, shape) for source, shape in wanted.values()},
+        unused=rf"textual\.|log_scale|visual\.(head|post_norm|transformer\.{layers}\.)",
+    )
+    state = {}
+    for name, (source, shape) in wanted.items():
+        value = tensors.read(source)
+        if third := re.search(r"\.([qkv])_proj\.", name):
+            value = value.chunk(3)["qkv".index(third[1])]
+        state[name] = value.reshape(shape).to(device, dtype)
+    tower.embeddings.position_ids = torch.arange(positions, device=device)[None]  # a buffer that no file holds
+    mean, std = torch.tensor([MEAN, STD], device=device)[..., None, None]
+    return ImageEncoder(assign(model, state), mean, std)
+
+
+def _published_shape(name: str, shape: torch.Size) -> tuple[int, ...]:
+    if "to_qkv" in name:
+        return (3 * shape[0], *shape[1:])
+    return (1,) * (3 - len(shape)) + tuple(shape) if name.endswith("_embedding") else tuple(shape)
+
+
+def load_audio_encoder(weights: Weights, device: torch.device) -> AudioEncoder:
+    # With no masking there is no mask embedding to load.
+    config = Wav2Vec2Config.from_dict(
+        weights.config(layout.AUDIO_CONFIG) | {"mask_time_prob": 0.0, "mask_feature_prob": 0.0},
+        attn_implementation="sdpa",
+    )
+    if config.feat_extract_norm != "group" or config.do_stable_layer_norm:
+        raise WeightsError(f"{layout.AUDIO_CONFIG} does not describe the base form of wav2vec2.")
+    with torch.device("meta"):
+        model = Wav2Vec2Model(config)
+    tensors = weights.tensors(layout.AUDIO_ENCODER)
+    renames = dict(_WAV2VEC2_OLD_NAMES) if any(name.endswith("weight_g") for name in tensors.shapes) else {}
+    if any(name.startswith("wav2vec2.") for name in tensors.shapes):
+        renames["^"] = "wav2vec2."
+    unused = r"quantizer\.|project_|(wav2vec2\.)?masked_spec_embed"
+    return AudioEncoder(fill(model, tensors, device, torch.float32, renames, unused))
