@@ -10,6 +10,9 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from warmtalk.config.settings import Size
+from warmtalk.media.write.encoder import FragmentEncoder
+from warmtalk.media.write.mp4 import mp4_writer
+from warmtalk.media.write.soundtrack import Soundtrack
 
 VALUES = Path(__file__).parents[1] / "data/reference"
 SIZE = Size(96, 128)
@@ -122,6 +125,18 @@ def write_video(
             frame.pts, frame.time_base = round((start + time) / tick), tick
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+    return path
+
+
+def write_mp4(path, recordings, frames, windows=None, in_turn=False, comment=""):
+    """Our own output, of `frames` frames. `windows` are arrays of frames, by default of the picture."""
+    if windows is None:
+        windows = np.split(np.asarray(picture())[None].repeat(frames, axis=0), range(12, frames, 12))
+    encoder = FragmentEncoder(SIZE, Soundtrack(recordings, frames, in_turn), 18, comment)
+    with mp4_writer(path, frames) as append:
+        for window in windows:
+            frames -= len(window)
+            append(encoder.encode(window, last=frames <= 0))
     return path
 
 

@@ -1,42 +1,67 @@
-"""A job from end to end: the pipeline's windows, encoded into an MP4 as they finish."""
+"""A job from end to end: the pipeline's windows, encoded on a background thread as they finish."""
 
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Size
-from warmtalk.media.write.mp4 import Mp4Writer, check_output
+from warmtalk.media.write.encoder import FragmentEncoder
+from warmtalk.media.write.mp4 import check_output, mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack
-from warmtalk.media.write.stream import Fragments
-from warmtalk.pipeline.core import Pipeline, Progress
+from warmtalk.pipeline.core import Pipeline, Progress, Window
 from warmtalk.pipeline.inputs import Inputs, StrPath
+
+MAX_PENDING_WINDOWS = 3  # not yet encoded, before the pipeline is made to wait: each is 80 MB
 
 
 def generate(
     pipeline: Pipeline, inputs: Inputs, output: StrPath, on_progress: Callable[[Progress], None] = lambda _: None
 ) -> list[dict[str, float]]:
     """Write the video to `output`, which appears only when it is whole. Returns each window's seconds by stage."""
+    check_output(Path(output), inputs.files)
     seconds = []
-    with open_video(Path(output), inputs, pipeline.profile) as video:
-        for window in pipeline.windows(inputs, on_progress=on_progress):
-            video.write(window.frames)
-            seconds.append(window.seconds)
+
+    def on_fragment(window: Window, fragment: bytes, _: float) -> None:
+        append(fragment)
+        seconds.append(window.seconds)
+
+    encoder = fragment_encoder(inputs, pipeline.profile)
+    with mp4_writer(Path(output), inputs.frames) as append:
+        encode_windows(pipeline.windows(inputs, on_progress=on_progress), encoder, on_fragment)
     return seconds
 
 
-def open_video(path: Path, inputs: Inputs, profile: Profile) -> Mp4Writer:
-    check_output(path, inputs.files)
-    settings = inputs.settings
-    in_turn, comment = settings.speaking == "in-turn", _comment(profile)
-    return Mp4Writer(path, Size.parse(settings.size), inputs.recordings, inputs.frames, settings.crf, in_turn, comment)
-
-
-def open_stream(inputs: Inputs, profile: Profile, done: int = 0) -> Fragments:
-    """The video as a stream, of which `done` frames have been made already."""
+def fragment_encoder(inputs: Inputs, profile: Profile, first_frame: int = 0) -> FragmentEncoder:
     settings = inputs.settings
     soundtrack = Soundtrack(inputs.recordings, inputs.frames, settings.speaking == "in-turn")
-    return Fragments(Size.parse(settings.size), soundtrack, inputs.frames, settings.crf, _comment(profile), done)
+    comment = "Made with stand-in weights, so it is coloured noise." if profile.tiny or profile.stand_in else ""
+    return FragmentEncoder(Size.parse(settings.size), soundtrack, settings.crf, comment, first_frame)
 
 
-def _comment(profile: Profile) -> str:
-    return "Made with stand-in weights, so it is coloured noise." if profile.tiny or profile.stand_in else ""
+def encode_windows(
+    windows: Iterable[Window], encoder: FragmentEncoder, on_fragment: Callable[[Window, bytes, float], None]
+) -> None:
+    """Draw `windows` on this thread, and encode them on another, so that the GPU does not wait for x264.
+
+    That thread calls `on_fragment(window, fragment, seconds spent encoding)` in order. If `windows` raises, the windows
+    before are still delivered. If encoding or delivery raises, no later one is.
+    """
+
+    def encode(window: Window, previous: Future[None] | None) -> None:
+        if previous:
+            previous.result()
+        start = time.perf_counter()
+        fragment = encoder.encode(window.frames, last=window.carry is None)
+        on_fragment(window, fragment, time.perf_counter() - start)
+
+    pending: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(1, "warmtalk-encoder") as executor:
+        for window in windows:
+            pending.append(executor.submit(encode, window, pending[-1] if pending else None))
+            while pending and (pending[0].done() or len(pending) > MAX_PENDING_WINDOWS):
+                pending.popleft().result()
+        for future in pending:
+            future.result()

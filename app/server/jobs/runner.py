@@ -11,7 +11,7 @@ from app.server.jobs.queue import RUNNING, JobQueue, Run
 from app.server.metrics import Metrics
 from app.server.workers.messages import EncodedWindow, Make, Memory, Notice, Report, WorkerDiedError, WorkerProgress
 from warmtalk.errors import WarmtalkError
-from warmtalk.media.write.stream import write_whole
+from warmtalk.media.write.mp4 import stream_to_mp4
 
 DISK_ERRORS = (OSError, sqlite3.Error, av.FFmpegError)
 
@@ -28,7 +28,7 @@ class Runner:
             if run.job.windows_done < run.job.windows:
                 make(folder.order(run.job), partial(self._hear, run), run.stop.is_set)
             if not run.stop.is_set():
-                write_whole(folder.stream, folder.video, run.job.frames)
+                stream_to_mp4(folder.stream, folder.video, run.job.frames)
                 self._queue.finish(run.job.id, "completed")
         except WorkerDiedError as why:
             if not (run.offered or self._closing.is_set()):

@@ -8,7 +8,7 @@ from bootstrap.steps.calibrate.sample import PICTURE, SPEECH
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
 from warmtalk.errors import UnavailableError
-from warmtalk.pipeline.generation import open_video
+from warmtalk.pipeline.generation import generate
 from warmtalk.pipeline.inputs import Inputs, read_inputs
 from warmtalk.pipeline.loading import load_on_device
 from warmtalk.weights.verdict import Trial
@@ -22,9 +22,7 @@ def work(voice: StepChannel, profile: Profile, trial: Trial, path: Path) -> None
     if pipeline.profile.compile != trial.compile:  # or the verdict would credit kernels that no job runs
         raise UnavailableError("Our kernels failed their check when the models loaded.")
     show = voice.progress("make a window", "%")
-    (window,) = pipeline.windows(inputs, on_progress=lambda at: show(round(100 * at.fraction), 100))
-    with open_video(path, inputs, profile) as video:
-        video.write(window.frames)
+    generate(pipeline, inputs, path, on_progress=lambda at: show(round(100 * at.fraction), 100))
 
 
 def sample_inputs(folder: Path, profile: Profile) -> Inputs:

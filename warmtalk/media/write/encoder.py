@@ -1,7 +1,12 @@
-"""H.264 and AAC, interleaved into any container that takes them."""
+"""Frames and sound to a fragmented MP4 (H.264 and AAC), one fragment per window, so that it plays as it grows.
+
+Each fragment's frames are encoded on their own, so a resumed job continues with the same bytes, and a stream can be cut
+after any fragment. The sound comes from a single encoder, so the joins have no gap.
+"""
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -14,49 +19,73 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from warmtalk.config.settings import FPS, Size
-from warmtalk.media.write.soundtrack import Soundtrack
+from warmtalk.media.write.soundtrack import BLOCK, Soundtrack
 
 AI_NOTICE = "AI-generated video, made with warmtalk."
+LEAD_FRAMES = 4  # the stream's clock starts this late, since both codecs begin before zero and a fragment cannot
 
 _PRESET = "veryfast"
-_THREADS = 8  # fixed, because x264's picture depends on the count
+_THREADS = 8  # fixed, because x264's output depends on the count
+_REORDER_FRAMES = 2  # by which decoding runs ahead of display
 _ACCURATE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP | Interpolation.BITEXACT
+_FRAGMENTED = {
+    "movflags": "empty_moov+default_base_moof+frag_custom+frag_discont+skip_trailer",
+    "avoid_negative_ts": "disabled",
+    "use_editlist": "0",
+}
 
 
-class Encoder:
-    """Adds a video and an audio stream to an open container, and keeps the sound level with the frames."""
+class FragmentEncoder:
+    """Encodes a video window by window. A resumed job gives the number of its `first_frame`."""
 
-    def __init__(self, container: OutputContainer, size: Size, soundtrack: Soundtrack, crf: int, comment: str) -> None:
-        self._container = container
-        label(container, comment)
-        self._video, self._audio = add_video(container, size, crf), add_audio(container, soundtrack)
-        self._soundtrack, self._sound = soundtrack, audio_frames(soundtrack)
-        self._frames = self._samples = 0
+    def __init__(self, size: Size, soundtrack: Soundtrack, crf: int, comment: str = "", first_frame: int = 0) -> None:
+        self._size, self._soundtrack, self._crf = size, soundtrack, crf
+        self._comment = f"{AI_NOTICE} {comment}".strip()
+        self._next_frame = first_frame
+        self._audio_packets = _encode_audio(soundtrack)
 
-    def encode(self, frames: NDArray[np.uint8]) -> None:
-        """Take the next [n, H, W, 3] sRGB frames."""
-        for frame in video_frames(frames, first=self._frames):
-            self._container.mux(self._video.encode(frame))
-            self._frames += 1
-            self._encode_sound(until=self._frames * self._soundtrack.rate // FPS)
+    def encode(self, frames: NDArray[np.uint8], last: bool) -> bytes:
+        """The next fragment, from [n, H, W, 3] sRGB frames. The `last` one takes all the remaining sound."""
+        if frames.dtype != np.uint8 or frames.shape[1:] != (self._size.height, self._size.width, 3):
+            raise ValueError(f"frames must be uint8 RGB at {self._size}, not {frames.dtype} {frames.shape}.")
+        start, self._next_frame = self._next_frame, self._next_frame + len(frames)
+        buffer = io.BytesIO()
+        with av.open(buffer, "w", "mp4", container_options=_FRAGMENTED | {"fragment_index": str(start + 1)}) as out:
+            out.metadata["comment"] = self._comment
+            video, audio = _add_video(out, self._size, self._crf), _add_audio(out, self._soundtrack)
+            pictures = _video_frames(frames, start + LEAD_FRAMES)
+            video_packets = [packet for picture in pictures for packet in video.encode(picture)]
+            audio_packets = list(self._audio_between(start, None if last else self._next_frame))  # while x264 works
+            for dts, packet in enumerate(video_packets + video.encode(None), start + LEAD_FRAMES - _REORDER_FRAMES):
+                packet.dts, packet.duration = dts, 1  # x264 would time a very short window differently
+                out.mux(packet)
+            for packet in audio_packets:
+                packet.stream = audio
+                out.mux(packet)
+        return buffer.getvalue() if start == 0 else split_header(buffer.getvalue())[1]
 
-    def finish(self) -> None:
-        self._encode_sound(until=self._soundtrack.samples)
-        self._container.mux(self._video.encode(None))
-        self._container.mux(self._audio.encode(None))
-
-    def _encode_sound(self, until: int) -> None:
-        while self._samples < until and (frame := next(self._sound, None)) is not None:
-            self._container.mux(self._audio.encode(frame))
-            self._samples += frame.samples
-
-
-def label(container: OutputContainer, comment: str) -> None:
-    container.metadata["comment"] = f"{AI_NOTICE} {comment}".strip()
+    def _audio_between(self, start: int, end: int | None) -> Iterator[av.Packet]:
+        """The packets that begin within these frames. A resumed job encodes and drops those before, to get the same."""
+        samples_per_frame = self._soundtrack.rate // FPS
+        for packet in self._audio_packets:
+            pts = packet.pts or 0
+            if start == 0 or pts >= start * samples_per_frame:
+                packet.pts = packet.dts = pts + LEAD_FRAMES * samples_per_frame
+                yield packet
+            if end is not None and pts + BLOCK >= end * samples_per_frame:
+                return
 
 
-def add_video(container: OutputContainer, size: Size, crf: int) -> VideoStream:
-    # Stitchable: the headers do not depend on the pictures, so that pieces encoded apart can be joined.
+def split_header(fragment: bytes) -> tuple[bytes, bytes]:
+    """The stream's header, which only its first fragment has, and the rest."""
+    end = 0
+    while fragment[end + 4 : end + 8] in (b"ftyp", b"moov"):
+        end += int.from_bytes(fragment[end : end + 4])
+    return fragment[:end], fragment[end:]
+
+
+def _add_video(container: OutputContainer, size: Size, crf: int) -> VideoStream:
+    # Stitchable: the headers do not depend on the frames, so that fragments encoded separately can be joined.
     options = {"crf": str(crf), "preset": _PRESET, "x264-params": f"keyint={2 * FPS}:cpu-independent=1:stitchable=1"}
     stream = container.add_stream("libx264", FPS, options)
     codec = stream.codec_context
@@ -67,17 +96,16 @@ def add_video(container: OutputContainer, size: Size, crf: int) -> VideoStream:
     return stream
 
 
-def add_audio(container: OutputContainer, soundtrack: Soundtrack) -> AudioStream:
+def _add_audio(container: OutputContainer, soundtrack: Soundtrack) -> AudioStream:
     stream = container.add_stream("aac", soundtrack.rate, layout=soundtrack.layout)
     per_channel = min(96_000, 5 * soundtrack.rate)  # AAC holds at most 6 bits a sample
     stream.codec_context.bit_rate = soundtrack.channels * per_channel
     return stream
 
 
-def video_frames(frames: NDArray[np.uint8], first: int) -> Iterator[av.VideoFrame]:
-    """[n, H, W, 3] sRGB pixels as the encoder takes them, numbered from `first`."""
+def _video_frames(frames: NDArray[np.uint8], first_pts: int) -> Iterator[av.VideoFrame]:
     reformatter = VideoReformatter()
-    for number, pixels in enumerate(frames, first):
+    for pts, pixels in enumerate(frames, first_pts):
         frame = reformatter.reformat(
             av.VideoFrame.from_ndarray(pixels, "rgb24"),
             format="yuv420p",
@@ -86,15 +114,17 @@ def video_frames(frames: NDArray[np.uint8], first: int) -> Iterator[av.VideoFram
             interpolation=_ACCURATE,
             threads=1,
         )
-        frame.pts, frame.time_base = number, Fraction(1, FPS)
+        frame.pts, frame.time_base = pts, Fraction(1, FPS)
         yield frame
 
 
-def audio_frames(soundtrack: Soundtrack) -> Iterator[av.AudioFrame]:
-    start = 0
-    for block in soundtrack:
-        frame = av.AudioFrame.from_ndarray(block.reshape(1, -1), "flt", soundtrack.layout)
-        frame.sample_rate = soundtrack.rate
-        frame.pts, frame.time_base = start, Fraction(1, soundtrack.rate)
-        yield frame
-        start += len(block)
+def _encode_audio(soundtrack: Soundtrack) -> Iterator[av.Packet]:
+    with av.open(io.BytesIO(), "w", "mp4") as unused:
+        encoder, pts = _add_audio(unused, soundtrack), 0
+        for block in soundtrack:
+            frame = av.AudioFrame.from_ndarray(block.reshape(1, -1), "flt", soundtrack.layout)
+            frame.sample_rate = soundtrack.rate
+            frame.pts, frame.time_base = pts, Fraction(1, soundtrack.rate)
+            yield from encoder.encode(frame)
+            pts += len(block)
+        yield from encoder.encode(None)

@@ -1,29 +1,22 @@
-"""The finished MP4: encoded on a thread of its own, and given its name only when whole and checked."""
+"""The finished file: a stream's packets, copied into an ordinary MP4 that appears only when it is whole and checked."""
 
 from __future__ import annotations
 
-import queue
+import io
 import stat
 import tempfile
-import threading
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Self
 
 import av
-import numpy as np
-from numpy.typing import NDArray
+from av.container import InputContainer, OutputContainer
 
-from warmtalk.config.settings import FPS, Size
+from warmtalk.config.settings import FPS
 from warmtalk.errors import GenerationError, InputError
-from warmtalk.media.read.files import open_media
-from warmtalk.media.read.recording import Recording
-from warmtalk.media.write.encoder import Encoder
-from warmtalk.media.write.soundtrack import Soundtrack
+from warmtalk.media.write.encoder import LEAD_FRAMES, split_header
 from warmtalk.system.atomic import AtomicFile
 
-_WAITING_WRITES = 2
 _OTHER_FORMATS = (".avi", ".gif", ".mkv", ".webm")
 
 
@@ -45,102 +38,75 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
         raise InputError(f"{path} would be an MP4, whatever its name: end it in .mp4.")
 
 
-class Mp4Writer:
-    """A context in which exactly `frames` frames are written. Unless it ends well, the folder is left as it was."""
+@contextmanager
+def mp4_writer(path: Path, frames: int) -> Iterator[Callable[[bytes], None]]:
+    """Gives a function to call with each fragment in order. Copying them as they come leaves little for the end."""
+    header = b""
 
-    def __init__(
-        self,
-        path: Path,
-        size: Size,
-        recordings: Sequence[Recording],
-        frames: int,
-        crf: int = 18,
-        in_turn: bool = False,
-        comment: str = "",
-    ) -> None:
-        check_output(path)
-        self._path = path.resolve()
-        self._size, self._frames, self._crf, self._comment = size, frames, crf, comment
-        self._soundtrack = Soundtrack(recordings, frames, in_turn)
-        self._written = 0
-        self._queue: queue.SimpleQueue[NDArray[np.uint8] | None] = queue.SimpleQueue()
-        self._room = threading.Semaphore(_WAITING_WRITES)  # bounds the queue, yet the closing None never waits
-        self._abandoned = threading.Event()
-        self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, name="warmtalk-encoder", daemon=True)
+    def append(fragment: bytes) -> None:
+        nonlocal header
+        with _as_write_error(path), av.open(io.BytesIO(header + fragment), format="mp4") as source:
+            _copy_packets(source, output)
+        header = header or split_header(fragment)[0]
 
-    def __enter__(self) -> Self:
-        self._draft = AtomicFile(self._path)
-        self._thread.start()
-        return self
+    with ExitStack() as stack:
+        with _as_write_error(path):
+            output = stack.enter_context(_checked_mp4(path.resolve(), frames))
+        yield append  # the caller's own errors are not write errors
+        with _as_write_error(path):
+            stack.close()
 
-    def write(self, frames: NDArray[np.uint8]) -> None:
-        """Queue a copy of [n, H, W, 3] frames. This waits only if the encoder has fallen behind."""
-        if frames.dtype != np.uint8 or frames.shape[1:] != (self._size.height, self._size.width, 3):
-            raise ValueError(f"frames must be uint8 RGB at {self._size}, not {frames.dtype} {frames.shape}.")
-        if self._written + len(frames) > self._frames:
-            raise self._failure(f"it was given more than its {self._frames} frames")
-        self._raise_encoder_error()
-        self._room.acquire()
-        self._raise_encoder_error()
-        self._queue.put(frames.copy())
-        self._written += len(frames)
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+def stream_to_mp4(stream: Path, path: Path, frames: int) -> None:
+    """The same file, from fragments that were stored end to end. A failing disk's own error is raised."""
+    with av.open(f"file:{stream}", format="mp4") as source, _checked_mp4(path, frames) as output:
+        _copy_packets(source, output)
+
+
+@contextmanager
+def _checked_mp4(path: Path, frames: int) -> Iterator[OutputContainer]:
+    with AtomicFile(path) as partial:
+        output = av.open(f"file:{partial}", "w", "mp4", container_options={"movflags": "+faststart"})
         try:
-            if kind is None:
-                self._finish()
-        finally:
-            try:
-                self._abandoned.set()
-                self._queue.put(None)
-                self._thread.join()
-            finally:
-                self._draft.close()
+            yield output
+        except BaseException:
+            with suppress(av.FFmpegError, OSError):  # or this would hide the first error
+                output.close()
+            raise
+        output.close()
+        _check_length(partial, frames)
 
-    def _finish(self) -> None:
-        self._raise_encoder_error()
-        if self._written != self._frames:
-            raise self._failure(f"it was given {self._written} of its {self._frames} frames")
-        self._queue.put(None)
-        self._thread.join()
-        self._raise_encoder_error()
-        try:
-            self._check()
-            self._draft.publish()
-        except (InputError, OSError) as error:
-            raise self._failure(error) from error
 
-    def _run(self) -> None:
+def _copy_packets(source: InputContainer, output: OutputContainer) -> None:
+    if not output.streams:
         # The movie counts time in samples, so that the edit list trims the encoder's padding exactly.
-        options = {"movflags": "+faststart", "movie_timescale": str(self._soundtrack.rate)}
-        try:
-            with av.open(f"file:{self._draft.path}", "w", "mp4", container_options=options) as container:
-                encoder = Encoder(container, self._size, self._soundtrack, self._crf, self._comment)
-                while (frames := self._queue.get()) is not None and not self._abandoned.is_set():
-                    self._room.release()
-                    encoder.encode(frames)
-                if not self._abandoned.is_set():
-                    encoder.finish()
-        except Exception as error:
-            self._error = error
-            self._room.release()
+        output.container_options["movie_timescale"] = str(source.streams.audio[0].rate)
+        output.metadata["comment"] = source.metadata["comment"]
+        for stream in source.streams:
+            output.add_stream_from_template(stream).codec_context.bit_rate = 0  # the muxer then measures it
+    for packet in source.demux():
+        if packet.pts is not None and packet.dts is not None and not packet.is_corrupt:
+            lead = round(LEAD_FRAMES / (FPS * packet.time_base))
+            packet.pts, packet.dts = packet.pts - lead, packet.dts - lead
+            packet.stream = output.streams[packet.stream.index]
+            output.mux(packet)
 
-    def _check(self) -> None:
-        with open_media(self._draft.path, "the encoded file", "an MP4") as container:
-            video, audio = container.streams.video[0], container.streams.audio[0]
-            frames = sum(bool(packet.size) and not packet.is_corrupt for packet in container.demux(video))
-            picture, sound = (float((stream.duration or 0) * (stream.time_base or 0)) for stream in (video, audio))
-        if frames != self._frames or abs(picture - frames / FPS) > 1e-3 or abs(sound - picture) > 1 / FPS + 1e-6:
-            raise self._failure(
-                f"it came out with {frames} of {self._frames} frames, {picture:.3f} s of picture "
-                f"and {sound:.3f} s of sound"
-            )
 
-    def _raise_encoder_error(self) -> None:
-        if self._error is not None:
-            raise self._failure(self._error) from self._error
+def _check_length(path: Path, frames: int) -> None:
+    with av.open(f"file:{path}", format="mp4") as container:
+        video, audio = container.streams.video[0], container.streams.audio[0]
+        found = sum(bool(packet.size) and not packet.is_corrupt for packet in container.demux(video))
+        picture, sound = (float((stream.duration or 0) * (stream.time_base or 0)) for stream in (video, audio))
+    if found != frames or abs(picture - frames / FPS) > 1e-3 or abs(sound - picture) > 1 / FPS + 1e-6:
+        raise GenerationError(
+            f"The encoded video is damaged: it has {found} of its {frames} frames, "
+            f"{picture:.3f} s of picture and {sound:.3f} s of sound."
+        )
 
-    def _failure(self, cause: Exception | str) -> GenerationError:
-        reason = getattr(cause, "strerror", None) or str(cause) or repr(cause)
-        return GenerationError(f"{self._path.name} could not be written: {reason.rstrip('.')}.")
+
+@contextmanager
+def _as_write_error(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, av.FFmpegError) as error:
+        raise GenerationError(f"{path.name} could not be written: {error.strerror or error}.") from error

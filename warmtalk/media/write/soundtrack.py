@@ -8,6 +8,7 @@ from itertools import accumulate, chain
 import numpy as np
 
 from warmtalk.config.settings import FPS, SAMPLE_RATE
+from warmtalk.errors import GenerationError, InputError
 from warmtalk.media.read.recording import OVERLOAD, Recording
 from warmtalk.media.read.sound import Samples, open_sound, resample, silence
 
@@ -70,8 +71,11 @@ class Soundtrack:
     def _read(self, recording: Recording) -> Iterator[Samples]:
         matrix = np.eye(self.channels) if _own_layout(recording) == self.layout else _to_stereo(recording.channels)
         matrix = (matrix / (recording.peak if recording.peak > OVERLOAD else 1)).astype(np.float32)
-        with open_sound(recording.path, recording.name) as sound:
-            yield from resample((block @ matrix for block in sound), sound.rate, self.rate, self.channels)
+        try:
+            with open_sound(recording.path, recording.name) as sound:
+                yield from resample((block @ matrix for block in sound), sound.rate, self.rate, self.channels)
+        except InputError as error:  # the file was fine when the job began
+            raise GenerationError(str(error)) from error
 
 
 def _own_layout(recording: Recording) -> str | None:

@@ -11,13 +11,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.media_samples import SIZE, cut, marker, picture, voice, write_audio, write_video
+from tests.support.media_samples import SIZE, cut, marker, picture, voice, write_audio, write_mp4, write_video
 from warmtalk.config.limits import Limits
 from warmtalk.errors import InputError
 from warmtalk.media.read import files, sound
 from warmtalk.media.read.recording import read_recording
 from warmtalk.media.read.source import read_source
-from warmtalk.media.write.mp4 import Mp4Writer
 
 either_reader = pytest.mark.parametrize("read", [read_source, read_recording])
 
@@ -44,8 +43,7 @@ def test_awkward_names(tmp_path, monkeypatch, name):
     picture().save(path, "PNG")
     assert read_source(path).size == SIZE
     assert marker(read_source(write_video(path, [0, 0.04])).frame(1, SIZE)) == 1
-    with Mp4Writer(path, SIZE, [read_recording(write_audio(path, voice(0.2)))], 5) as video:
-        video.write(np.zeros((5, 128, 96, 3), np.uint8))
+    write_mp4(path, [read_recording(write_audio(path, voice(0.2)))], 5)
     assert read_source(path).seconds == pytest.approx(0.2)
     assert list(Path().iterdir()) == [path]
 

@@ -2,6 +2,7 @@
 
 import io
 import wave
+from itertools import pairwise
 
 import av
 import numpy as np
@@ -10,9 +11,9 @@ import pytest
 from warmtalk.config.settings import Size
 from warmtalk.errors import GenerationError
 from warmtalk.media.read.recording import read_recording
-from warmtalk.media.write.mp4 import Mp4Writer
+from warmtalk.media.write.encoder import LEAD_FRAMES, FragmentEncoder
+from warmtalk.media.write.mp4 import mp4_writer, stream_to_mp4
 from warmtalk.media.write.soundtrack import Soundtrack
-from warmtalk.media.write.stream import LEAD, Fragments, write_whole
 
 SIZE = Size(48, 32)
 CUTS = [0, 17, 21, 76, 77]  # with windows shorter than x264's look-ahead, and longer than a GOP
@@ -29,8 +30,8 @@ def recording(request, tmp_path):
 
 
 def fragments(recording, first=0):
-    encoder = Fragments(SIZE, Soundtrack([recording], 77), 77, 18, "Noise.", done=CUTS[first])
-    return [encoder.encode(FRAMES[a:b]) for a, b in zip(CUTS[first:], CUTS[first + 1 :], strict=False)]
+    encoder = FragmentEncoder(SIZE, Soundtrack([recording], 77), 18, "Noise.", first_frame=CUTS[first])
+    return [encoder.encode(FRAMES[start:end], last=end == 77) for start, end in pairwise(CUTS[first:])]
 
 
 def decoded(data, kind):
@@ -43,12 +44,12 @@ def test_each_window_plays_as_soon_as_it_is_there_with_no_gap(recording):
     for count, end in enumerate(CUTS[1:], 1):
         so_far = b"".join(pieces[:count])
         pictures, sound = decoded(so_far, "video"), decoded(so_far, "audio")
-        assert [round(25 * picture.time) - LEAD for picture in pictures] == list(range(end))
+        assert [round(25 * picture.time) - LEAD_FRAMES for picture in pictures] == list(range(end))
         assert [round(picture.to_ndarray(format="rgb24").mean() / 3) for picture in pictures] == pytest.approx(
             list(range(end)), abs=1
         )
         assert set(np.diff([block.pts for block in sound])) == {1024}
-        assert sound[-1].time + 1024 / recording.rate >= (end + LEAD) / 25
+        assert sound[-1].time + 1024 / recording.rate >= (end + LEAD_FRAMES) / 25
 
 
 def test_a_resumed_stream_has_the_same_bytes(recording):
@@ -57,24 +58,17 @@ def test_a_resumed_stream_has_the_same_bytes(recording):
         assert fragments(recording, first) == whole[first:]
 
 
-def test_the_whole_file_is_timed_and_sounds_as_one_written_in_one_go(recording, tmp_path):
+def test_the_server_and_generate_write_the_same_file(recording, tmp_path):
     (tmp_path / "stream").write_bytes(b"".join(fragments(recording)))
-    write_whole(tmp_path / "stream", tmp_path / "joined.mp4", 77)
-    with Mp4Writer(tmp_path / "direct.mp4", SIZE, [recording], 77, comment="Noise.") as video:
-        video.write(FRAMES)
-
-    def facts(path):
-        with av.open(path) as container:
-            lengths = [stream.duration * stream.time_base for stream in container.streams]
-            about = lengths, container.metadata["comment"], container.streams.video[0].codec_context.colorspace
-        times = [frame.time for frame in decoded(path.read_bytes(), "video")]
-        return about, times, b"".join(block.to_ndarray().tobytes() for block in decoded(path.read_bytes(), "audio"))
-
-    assert facts(tmp_path / "joined.mp4") == facts(tmp_path / "direct.mp4")
+    stream_to_mp4(tmp_path / "stream", tmp_path / "from_stream.mp4", 77)
+    with mp4_writer(tmp_path / "direct.mp4", 77) as append:
+        for fragment in fragments(recording):
+            append(fragment)
+    assert (tmp_path / "from_stream.mp4").read_bytes() == (tmp_path / "direct.mp4").read_bytes()
 
 
 def test_a_stream_that_lacks_a_window_gives_no_file(recording, tmp_path):
     (tmp_path / "stream").write_bytes(b"".join(fragments(recording)[:-1]))
     with pytest.raises(GenerationError, match="76 of its 77 frames"):
-        write_whole(tmp_path / "stream", tmp_path / "joined.mp4", 77)
+        stream_to_mp4(tmp_path / "stream", tmp_path / "joined.mp4", 77)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["stream", "tone.wav"]
