@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -118,10 +118,12 @@ def _start_up(server: httpx.Client) -> str:
 
 def _download(server: httpx.Client, job_id: str, output: Path) -> None:
     try:
-        with closing(AtomicFile(output.resolve())) as draft:
-            with server.stream("GET", f"v1/videos/{job_id}/content") as response, draft.path.open("wb") as file:
-                file.writelines(_checked(response).iter_bytes())
-            draft.publish()
+        with (
+            server.stream("GET", f"v1/videos/{job_id}/content") as response,
+            AtomicFile(output.resolve()) as path,
+            path.open("wb") as file,
+        ):
+            file.writelines(_checked(response).iter_bytes())
     except (OSError, httpx.TransportError) as error:
         raise GenerationError(f"{output} could not be written ({error}). The server keeps it as {job_id}.") from error
 

@@ -8,7 +8,6 @@ import tempfile
 import unicodedata
 import wave
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -70,12 +69,10 @@ def speak(text: str, output: Path, voice: Voice) -> None:
     if (first := next(blocks, None)) is None:
         raise InputError("The text has no words that this voice can speak.")
     try:
-        with closing(AtomicFile(Path(output))) as draft:
-            with draft.path.open("wb") as file, wave.open(file, "wb") as wav:
-                wav.setparams((1, 2, first[0], 0, "NONE", ""))
-                for _, samples in chain([first], blocks):
-                    wav.writeframes((samples.clip(-1, 1) * 32767).round().astype("int16").tobytes())
-            draft.publish()
+        with AtomicFile(Path(output)) as path, path.open("wb") as file, wave.open(file, "wb") as wav:
+            wav.setparams((1, 2, first[0], 0, "NONE", ""))
+            for _, samples in chain([first], blocks):
+                wav.writeframes((samples.clip(-1, 1) * 32767).round().astype("int16").tobytes())
     except OSError as error:
         raise InputError(f"{output} cannot be written: {error.strerror}.") from error
 

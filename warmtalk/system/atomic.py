@@ -14,37 +14,37 @@ class AtomicFile:
     """`with AtomicFile(target) as path:` write to `path`, which replaces `target` if the block raises nothing.
 
     Where the file system allows, the file has no name until then, so not even a killed process leaves it behind.
-    `path` must therefore be opened and written, never renamed or replaced.
+    The path must therefore be opened and written, never renamed or replaced.
     """
 
     def __init__(self, target: Path) -> None:
         self._target = target
-        self._named = self.path = target.with_name(f".warmtalk-{secrets.token_hex(8)}.partial")
+        self._named = self._path = target.with_name(f".warmtalk-{secrets.token_hex(8)}.partial")
         self._descriptor: int | None = None
         if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
             with suppress(OSError):
                 self._descriptor = os.open(target.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
-                self.path = Path(f"/proc/self/fd/{self._descriptor}")
+                self._path = Path(f"/proc/self/fd/{self._descriptor}")
 
     def __enter__(self) -> Path:
-        return self.path
+        return self._path
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
             if error_type is None:
-                self.publish()
+                self._publish()
         finally:
-            self.close()
+            self._close()
 
-    def publish(self) -> None:
+    def _publish(self) -> None:
         if self._descriptor is not None:
             try:  # a descriptor, though unused, makes Python call linkat, which alone follows the link in /proc
-                os.link(self.path, self._named, src_dir_fd=self._descriptor)
+                os.link(self._path, self._named, src_dir_fd=self._descriptor)
             except OSError:
-                shutil.copyfile(self.path, self._named)
+                shutil.copyfile(self._path, self._named)
         rename_durably(self._named, self._target)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
