@@ -12,7 +12,7 @@ import nox
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from bootstrap.restore.runner import STEPS  # noqa: E402
+from bootstrap.steps import STEPS  # noqa: E402
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "tests"]
@@ -21,27 +21,27 @@ PYTHON = str(ROOT / ".venv/bin/python")
 WARMTALK = str(ROOT / ".venv/bin/warmtalk")
 
 
-def ensure(session: nox.Session, *extras: str) -> None:
+def install_extras(session: nox.Session, *extras: str) -> None:
     """Nothing to do under `python3 -m bootstrap test`; it lets a nox from anywhere else work as well."""
     session.run(sys.executable, "-m", "bootstrap", "install", *extras, log=False)
 
 
-def tool(session: nox.Session, *command: str, env: dict[str, str] | None = None) -> None:
-    ensure(session, "test", "tts")
+def run_tool(session: nox.Session, *command: str, env: dict[str, str] | None = None) -> None:
+    install_extras(session, "test")
     session.run(PYTHON, "-m", *command, env=env)
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check the style of all code."""
-    tool(session, "ruff", "check")
-    tool(session, "ruff", "format", "--check")
+    run_tool(session, "ruff", "check")
+    run_tool(session, "ruff", "format", "--check")
 
 
 @nox.session
 def types(session: nox.Session) -> None:
     """Check the source's types."""
-    tool(session, "mypy")
+    run_tool(session, "mypy")
 
 
 @nox.session
@@ -52,20 +52,20 @@ def tests(session: nox.Session) -> None:
     workers = 0 if shutil.which("nvidia-smi") else min(4, os.cpu_count() or 1)
     # Many tests start a process that imports torch, which takes three times as long if no bytecode may be kept.
     env = {"PYTHONDONTWRITEBYTECODE": ""} | ({"OMP_NUM_THREADS": "1"} if workers else {})
-    tool(session, "pytest", f"--numprocesses={workers}", "--dist=loadfile", *session.posargs, env=env)
+    run_tool(session, "pytest", f"--numprocesses={workers}", "--dist=loadfile", *session.posargs, env=env)
 
 
 @nox.session
 @nox.parametrize("name", STEPS, ids=STEPS)
 def step(session: nox.Session, name: str) -> None:
     """Test one step of the restore."""
-    tool(session, "pytest", f"tests/bootstrap/steps/test_{name}.py", *session.posargs)
+    run_tool(session, "pytest", f"tests/bootstrap/steps/test_{name}.py", *session.posargs)
 
 
 @nox.session
 def restore(session: nox.Session) -> None:
     """Restore this machine, checking each step afresh before the next. On a CPU, add `-- --tiny`."""
-    ensure(session)
+    install_extras(session)
     for name in STEPS:
         session.run(WARMTALK, "restore", "--only", name, *session.posargs)
         session.run(WARMTALK, "restore", "--only", name, "--check", *session.posargs, silent=True)
@@ -81,15 +81,15 @@ def lock(session: nox.Session) -> None:
 @nox.session
 def install(session: nox.Session) -> None:
     """Install the committed project afresh: in a clone, from a wheel and from a git URL."""
-    tool(session, "pytest", "-m", "install", *session.posargs)
+    run_tool(session, "pytest", "-m", "install", *session.posargs)
 
 
 @nox.session
 def image(session: nox.Session) -> None:
     """Lint, build and run the Dockerfile, with docker or buildah. Arguments go to the build."""
-    ensure(session, "test", "image")
+    install_extras(session, "test", "image")
     env = {"IMAGE_BUILD_ARGUMENTS": shlex.join(session.posargs)}
-    tool(
+    run_tool(
         session, "pytest", "-m", "image", "--capture=no", "--verbose", "tests/bootstrap/install/test_image.py", env=env
     )
 
@@ -97,13 +97,13 @@ def image(session: nox.Session) -> None:
 @nox.session
 def soak(session: nox.Session) -> None:
     """Run the long tests."""
-    tool(session, "pytest", "-m", "soak", *session.posargs)
+    run_tool(session, "pytest", "-m", "soak", *session.posargs)
 
 
 @nox.session
 def ray(session: nox.Session) -> None:
     """Run the tests that start Ray, in a network namespace that has only loopback. Needs root."""
-    ensure(session, "test", "ray")
+    install_extras(session, "test", "ray")
     ensure_program(session, "ip", package="iproute2")
     with tempfile.TemporaryDirectory() as home:
         # Left to itself, Ray asks cloud metadata services where it is, and a public DNS address who it is.
@@ -115,7 +115,7 @@ def ray(session: nox.Session) -> None:
 
 
 def ensure_program(session: nox.Session, program: str, package: str) -> None:
-    """Install a Debian package if its program is missing and we may; otherwise say what is missing."""
+    """Install a Debian package if its program is missing and we may; otherwise warn."""
     if shutil.which(program):
         return
     if os.geteuid() == 0 and shutil.which("apt-get"):

@@ -34,17 +34,17 @@ CalibrateWith = Annotated[
 @with_profile
 def restore(
     profile: Profile,
-    check: Annotated[bool, typer.Option("--check", help="Change nothing; exit 1 if a step does not hold.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Change nothing; exit 1 if a step has to run.")] = False,
     only: Annotated[str | None, typer.Option(metavar="STEP", help=f"One of: {', '.join(runner.STEPS)}.")] = None,
     calibrate_with: CalibrateWith = None,
     as_json: AsJson = False,
 ) -> None:
     """Make this machine ready to generate. Safe to interrupt, and to run again."""
-    with redirect_stdout(sys.stderr if as_json else sys.stdout), shown(Console()) as show:
+    with redirect_stdout(sys.stderr if as_json else sys.stdout), show_restore(Console()) as show:
         states = runner.restore(profile, only=only, check=check, calibrate_with=calibrate_with, on_event=show)
     if as_json:
         print(json.dumps({"steps": [state.as_json() for state in states]}, indent=2))
-    if not runner.holds(states):
+    if not runner.succeeded(states):
         raise typer.Exit(1)
 
 
@@ -53,7 +53,7 @@ def doctor(profile: Profile, as_json: AsJson = False) -> None:
     """Describe this machine on one screen, for a bug report."""
     from bootstrap.restore.doctor import examine
 
-    with shown(Console(stderr=True)) as show:
+    with show_restore(Console(stderr=True)) as show:
         report = examine(profile, lambda event: show(event) if isinstance(event, StepProgress) else None)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -65,7 +65,7 @@ def doctor(profile: Profile, as_json: AsJson = False) -> None:
 
 
 @contextmanager
-def shown(console: Console) -> Iterator[Callable[[Event], None]]:
+def show_restore(console: Console) -> Iterator[Callable[[Event], None]]:
     """An `on_event` that shows a restore: a line for each step that has ended, and bars for the one under way."""
     columns = (
         rich.SpinnerColumn(),
@@ -78,26 +78,26 @@ def shown(console: Console) -> Iterator[Callable[[Event], None]]:
     with rich.Progress(*columns, console=console, transient=True, disable=not live) as bars:
         tasks: dict[str, rich.TaskID] = {}
         lock = threading.Lock()
-        began = logged = time.monotonic()
+        started = logged = time.monotonic()
 
         def line(*parts: str | tuple[str, str]) -> None:
             console.print(Text.assemble(*parts), soft_wrap=True)
 
         def show(event: Event) -> None:
-            nonlocal began, logged
+            nonlocal started, logged
             with lock:
                 now = time.monotonic()
                 match event:
                     case StepState(step, "running", "checking"):
-                        began = logged = now
+                        started = logged = now
                         tasks[step] = bars.add_task(step, total=None, amount="")
                     case StepState(step, "running", why):
                         line(f"{step:<10}", ("running ", "cyan"), why)
                     case StepState(step, status, detail) if status != "waiting":
                         while tasks:
                             bars.remove_task(tasks.popitem()[1])
-                        took = f" ({now - began:.0f} s)" if status == "done" else ""
-                        line(f"{step:<10}", (f"{status:<8}", COLOURS[status]), detail, (took, "dim"))
+                        duration = f" ({now - started:.0f} s)" if status == "done" else ""
+                        line(f"{step:<10}", (f"{status:<8}", COLOURS[status]), detail, (duration, "dim"))
                     case Note(_, text, warning):
                         line((textwrap.indent(f"Warning: {text}" if warning else text, "  "), "yellow" * warning))
                     case StepProgress(_, label, done, total, unit):

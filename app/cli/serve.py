@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from app.cli.options import check_weights_folder, with_profile
-from app.cli.restore import CalibrateWith, shown
+from app.cli.restore import CalibrateWith, show_restore
 from app.cli.terminal import console
 from app.server.config import ServerConfig
 from bootstrap.restore import runner
@@ -137,14 +137,14 @@ def _announce(listener: socket.socket) -> str | None:
 
 
 def _restore(profile: Profile, calibrate_with: CalibrateWith, tell_page: Callable[[Event], None]) -> None:
-    with shown(console) as show:
+    with show_restore(console) as show:
 
         def on_event(event: Event) -> None:
             tell_page(event)
             show(event)
 
         states = runner.restore(profile, calibrate_with=calibrate_with, on_event=on_event)
-    if failed := next((state for state in states if not runner.holds([state])), None):
+    if failed := next((state for state in states if not runner.succeeded([state])), None):
         raise UnavailableError(f"The restore failed at its step {failed.step}: {failed.detail}")
 
 

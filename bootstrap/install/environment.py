@@ -5,38 +5,29 @@ Packages are added and replaced, never pruned: what else a user has installed th
 
 import csv
 import hashlib
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import venv
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from bootstrap.install.pins import CONSTRAINTS, LOCK, Pin, as_requirements, canonical, locked_pins
+from bootstrap.install.pins import CONSTRAINTS, LOCK, Pin, canonical, locked_pins, requirements_file
+from bootstrap.install.uv import SetupError, fetch_uv, print_to_stderr
 from warmtalk.system.records import locked, read_record, write_record
 
-SERVING = ("base", "xformers")  # the lock's groups that a plain `up` installs
+SERVING = ("base", "xformers", "tts")  # the lock's groups that a plain `up` installs
 FORMAT = 1
-
-
-class SetupError(Exception):
-    """The environment cannot be made as the lock describes it."""
-
-
-def _to_stderr(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 @dataclass
 class Environment:
     root: Path  # the checkout
-    say: Callable[[str], None] = _to_stderr
+    report: Callable[[str], None] = print_to_stderr
 
     def __post_init__(self) -> None:
         self.folder = self.root / ".venv"
@@ -54,12 +45,13 @@ class Environment:
         return (self.folder / "sealed").exists()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Everything that changes the environment happens in here. It is created if need be."""
-        with locked(self.folder / "setup.lock", lambda: self.say("Waiting for another install to finish.")) as handle:
+        waiting = partial(self.report, "Waiting for another install to finish.")
+        with locked(self.folder / "setup.lock", waiting) as handle:
             self._lock_handles = (handle,)  # uv inherits the lock, in case it outlives us
             try:
-                if not self._starts():
+                if not self._is_usable():
                     for link in self.folder.glob("bin/python*"):  # to a Python that this machine does not have
                         link.unlink()
                     venv.create(self.folder, symlinks=True)
@@ -71,7 +63,7 @@ class Environment:
         return next((_version(info) for info in self._installed()[name]), None)
 
     def drift(self, *groups: str) -> dict[str, str]:
-        """Each package that is not as the lock has it, and how."""
+        """Each package that differs from the lock, and how."""
         installed = self._installed()
         unfinished = read_record(self._unfinished, FORMAT).get("packages", [])
         found = {
@@ -88,7 +80,7 @@ class Environment:
                 pins = [pin for pin in locked_pins(self.root, *groups) if pin.name in drift]
                 self._install(pins, options if from_source else [*options, "--no-build"])
         if drift := self.drift(*groups):
-            raise SetupError(f"After installing, {describe(drift)}.")
+            raise SetupError(f"After installing, {describe_drift(drift)}.")
 
     def has_project(self) -> bool:
         installed = self.python.exists() and (self.folder / "bin/warmtalk").exists()
@@ -96,7 +88,7 @@ class Environment:
 
     def install_project(self) -> None:
         if not self.has_project():
-            with _requirements_file(locked_pins(self.root, "setup")) as builders:
+            with requirements_file(locked_pins(self.root, "setup")) as builders:
                 self.pip(
                     "install", "--no-deps", "--reinstall", "--build-constraints", builders, "--editable", self.root
                 )
@@ -105,67 +97,51 @@ class Environment:
     def pip(self, verb: str, *arguments: str | Path) -> None:
         """Run `uv pip`. Its output goes to stderr, since stdout may be carrying --json."""
         command = [self.uv(), "pip", verb, "--python", self.python, "--no-python-downloads", *arguments]
-        said = []
+        output = []
         with subprocess.Popen(
             command,
             cwd=self.root,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             pass_fds=self._lock_handles,
         ) as process:
             for line in process.stdout or ():
-                said.append(line.strip())
+                output.append(line.strip())
                 if line.lstrip().startswith(("Downloading", "Building", "Installed", "Uninstalled")):
-                    self.say(line.strip())
+                    self.report(line.strip())
         if process.returncode:
-            start = next((i for i, line in enumerate(said) if line.startswith(("error", "×"))), 0)
-            raise SetupError(f"uv could not {verb}: {' '.join(filter(None, said[start:][:12]))}")
+            start = next((i for i, line in enumerate(output) if line.startswith(("error", "×"))), 0)
+            raise SetupError(f"uv could not {verb}: {' '.join(filter(None, output[start:][:12]))}")
 
     def uv(self) -> Path:
-        """The locked uv, fetched once with pip. A Python that has no pip makes do with a uv on the PATH."""
-        pin = next(pin for pin in locked_pins(self.root, "setup") if pin.name == "uv")
-        kept = self.folder / f"uv-{pin.version}"
-        if kept.exists():
-            return kept
-        with tempfile.TemporaryDirectory(dir=self.folder) as scratch, _requirements_file([pin]) as requirements:
-            python = _python_with_pip(Path(scratch))
-            if python is None:
-                if on_path := shutil.which("uv"):
-                    return Path(on_path)
-                raise SetupError("This Python has no pip to fetch uv with: install python3-venv, or uv itself.")
-            self.say(f"Fetching uv {pin.version}")
-            command = [python, "-m", "pip", "install", "--require-hashes", "--target", scratch, "-r", requirements]
-            answer = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PIP_USER": "0"})
-            if answer.returncode:
-                raise SetupError(f"pip could not fetch uv: {' '.join(answer.stderr.split()[-60:])}")
-            Path(scratch, "bin/uv").replace(kept)
-        return kept
+        return fetch_uv(self.root, self.report)
 
     def _install(self, pins: list[Pin], options: list[str]) -> None:
-        self.say(f"Installing {len(pins)} of the locked packages into {self.folder}")
+        self.report(f"Installing {len(pins)} of the locked packages into {self.folder}")
         names = {pin.name for pin in pins}
         for name, infos in self._installed().items():
             for info in infos:
                 if name in names and not ((info / "RECORD").exists() and (info / "METADATA").exists()):
                     shutil.rmtree(info)  # half written, which uv cannot uninstall
-        # A killed install can leave a package that looks whole, so note first which ones are in doubt.
+        # A killed install can leave a package that looks complete, so first record which ones are being installed.
         others = set(read_record(self._unfinished, FORMAT).get("packages", [])) - names
         write_record(self._unfinished, FORMAT, {"packages": sorted(others | names)})
-        with _requirements_file(pins) as requirements:
+        with requirements_file(pins) as requirements:
             strict = ["--no-deps", "--require-hashes", "--constraints", CONSTRAINTS]
             again = [f"--reinstall-package={name}" for name in names if self.version(name)]
             self.pip("install", *strict, *options, *again, "--requirements", requirements)
         write_record(self._unfinished, FORMAT, {"packages": sorted(others)})
 
-    def _starts(self) -> bool:
-        whole = self.python.exists() and (self.folder / "bin/activate").exists()
-        return whole and subprocess.run([self.python, "-c", ""], capture_output=True).returncode == 0
+    def _is_usable(self) -> bool:
+        complete = self.python.exists() and (self.folder / "bin/activate").exists()
+        return complete and subprocess.run([self.python, "-c", ""], capture_output=True).returncode == 0
 
     @cached_property
     def _site_packages(self) -> Path:
-        question = "import sysconfig; print(sysconfig.get_path('purelib'))"
-        return Path(subprocess.check_output([self.python, "-I", "-c", question], text=True).strip())
+        code = "import sysconfig; print(sysconfig.get_path('purelib'))"
+        return Path(subprocess.check_output([self.python, "-I", "-c", code], text=True).strip())
 
     def _installed(self) -> dict[str, list[Path]]:
         installed = defaultdict(list)
@@ -178,9 +154,9 @@ class Environment:
         return {"format": FORMAT, "pyproject": sha256, "root": str(self.root), "into": str(self._site_packages)}
 
 
-def describe(drift: dict[str, str]) -> str:
-    told = [f"{name} {how}" for name, how in drift.items()]
-    return "; ".join(told[:4]) + (f"; and {len(told) - 4} more" if len(told) > 4 else "")
+def describe_drift(drift: dict[str, str]) -> str:
+    differences = [f"{name} {how}" for name, how in drift.items()]
+    return "; ".join(differences[:4]) + (f"; and {len(differences) - 4} more" if len(differences) > 4 else "")
 
 
 def _version(info: Path) -> str:
@@ -200,22 +176,5 @@ def _difference(pin: Pin, infos: list[Path]) -> str | None:
     for path, _, size in csv.reader(line for line in record.splitlines() if ".so" in line):
         library = infos[0].parent / path
         if ".so" in library.suffixes and size and not (library.exists() and library.stat().st_size == int(size)):
-            return f"has lost its {library.name}"
+            return f"has a missing or overwritten {library.name}"
     return None
-
-
-def _python_with_pip(scratch: Path) -> str | Path | None:
-    def works(*command: str | Path) -> bool:
-        return subprocess.run(command, capture_output=True).returncode == 0
-
-    if works(sys.executable, "-m", "pip", "--version"):
-        return sys.executable
-    return scratch / "pip/bin/python" if works(sys.executable, "-m", "venv", scratch / "pip") else None
-
-
-@contextmanager
-def _requirements_file(pins: list[Pin]) -> Iterator[str]:
-    with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
-        file.write(as_requirements(pins))
-        file.flush()
-        yield file.name

@@ -3,16 +3,17 @@
 import sys
 
 from bootstrap.install import accelerators
-from bootstrap.install.environment import SERVING, Environment, SetupError
+from bootstrap.install.environment import SERVING, Environment
 from bootstrap.install.pins import ROOT
+from bootstrap.install.uv import SetupError
 
 
 def install(environment: Environment, with_accelerators: bool) -> None:
-    with environment.held():
+    with environment.locked():
         environment.install(*SERVING)
         for name in accelerators.DISTRIBUTIONS if with_accelerators else ():
             accelerators.install(environment, name)
-            if not accelerators.imports(environment, name):
+            if not accelerators.can_import(environment, name):
                 raise SetupError(f"{name} was installed, and cannot be imported.")
     (environment.folder / "sealed").touch()
 

@@ -1,14 +1,16 @@
-"""With nothing but Python: make .venv from the lock, then become nox or warmtalk. Standard library only."""
+"""With nothing but Python: make .venv from the lock, then exec nox or warmtalk. Standard library only."""
 
 import os
 import platform
 import re
 import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
-from bootstrap.install.environment import SERVING, Environment, SetupError
+from bootstrap.install.environment import SERVING, Environment
 from bootstrap.install.pins import LOCK, ROOT
+from bootstrap.install.uv import SetupError
 from warmtalk.system import machine
 
 USAGE = """\
@@ -18,6 +20,7 @@ Makes .venv from pip-freeze.txt, or repairs it, and then runs the command.
 
   up [--tiny]         restore, then serve
   restore [--tiny]    check the machine, then fetch and prepare the weights
+  backup FILE.tar     save what a restore derived; up and restore take it with --from FILE.tar
   test [-s SESSION]   add the test tools and run nox: by default lint, types and tests
   install [EXTRA]...  only install, with any of these extras: {extras}
 
@@ -31,13 +34,13 @@ def main(arguments: list[str]) -> NoReturn:
         print(USAGE.format(extras=", ".join(EXTRAS)), end="")
         sys.exit(0 if arguments else 2)
     command, *rest = arguments
-    extras = {"test": ["test", "tts"], "install": rest}.get(command, [])
+    extras = {"test": ["test"], "install": rest}.get(command, [])
     environment = Environment(ROOT)
     try:
         _refuse_early(environment, arguments, extras)
-        # These two are asked how things stand, so they must not mend them first.
+        # These two report on the environment, so they must not repair it first.
         if not ((command == "doctor" or "--check" in rest) and environment.has_project()):
-            with environment.held():
+            with environment.locked():
                 environment.install(*SERVING, *extras)
                 environment.install_project()
     except (SetupError, OSError) as error:
@@ -65,14 +68,22 @@ def _refuse_early(environment: Environment, arguments: list[str], extras: list[s
         raise SetupError("The lock is for Linux on x86-64. Elsewhere, `pip install .` and run `warmtalk` itself.")
     if unknown := [extra for extra in extras if extra not in EXTRAS]:
         raise SetupError(f"The extras are {', '.join(EXTRAS)}, and {unknown[0]!r} is not one.")
+    backup = _backup_argument(arguments)
+    if backup and backup != "-" and not os.path.exists(os.path.expanduser(backup)):  # noqa: PTH110, PTH111
+        raise SetupError(f"The backup {backup} does not exist.")
 
     first_restore = arguments[0] in ("up", "restore") and not environment.has_project()
     if first_restore and _surely_needs_gpu(arguments) and (problems := machine.gpu_problems(machine.find_gpu())):
         raise SetupError(" ".join(problems))
 
 
+def _backup_argument(arguments: list[str]) -> str | None:
+    words = [word for argument in arguments for word in argument.split("=", argument.startswith("--from="))]
+    return next((value for flag, value in pairwise(words) if flag == "--from"), None)
+
+
 def _surely_needs_gpu(arguments: list[str]) -> bool:
-    """As far as can be told with no parser. Where in doubt, the `host` step says so after the install."""
+    """As far as can be told with no parser. In doubtful cases the `host` step checks after the install."""
     options = {argument.partition("=")[0] for argument in arguments}
     if options & {"--tiny", "--profile", "--only", "--check", "--json", "--help"} or os.environ.get("WARMTALK_TINY"):
         return False

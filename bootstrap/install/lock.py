@@ -35,21 +35,27 @@ def write_lock(uv: Path, uv_options: list[str]) -> None:
 
     def resolve(python: str, *arguments: str | Path) -> list[Pin]:
         target = ["--python-version", python, "--python-platform", "x86_64-manylinux_2_28"]
-        ours = ["--python", sys.executable, "--no-python-downloads"]  # or uv fetches the Python that it resolves for
-        command = [uv, "pip", "compile", "--no-header", "--no-annotate", *ours, *target, *arguments]
+        interpreter = [
+            "--python",
+            sys.executable,
+            "--no-python-downloads",
+        ]  # or uv fetches the Python that it resolves for
+        command = [uv, "pip", "compile", "--no-header", "--no-annotate", *interpreter, *target, *arguments]
         return parse(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout)
 
     with tempfile.TemporaryDirectory() as scratch:
-        whole = Path(scratch) / LOCK
-        whole.write_text((ROOT / LOCK).read_text())
+        merged = Path(scratch) / LOCK
+        merged.write_text((ROOT / LOCK).read_text())
         everything = ["pyproject.toml", "--all-extras", *(f"--group={group}" for group in project["dependency-groups"])]
         pins = resolve(
-            PYTHONS[0], *everything, "-c", CONSTRAINTS, "--generate-hashes", *uv_options, "--output-file", whole
+            PYTHONS[0], *everything, "-c", CONSTRAINTS, "--generate-hashes", *uv_options, "--output-file", merged
         )
-        needs = {group: {pin.name for pin in resolve(PYTHONS[0], *what, "-c", whole)} for group, what in groups.items()}
+        needs = {
+            group: {pin.name for pin in resolve(PYTHONS[0], *args, "-c", merged)} for group, what in groups.items()
+        }
         for python in PYTHONS[1:]:
-            if more := {pin.name for pin in resolve(python, *everything, "-c", whole)} - {pin.name for pin in pins}:
-                sys.exit(f"Python {python} also needs {', '.join(sorted(more))}: add that to pyproject.toml.")
+            if missing := {pin.name for pin in resolve(python, *everything, "-c", merged)} - {pin.name for pin in pins}:
+                sys.exit(f"Python {python} also needs {', '.join(sorted(missing))}: add that to pyproject.toml.")
 
     sections = defaultdict(list)
     for pin in pins:
@@ -79,7 +85,7 @@ def versions_text(root: Path = ROOT) -> str:
 
 if __name__ == "__main__":
     environment = Environment(ROOT)
-    with environment.held():
+    with environment.locked():
         uv = environment.uv()
     write_lock(uv, sys.argv[1:])
     (ROOT / VERSIONS).write_text(versions_text())

@@ -4,7 +4,12 @@ The lock is one requirements file in sections, each headed by the groups that ne
 dependency group of pyproject.toml. So one resolution serves every choice of extras.
 """
 
+from __future__ import annotations
+
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,3 +49,11 @@ def constrained_version(root: Path, name: str) -> str:
 
 def as_requirements(pins: list[Pin]) -> str:
     return "".join(f"{pin.text}\n" for pin in pins)
+
+
+@contextmanager
+def requirements_file(pins: list[Pin]) -> Iterator[str]:
+    with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
+        file.write(as_requirements(pins))
+        file.flush()
+        yield file.name

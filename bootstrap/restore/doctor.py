@@ -1,4 +1,4 @@
-"""What a bug report needs to say about this machine. It changes nothing, and gives away no secret."""
+"""What a bug report needs to know about this machine. It changes nothing, and prints no secret."""
 
 import os
 import platform
@@ -13,22 +13,17 @@ from importlib import metadata
 from typing import Any
 
 from bootstrap.install.pins import LOCK, ROOT
-from bootstrap.process import last_words
 from bootstrap.restore.runner import restore
 from bootstrap.restore.step import Event
 from warmtalk.config.profile import Profile
 from warmtalk.system import machine
 from warmtalk.system.machine import gigabytes
+from warmtalk.system.process import Child, ChildError, Parent
 
 PACKAGES = "triton transformers xformers flash-attn tensorrt-cu12 cuda-bindings huggingface-hub numpy av gradio"
 VARIABLES = re.compile(r"WARMTALK_|HF_(ENDPOINT|TOKEN|HUB_OFFLINE)|CUDA_|PYTORCH_|TRITON_|LD_LIBRARY_PATH|LD_PRELOAD")
 SECRETS = re.compile(r"TOKEN|KEY|SECRET|PASSWORD")
-
-_ASK_TORCH = """
-import torch
-device = torch.cuda.get_device_name(torch.ones(1, device="cuda").device) if torch.cuda.is_available() else "no GPU"
-print(f"{torch.__version__}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, sees {device}")
-"""
+TORCH_TIMEOUT = 120  # seconds
 
 
 def examine(profile: Profile, on_event: Callable[[Event], None] = lambda event: None) -> dict[str, Any]:
@@ -42,7 +37,7 @@ def examine(profile: Profile, on_event: Callable[[Event], None] = lambda event: 
         "python": f"{platform.python_version()}, in {sys.prefix}",
         "system": f"{platform.platform()}, {os.cpu_count()} cores, {gigabytes(machine.memory_limit())} of RAM",
         "gpu": f"none: {gpu}" if isinstance(gpu, str) else str(gpu),
-        "torch": _ask_torch(),
+        "torch": _describe_torch(),
         "packages": ", ".join(f"{name} {_version(name)}" for name in PACKAGES.split()),
         "programs": ", ".join(f"{name} {shutil.which(name) or 'absent'}" for name in ("gcc", "g++")),
         "workspace": f"{profile.home.resolve()}, {gigabytes(free)} free",
@@ -51,7 +46,7 @@ def examine(profile: Profile, on_event: Callable[[Event], None] = lambda event: 
     }
     tiny = replace(profile, tiny=True, stand_in=False, weights=None)
     if not profile.tiny and tiny.weights_folder.is_dir():
-        facts["tiny"] = f"{tiny.home.resolve()} holds a tiny restore, which these steps ignore: --tiny shows it"
+        facts["tiny"] = f"{tiny.home.resolve()} contains a tiny restore, which these steps ignore: --tiny shows it"
     steps = [
         state.as_json() | {"detail": _without_logins(state.detail)}
         for state in restore(profile, check=True, on_event=on_event)
@@ -80,14 +75,23 @@ def _version(name: str) -> str:
 def _commit() -> str:
     if not ((ROOT / ".git").exists() and shutil.which("git")):
         return ""
-    answer = subprocess.run(["git", "-C", ROOT, "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
-    return "" if answer.returncode else f" ({answer.stdout.strip()})"
+    result = subprocess.run(["git", "-C", ROOT, "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
+    return "" if result.returncode else f" ({result.stdout.strip()})"
 
 
-def _ask_torch() -> str:
-    """In a subprocess: a broken torch is just what this may have to report."""
+def _describe_torch() -> str:
+    """In a child process: a broken torch is just what this may have to report."""
     try:
-        answer = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True, timeout=120)
-    except subprocess.TimeoutExpired:
-        return "does not start in 120 s"
-    return f"fails: {last_words(answer.returncode, answer.stderr)}" if answer.returncode else answer.stdout.strip()
+        with Child(f"{__name__}:_import_torch") as child:
+            return next(child.messages(TORCH_TIMEOUT))
+    except ChildError as error:
+        return f"fails: {error}"
+
+
+def _import_torch(parent: Parent) -> None:
+    import torch
+
+    device = torch.cuda.get_device_name(torch.ones(1, device="cuda").device) if torch.cuda.is_available() else "no GPU"
+    parent.send(
+        f"{torch.__version__}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, sees {device}"
+    )

@@ -8,20 +8,11 @@ from pathlib import Path
 from typing import cast
 
 from bootstrap.restore.step import Event, Note, Step, StepContext, StepState
+from bootstrap.steps import STEPS
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.system.digests import Digests
 from warmtalk.system.records import locked
-
-STEPS: tuple[str, ...] = (
-    "host",
-    "stack",
-    "weights",
-    "calibrate",
-    "prepare",
-    "engines",
-    "prove",
-)  # each is a module of bootstrap.steps
 
 
 def restore(
@@ -32,9 +23,9 @@ def restore(
     calibrate_with: tuple[Path, Path] | None = None,
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> list[StepState]:
-    """Make every step hold, or with `check` only ask. Returns how each ended: a failure is a state, not an exception.
+    """Run each step that is missing or out of date, or with `check` only report. A failure is returned, not raised.
 
-    `on_event` first hears that every step is waiting, and may then be called from any thread.
+    `on_event` first gets a waiting state for every step, and may then be called from any thread.
     """
     if only not in (None, *STEPS):
         raise InputError(f"only must be one of {', '.join(STEPS)}, not {only!r}.")
@@ -46,51 +37,53 @@ def restore(
         on_event(StepState(name, "waiting"))
 
     states: list[StepState] = []
-    with ExitStack() as held:
-        refusal = None if check else _lock(held, profile.home, lambda text: on_event(Note(names[0], text)))
+    with ExitStack() as stack:
+        lock_error = None if check else _lock(stack, profile, lambda text: on_event(Note(names[0], text)))
         digests = Digests(profile.home, remember=not check)
         for name in names:
             failed = next((state.step for state in states if state.status == "failed"), None)
             if failed and not check:
                 state = StepState(name, "needed", f"not tried, because {failed} failed")
-            elif refusal:
-                state = StepState(name, "failed", refusal)
+            elif lock_error:
+                state = StepState(name, "failed", lock_error)
             else:
-                state = _attempt(StepContext(name, profile, digests, calibrate_with, on_event), check)
+                state = _run_step(StepContext(name, profile, digests, calibrate_with, on_event), check)
             on_event(state)
             states.append(state)
     return states
 
 
-def holds(states: list[StepState]) -> bool:
+def succeeded(states: list[StepState]) -> bool:
     return all(state.status in ("ok", "done", "skipped") for state in states)
 
 
-def _lock(held: ExitStack, home: Path, say: Callable[[str], None]) -> str | None:
-    """Wait for the workspace to be ours alone, or return why it cannot be."""
+def _lock(stack: ExitStack, profile: Profile, on_wait: Callable[[str], None]) -> str | None:
+    """Wait for the workspace's lock, or return why it cannot be taken."""
+    home = profile.home
     try:
-        held.enter_context(locked(home / "restore.lock", lambda: say(f"Waiting for another restore of {home}.")))
+        stack.enter_context(
+            locked(profile.paths.restore_lock, lambda: on_wait(f"Waiting for another restore of {home}."))
+        )
     except OSError as error:
         return f"The workspace {home} cannot be written ({error.strerror}): choose another with --workspace."
     return None
 
 
-def _attempt(context: StepContext, check: bool) -> StepState:
+def _run_step(context: StepContext, check: bool) -> StepState:
     name = context.step
     step = cast(Step, importlib.import_module(f"bootstrap.steps.{name}"))
     context.on_event(StepState(name, "running", "checking"))
     try:
-        finding = step.check(context)
-        if check or finding.status != "needed":
-            return StepState(name, finding.status, finding.detail)
-        context.on_event(StepState(name, "running", finding.detail))
-        step.run(context)
-        finding = step.check(context)
+        result = step.check(context)
+        if check or result.status != "needed":
+            return StepState(name, result.status, result.detail)
+        context.on_event(StepState(name, "running", result.detail))
+        result = step.run(context) or step.check(context)
     except (WarmtalkError, OSError) as error:
         return StepState(name, "failed", str(error))
-    except Exception as error:  # our bug, or a library's: the page and --json must still hear how the step ended
+    except Exception as error:  # our bug, or a library's: the page and --json must still report how the step ended
         context.warn(traceback.format_exc().rstrip())
         return StepState(name, "failed", f"{type(error).__name__}: {error}")
-    if finding.status == "needed":
-        return StepState(name, "failed", f"It ran, and still does not hold: {finding.detail}")
-    return StepState(name, "done" if finding.status == "ok" else "skipped", finding.detail)
+    if result.status == "needed":
+        return StepState(name, "failed", f"It ran, but its check still fails: {result.detail}")
+    return StepState(name, "done" if result.status == "ok" else "skipped", result.detail)

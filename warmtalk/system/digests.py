@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,10 +28,10 @@ class Digests:
         self._lock = threading.Lock()
 
     def of(self, paths: Sequence[Path], on_progress: OnProgress) -> list[str | None]:
-        abandoned = threading.Event()
+        cancelled = threading.Event()
 
         def report(path: Path, done: int, total: int) -> None:
-            if abandoned.is_set():  # so that Ctrl-C does not wait for gigabytes to be read
+            if cancelled.is_set():  # so that Ctrl-C does not wait for gigabytes to be read
                 raise InterruptedError
             if total > CHUNK:
                 on_progress(path, done, total)
@@ -40,14 +40,18 @@ class Digests:
             try:
                 return list(pool.map(lambda path: self._digest(path, report), paths))
             finally:
-                abandoned.set()
+                cancelled.set()
+
+    def record(self, hashes: Mapping[Path, str]) -> None:
+        """Store the hashes of files that were hashed while we wrote them, so that they are not read back."""
+        self._store({path: (_stamp(path), sha256) for path, sha256 in hashes.items()})
 
     def moved(self, source: Path, target: Path) -> None:
         """Carry a hash across a rename that we made ourselves."""
         with self._lock:
             entry = self._known.pop(self._key(source), None)
         if entry:
-            self._store(target, _stamp(target), entry["sha256"])
+            self.record({target: entry["sha256"]})
 
     def _digest(self, path: Path, on_progress: OnProgress) -> str | None:
         if not path.is_file():
@@ -65,12 +69,14 @@ class Digests:
                 digest.update(chunk)
                 done += len(chunk)
                 on_progress(path, done, stamp[0])
-        self._store(path, stamp, digest.hexdigest())  # under the earlier stamp: a file that changed meanwhile is reread
+        # Under the earlier stamp, so that a file that changed meanwhile is read again.
+        self._store({path: (stamp, digest.hexdigest())})
         return digest.hexdigest()
 
-    def _store(self, path: Path, stamp: list[int], sha256: str) -> None:
+    def _store(self, entries: Mapping[Path, tuple[list[int], str]]) -> None:
         with self._lock:
-            self._known[self._key(path)] = {"stamp": stamp, "sha256": sha256}
+            for path, (stamp, sha256) in entries.items():
+                self._known[self._key(path)] = {"stamp": stamp, "sha256": sha256}
             if self._remember:
                 write_record(self._record, FORMAT, {"files": self._known})
 

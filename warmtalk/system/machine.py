@@ -1,6 +1,7 @@
 """What this machine has: GPU, memory and file systems. Standard library only, so it works before any install."""
 
 import csv
+import errno
 import os
 import re
 import shutil
@@ -12,7 +13,8 @@ from pathlib import Path
 
 GB = 10**9
 MINIMUM_DRIVER = "525.60.13"  # the first for CUDA 12, whose later releases run on it
-MINIMUM_GPU_MEMORY = 64 * GB  # calibrating holds every model in 16 bits: 52 GB before any activation
+MINIMUM_TENSORRT_DRIVER = "535"
+MINIMUM_GPU_MEMORY = 64 * GB  # calibration loads every model in 16 bits: 52 GB before any activation
 NO_GPU = "To try the pipeline on a CPU, with small stand-in weights, add --tiny."
 
 _FIELDS = "index,uuid,name,driver_version,memory.total,memory.used,compute_cap"
@@ -36,8 +38,8 @@ def gigabytes(size: float) -> str:
     return f"{size / GB:.1f} GB" if size >= GB else f"{size / 10**6:.1f} MB"
 
 
-def numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)))
+def numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))
 
 
 def find_gpu() -> Gpu | str:
@@ -47,31 +49,31 @@ def find_gpu() -> Gpu | str:
 
 
 def find_gpus() -> list[Gpu] | str:
-    """All that CUDA will see, or why there are none."""
+    """Every GPU that CUDA will see, or why there is none."""
     command = ["nvidia-smi", f"--query-gpu={_FIELDS}", "--format=csv,noheader,nounits"]
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=20)
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=20)
     except OSError:
         return "nvidia-smi is not installed (a container gets it from --gpus all)"
     except subprocess.TimeoutExpired:
         return "nvidia-smi did not answer in 20 s"
-    rows = [row for row in csv.reader(answer.stdout.splitlines(), skipinitialspace=True) if len(row) == 7]
+    rows = [row for row in csv.reader(result.stdout.splitlines(), skipinitialspace=True) if len(row) == 7]
     if not rows:
-        said = (answer.stdout + answer.stderr).strip().partition("\n")[0].rstrip(".")
-        if "compute_cap" in said:
+        output = (result.stdout + result.stderr).strip().partition("\n")[0].rstrip(".")
+        if "compute_cap" in output:
             return f"the driver is too old to describe its GPU ({MINIMUM_DRIVER} or later is needed)"
-        return f"nvidia-smi says: {said or 'nothing'}"
+        return f"nvidia-smi reports: {output or 'nothing'}"
 
     machine, visible = rows[0][1], os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and not visible.startswith("MIG-"):
-        named = (_row_named(name.strip(), rows) for name in visible.split(","))
+        named = (_find_row(name.strip(), rows) for name in visible.split(","))
         rows = list(takewhile(bool, named))  # as CUDA does, which stops at the first name that it does not know
         if not rows:
             return f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU"
     return [_gpu(machine, *row[2:]) for row in rows]
 
 
-def _row_named(name: str, rows: list[list[str]]) -> list[str]:
+def _find_row(name: str, rows: list[list[str]]) -> list[str]:
     return next((row for row in rows if name == row[0] or (name.startswith("GPU-") and row[1].startswith(name))), [])
 
 
@@ -135,6 +137,11 @@ def disk_problems(to_write: dict[Path, int]) -> list[str]:
             where = " and ".join(map(str, folders))
             problems.append(f"{gigabytes(needed)} of disk is needed for {where}, and {gigabytes(free)} is free.")
     return problems
+
+
+def is_disk_full(error: BaseException | str) -> bool:
+    """Whether an error is a full disk or an exhausted quota. By its text, which survives safetensors and a child."""
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 def free_bytes(path: Path) -> int:

@@ -1,20 +1,23 @@
 """The published files that we read, each at a pinned commit. Standard library only.
 
 The sizes and hashes come from public listings, not from files that we hashed. So where the hub reports another
-hash for the same commit, the hub is believed.
+hash for the same commit, the hub's is used.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from warmtalk.config.profile import Profile
 from warmtalk.weights import layout
+
+if TYPE_CHECKING:
+    from warmtalk.config.profile import Profile
 
 
 @dataclass(frozen=True)
 class Repository:
     name: str
     commit: str
-    folder: str  # where its files lie in a weights folder
+    folder: str  # where its files go in a weights folder
 
 
 @dataclass(frozen=True)
@@ -74,13 +77,14 @@ FILES = (
                   "dc2cd2f989104b9510ce9e43a343a6f1fe55aa60baa1fcfca0c5908e6590b8b6"),
     PublishedFile(WAV2VEC2, layout.AUDIO_ENCODER, 380261837,
                   "be2da40c9e7ae26bfc904a3ed79ebb9e8f060bec6dba85d6a6ae86114bc38901"),
-    PublishedFile(WAV2VEC2_PR, layout.AUDIO_ENCODER_SAFETENSORS),
+    PublishedFile(WAV2VEC2_PR, layout.AUDIO_ENCODER_SAFETENSORS, 380204696,
+                  "b86f5be7b752fc655c27387a75712f733315a30f976e5875491599615399e773"),
     PublishedFile(LORAS, layout.LORA, 738005744, "85c4a61c30e0497aa44b91d93a893b624708461a56fe5485183b28fa07e2dfb3"),
 )
 # fmt: on
 
 
-def files_for(profile: Profile) -> list[PublishedFile]:
+def files_for(profile: "Profile") -> list[PublishedFile]:
     """The files that this profile reads."""
     pickled, safe = layout.AUDIO_ENCODER, layout.AUDIO_ENCODER_SAFETENSORS
     folder = profile.weights_folder

@@ -1,21 +1,18 @@
 """The `weights` step under --tiny and --stand-in: random weights are written, and nothing is downloaded.
 
-A marker in the folder says that it is ours. No folder without one is written to, and none with one passes for the
+A marker in the folder shows that it is ours. No folder without one is written to, and none with one passes for the
 published weights.
 """
 
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
-from typing import cast
 
-from bootstrap.process import last_words, python_command
 from bootstrap.restore.step import CheckResult, StepContext
 from warmtalk.config.profile import Profile
 from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.system.machine import gigabytes
+from warmtalk.system.process import Child, ChildError, Parent
 from warmtalk.system.records import locked, read_record, write_record
 from warmtalk.weights import layout, manifest
 
@@ -28,8 +25,8 @@ def check(context: StepContext) -> CheckResult:
     paths = [file.path for file in manifest.files_for(profile)]
     kind = "tiny" if profile.tiny else "full-size"
     if _is_foreign(profile):
-        if not all((folder / path).is_file() for path in paths) or not _looks_drawn(profile):
-            raise WeightsError(f"{folder} holds something other than {kind} stand-ins: name an empty folder, or none.")
+        if not all((folder / path).is_file() for path in paths) or not _looks_like_stand_ins(profile):
+            raise WeightsError(f"{folder} has files other than {kind} stand-ins: name an empty folder, or none.")
     elif unwritten := _unwritten(context):
         names = abbreviate([Path(path).name for path in unwritten])
         return CheckResult(
@@ -46,18 +43,13 @@ def run(context: StepContext) -> None:
         hashes = read_record(folder / MARKER, FORMAT).get("files", {})
         write_record(folder / MARKER, FORMAT, {"layout": name, "files": hashes})
         unwritten = _unwritten(context)
-        # In a subprocess, so that this one holds no torch and no GPU memory for the steps that follow.
-        command = python_command(__name__, folder, name, "cpu" if profile.tiny else "cuda", *unwritten)
-        begun, said = 0, ""
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as worker:
-            for line in worker.stdout or ():
-                if line.strip() in unwritten:
-                    context.progress("write stand-ins", begun, len(unwritten), "files")
-                    begun += 1
-                else:
-                    said += line
-        if worker.returncode:
-            raise WeightsError(f"The stand-ins could not be written: {last_words(worker.returncode, said)}")
+        # In a child, so that this process takes no GPU memory from the steps that follow.
+        try:
+            with Child(f"{__name__}:_write", folder, name, "cpu" if profile.tiny else "cuda", unwritten) as child:
+                for done, _ in enumerate(child.messages()):
+                    context.progress("write stand-ins", done, len(unwritten), "files")
+        except ChildError as error:
+            raise WeightsError(f"The stand-ins could not be written: {error}.") from error
         context.progress("write stand-ins", len(unwritten), len(unwritten), "files")
         write_record(folder / MARKER, FORMAT, {"layout": name, "files": hashes | context.fingerprints(*unwritten)})
 
@@ -82,7 +74,7 @@ def _unwritten(context: StepContext) -> list[str]:
 
 
 def _is_foreign(profile: Profile) -> bool:
-    """Whether the folder holds files that this step did not write for this size."""
+    """Whether the folder contains files that this step did not write for this size."""
     folder = profile.weights_folder
     if profile.weights is None and not folder.is_symlink():
         return False
@@ -91,7 +83,7 @@ def _is_foreign(profile: Profile) -> bool:
     return any(MARKER not in path.name and path.name != "lost+found" for path in folder.glob("*"))
 
 
-def _looks_drawn(profile: Profile) -> bool:
+def _looks_like_stand_ins(profile: Profile) -> bool:
     """Stand-ins that were written by other means are used as they are. The published weights are not stand-ins."""
     folder, shard = profile.weights_folder, next(file for file in manifest.FILES if file.path in manifest.DIT_SHARDS)
     try:
@@ -102,17 +94,13 @@ def _looks_drawn(profile: Profile) -> bool:
     return config == expected and (folder / shard.path).stat().st_size != shard.size
 
 
-def _work(folder: str, name: str, device: str, *paths: str) -> None:
-    """The subprocess. It prints each path as it begins on it."""
+def _write(parent: Parent, folder: Path, name: layout.LayoutName, device: str, paths: list[str]) -> None:
+    """The child. It sends each path as it starts on it."""
     from warmtalk.weights.stand_in import write_stand_in
 
     def wanted(path: str) -> bool:
         if path in paths:
-            print(path, flush=True)
+            parent.send(path)
         return path in paths
 
-    write_stand_in(Path(folder), cast(layout.LayoutName, name), device, wanted)
-
-
-if __name__ == "__main__":
-    _work(*sys.argv[1:])
+    write_stand_in(folder, name, device, wanted)

@@ -128,7 +128,7 @@ def test_the_version(capsys):
 
 
 def test_doctor_points_to_a_tiny_restore(capsys, monkeypatch):
-    monkeypatch.setattr("bootstrap.restore.doctor._ask_torch", lambda: "not asked")
+    monkeypatch.setattr("bootstrap.restore.doctor._describe_torch", lambda: "not asked")
     monkeypatch.setattr("bootstrap.restore.doctor.restore", lambda *_, **__: [])
 
     def hint(*flags):

@@ -19,7 +19,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WeightsError
 
 
-class Making:
+class DerivingStep:
     """A step that derives a folder from `inputs(context)`."""
 
     def __init__(self, name, inputs):
@@ -41,11 +41,13 @@ class Making:
 
 @pytest.fixture
 def steps(monkeypatch):
-    merge = Making("merge", lambda context: context.fingerprints("dit") | {"lora_scale": context.profile.lora_scale})
-    judge = Making("judge", lambda it: it.fingerprints("vae") | {"merge": merge.derived(it).fingerprint()})
+    merge = DerivingStep(
+        "merge", lambda context: context.fingerprints("dit") | {"lora_scale": context.profile.lora_scale}
+    )
+    judge = DerivingStep("judge", lambda it: it.fingerprints("vae") | {"merge": merge.derived(it).fingerprint()})
     monkeypatch.setattr(runner, "STEPS", ("merge", "judge"))
     for step in (merge, judge):
-        monkeypatch.setitem(sys.modules, f"bootstrap.{step.name}", step)
+        monkeypatch.setitem(sys.modules, f"bootstrap.steps.{step.name}", step)
     return SimpleNamespace(merge=merge, judge=judge)
 
 
@@ -99,7 +101,7 @@ def test_only_runs_one_step(profile):
         (Path.touch, "merge/first", "ok ok"),
         (flip_a_byte, "weights/dit", "done done"),
         (flip_a_byte, "weights/vae", "ok done"),
-        (flip_a_byte, "merge/first", "done ok"),  # it comes out the same, so what was made from it still holds
+        (flip_a_byte, "merge/first", "done ok"),  # it comes out the same, so what was made from it is still valid
         (Path.unlink, "merge/second", "done ok"),
         (lambda path: path.write_text("{"), "merge/record.json", "done ok"),
         (Path.unlink, "digests.json", "ok ok"),

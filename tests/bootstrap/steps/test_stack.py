@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import sysconfig
 import threading
 import zipfile
 from functools import partial
@@ -16,14 +17,15 @@ import pytest
 from bootstrap.install import accelerators
 from bootstrap.install.environment import Environment
 from bootstrap.install.pins import ROOT, as_requirements, locked_pins
-from tests.support.restore import fake_nvidia_smi, run_step, serving, snapshot
+from bootstrap.steps import stack
+from tests.support.restore import H100, fake_nvidia_smi, run_step, serving, snapshot
 from warmtalk.config.profile import Profile
 
 ANYTHING = "from unittest.mock import MagicMock as M\nrandn = lambda *_, **__: [M()] * 3\n__getattr__ = lambda _: M()"
 FLASH_ATTN = {
-    "sound": ANYTHING,
+    "working": ANYTHING,
     "crashes": "import os\nflash_attn_func = lambda *_: os.abort()",
-    "foreign": "raise ImportError('undefined symbol: _ZN3c105Error')",
+    "wrong ABI": "raise ImportError('undefined symbol: _ZN3c105Error')",
 }
 STEP = """
 import json, sys
@@ -66,9 +68,10 @@ class Checkout:
         (self.root / "pip-freeze.txt").write_text("".join(f"# Needed by: {k}\n{v}" for k, v in sections.items()))
         (self.root / "constraints.txt").write_text("torch==2.8.0\nflash-attn==2.8.3\ntensorrt-cu12==10.16\n")
         self.environment = Environment(self.root)
-        with self.environment.held():
+        with self.environment.locked():
             (self.environment.folder / uv.name).symlink_to(uv)
         (self.packages,) = self.root.glob(".venv/lib/*/site-packages")
+        (self.packages / "for-the-runner.pth").write_text(sysconfig.get_path("purelib"))  # pydantic and its like
 
     def pin(self, name, version, files):
         sha256 = hashlib.sha256(write_wheel(self.index / name, name, version, files).read_bytes()).hexdigest()
@@ -111,17 +114,20 @@ def test_it_installs_the_lock_and_then_changes_nothing(checkout):
 
 
 @pytest.mark.parametrize(
-    ("wheel", "said"),
+    ("wheel", "expected"),
     [
         (("torch", "2.8.0+cpu", {"torch/libtorch.so": "none"}), "torch is 2.8.0+cpu, not 2.8.0"),
-        (("nvidia-cudnn-cu13", "9.19", {"nvidia/libcudnn.so.9": "13"}), "nvidia-cudnn-cu12 has lost its libcudnn.so.9"),
+        (
+            ("nvidia-cudnn-cu13", "9.19", {"nvidia/libcudnn.so.9": "13"}),
+            "nvidia-cudnn-cu12 has a missing or overwritten libcudnn.so.9",
+        ),
     ],
 )
-def test_it_repairs_a_swapped_library_and_leaves_other_packages(checkout, wheel, said):
+def test_it_repairs_a_swapped_library_and_leaves_other_packages(checkout, wheel, expected):
     checkout.stack()
     checkout.install_by_hand("mine", "1", {"mine.py": ""})
     checkout.install_by_hand(*wheel)
-    assert checkout.stack("fp8", "--check") == ["needed", said]
+    assert checkout.stack("fp8", "--check") == ["needed", expected]
     assert checkout.stack()[0] == "done"
     assert (checkout.packages / "torch/libtorch.so").read_text() == "cuda"
     assert (checkout.packages / "nvidia/libcudnn.so.9").read_text() == "for CUDA 12"
@@ -145,37 +151,37 @@ def test_a_wheel_with_another_hash_is_refused(checkout):
 def test_what_a_killed_install_left_is_not_trusted(checkout):
     asked, killed = threading.Event(), threading.Event()
 
-    def held_up(request):
+    def delayed(request):
         asked.set()
         killed.wait(60)
         Index.do_GET(request)
 
-    checkout.handler.do_GET = held_up
+    checkout.handler.do_GET = delayed
     with checkout.start() as process:
         assert asked.wait(60)
         process.kill()
     killed.set()
-    with checkout.environment.held():  # which waits for the uv that was left running
+    with checkout.environment.locked():  # which waits for the uv that was left running
         (checkout.packages / "torch/__init__.py").unlink(missing_ok=True)  # as if that had been killed too
     assert checkout.stack()[0] == "done"
     assert (checkout.packages / "torch/__init__.py").exists()
 
 
 @pytest.mark.parametrize(
-    ("release", "said", "stays"),
+    ("release", "expected", "stays"),
     [
-        ("sound", "flash-attn works", True),
+        ("working", "flash-attn works", True),
         ("crashes", "without flash-attn (a trial call failed: it was killed by SIGABRT", True),
-        ("foreign", "undefined symbol", False),
+        ("wrong ABI", "undefined symbol", False),
         (None, "404", False),
     ],
 )
-def test_with_a_gpu_flash_attn_is_trusted_only_after_a_call(checkout, tmp_path, monkeypatch, release, said, stays):
+def test_with_a_gpu_flash_attn_is_trusted_only_after_a_call(checkout, tmp_path, monkeypatch, release, expected, stays):
     fake_nvidia_smi(tmp_path / "bin", monkeypatch)
     if release:
         write_wheel(checkout.index / "release", "flash-attn", "2.8.3+cu12", {"flash_attn.py": FLASH_ATTN[release]})
     status, detail = checkout.stack()
-    assert (status, said in detail) == ("done", True), detail
+    assert (status, expected in detail) == ("done", True), detail
     assert (checkout.packages / "flash_attn.py").exists() == stays
     assert checkout.environment.version("tensorrt-cu12") is None  # the fp8 backend has no use for it
     assert checkout.stack() == ["ok", detail]
@@ -185,6 +191,14 @@ def test_a_tensorrt_that_does_not_work_stops_nothing(checkout, tmp_path, monkeyp
     fake_nvidia_smi(tmp_path / "bin", monkeypatch)
     status, detail = checkout.stack("auto")
     assert (status, "without tensorrt (a trial call failed: ImportError: no libnvinfer" in detail) == ("done", True)
+
+
+def test_tensorrt_is_not_installed_for_a_driver_that_is_too_old(checkout, tmp_path, monkeypatch):
+    fake_nvidia_smi(tmp_path / "bin", monkeypatch, H100.replace("580.95.05", "530.30.02"))
+    status, detail = checkout.stack("auto")
+    assert (status, "without tensorrt (it needs NVIDIA driver 535" in detail) == ("done", True), detail
+    assert checkout.environment.version("tensorrt-cu12") is None
+    assert "driver 535" in stack.rejected(Profile(workspace=tmp_path))["tensorrt"]
 
 
 def test_an_image_is_built_whole_or_not_at_all_and_then_never_changes(checkout, tmp_path, monkeypatch):
@@ -222,4 +236,4 @@ def test_the_flash_attn_wheel_is_the_one_for_the_locked_torch():
 def test_the_trial_calls_pass_on_the_real_packages(name):
     if not find_spec(name.replace("-", "_")):
         pytest.skip(f"needs {name}")
-    assert subprocess.run([sys.executable, "-m", "bootstrap.install.accelerators", name], cwd=ROOT).returncode == 0
+    assert stack.trial_call(name) is None

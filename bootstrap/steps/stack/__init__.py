@@ -1,19 +1,19 @@
-"""Step `stack`: the project's own environment is as the lock has it, with flash-attn and TensorRT if they work here."""
+"""Step `stack`: the project's own environment matches the lock, with flash-attn and TensorRT if they work here."""
 
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bootstrap.install import accelerators
-from bootstrap.install.environment import SERVING, Environment, SetupError, describe
+from bootstrap.install.environment import SERVING, Environment, describe_drift
 from bootstrap.install.pins import ROOT, constrained_version
-from bootstrap.process import last_words, python_command
+from bootstrap.install.uv import SetupError
 from bootstrap.restore.step import CheckResult, StepContext
 from warmtalk.config.profile import Profile
-from warmtalk.errors import UnavailableError
+from warmtalk.errors import UnavailableError, WarmtalkError
 from warmtalk.system import machine
+from warmtalk.system.process import Child
 from warmtalk.system.records import read_record, write_record
 
 FORMAT = 1
@@ -27,73 +27,85 @@ def check(context: StepContext) -> CheckResult:
             "skipped", f"{sys.prefix} is not the .venv of a checkout, so its packages are left as they are"
         )
     if drift := environment.drift(*SERVING):
-        return CheckResult("needed", describe(drift))
+        return CheckResult("needed", describe_drift(drift))
 
     verdicts = _Verdicts(context.profile, environment, machine.find_gpu())
     if untried := verdicts.untried():
         return CheckResult("needed", f"{' and '.join(untried)} not yet tried on this GPU")
-    told = [f"torch {environment.version('torch')} and the rest as locked"]
+    details = [f"torch {environment.version('torch')} and the rest as locked"]
     for name in verdicts.wanted():
         fault = verdicts.read()[name]["fault"]
-        told.append(f"without {name} ({fault}; delete {verdicts.path} to try again)" if fault else f"{name} works")
+        details.append(f"without {name} ({fault}; delete {verdicts.path} to try again)" if fault else f"{name} works")
     if isinstance(verdicts.gpu, str):
-        told.append("flash-attn and TensorRT wait for a GPU")
-    return CheckResult("ok", "; ".join(told))
+        details.append("flash-attn and TensorRT wait for a GPU")
+    return CheckResult("ok", "; ".join(details))
 
 
 def run(context: StepContext) -> None:
     environment = Environment(ROOT, context.say)
     if drift := environment.drift(*SERVING):
         if environment.is_sealed():
-            raise UnavailableError(f"The image's packages were changed ({describe(drift)}): start a fresh container.")
+            raise UnavailableError(
+                f"The image's packages were changed ({describe_drift(drift)}): start a fresh container."
+            )
         try:
-            with environment.held():
+            with environment.locked():
                 environment.install(*SERVING)
         except SetupError as error:
             raise UnavailableError(str(error)) from error
 
     verdicts = _Verdicts(context.profile, environment, machine.find_gpu())
     for name in verdicts.untried():
-        if fault := _obtain(environment, name):
-            context.warn(f"Carrying on without {name}: {fault}")
+        if fault := _driver_fault(name, verdicts.gpu) or _install_and_call(environment, name):
+            context.warn(f"Continuing without {name}: {fault}")
         verdicts.write(name, fault)
 
 
 def rejected(profile: Profile) -> dict[str, str]:
-    """Which of "flash-attn" and "tensorrt" this step could not have, or found not to work; and why."""
-    environment = Environment(ROOT)
-    verdicts = _Verdicts(profile, environment, machine.find_gpu()).read() if environment.is_running() else {}
-    return {name: verdict["fault"] for name, verdict in verdicts.items() if verdict["fault"]}
+    """Which of "flash-attn" and "tensorrt" could not be installed or do not work here, and why."""
+    environment, gpu = Environment(ROOT), machine.find_gpu()
+    verdicts = _Verdicts(profile, environment, gpu).read() if environment.is_running() else {}
+    faults = {name: verdict["fault"] for name, verdict in verdicts.items()}
+    faults["tensorrt"] = _driver_fault("tensorrt", gpu) or faults.get("tensorrt")
+    return {name: fault for name, fault in faults.items() if fault}
 
 
-def _obtain(environment: Environment, name: str) -> str | None:
-    """Install it and call it. Returns what went wrong, if anything did."""
+def trial_call(name: str) -> str | None:
+    """Returns what went wrong, if anything did."""
+    try:
+        with Child(f"{__name__}.gpu:trial_call", name) as child:
+            list(child.messages(CALL_TIMEOUT))
+    except WarmtalkError as error:
+        return f"a trial call failed: {error}"
+    return None
+
+
+def _driver_fault(name: str, gpu: machine.Gpu | str) -> str | None:
+    needed = machine.MINIMUM_TENSORRT_DRIVER
+    if name == "tensorrt" and isinstance(gpu, machine.Gpu) and machine.numbers(gpu.driver) < machine.numbers(needed):
+        return f"it needs NVIDIA driver {needed} or later, and this is {gpu.driver}"
+    return None
+
+
+def _install_and_call(environment: Environment, name: str) -> str | None:
+    """Returns what went wrong, if anything did."""
     if environment.is_sealed():
-        return _call(name) if accelerators.is_installed(environment, name) else "the image was built without it"
-    with environment.held():
+        return trial_call(name) if accelerators.is_installed(environment, name) else "the image was built without it"
+    with environment.locked():
         try:
             accelerators.install(environment, name)
-            fault = _call(name)
+            fault = trial_call(name)
             # transformers and xformers import flash-attn whenever it is there, so a broken one would break them too.
-            if fault and name == "flash-attn" and not accelerators.imports(environment, name):
+            if fault and name == "flash-attn" and not accelerators.can_import(environment, name):
                 environment.pip("uninstall", name)
         except SetupError as error:
             return str(error)
     return fault
 
 
-def _call(name: str) -> str | None:
-    command = python_command(accelerators.__name__, name)
-    try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=CALL_TIMEOUT)
-    except subprocess.TimeoutExpired:
-        return f"a trial call did not return in {CALL_TIMEOUT} s"
-    return f"a trial call failed: {last_words(answer.returncode, answer.stderr)}" if answer.returncode else None
-
-
 @dataclass(frozen=True)
 class _Verdicts:
-    """What was found of each optional package. It is kept in the workspace, as the image's .venv is read-only."""
+    """Whether each optional package works. This is kept in the workspace, as the image's .venv is read-only."""
 
     profile: Profile
     environment: Environment
@@ -115,13 +127,13 @@ class _Verdicts:
     def read(self) -> dict[str, dict[str, Any]]:
         """The verdicts that were reached on this very GPU, driver and environment."""
         stored = read_record(self.path, FORMAT).get("verdicts", {})
-        return {name: verdict for name, verdict in stored.items() if verdict["on"] == self._circumstances(name)}
+        return {name: verdict for name, verdict in stored.items() if verdict["on"] == self._conditions(name)}
 
     def write(self, name: str, fault: str | None) -> None:
-        verdicts = self.read() | {name: {"on": self._circumstances(name), "fault": fault}}
+        verdicts = self.read() | {name: {"on": self._conditions(name), "fault": fault}}
         write_record(self.path, FORMAT, {"verdicts": verdicts})
 
-    def _circumstances(self, name: str) -> dict[str, object]:
+    def _conditions(self, name: str) -> dict[str, object]:
         environment = self.environment
         return {
             "gpu": str(self.gpu),
