@@ -51,7 +51,7 @@ def write_lock(uv: Path, uv_options: list[str]) -> None:
             PYTHONS[0], *everything, "-c", CONSTRAINTS, "--generate-hashes", *uv_options, "--output-file", merged
         )
         needs = {
-            group: {pin.name for pin in resolve(PYTHONS[0], *args, "-c", merged)} for group, what in groups.items()
+            group: {pin.name for pin in resolve(PYTHONS[0], *args, "-c", merged)} for group, args in groups.items()
         }
         for python in PYTHONS[1:]:
             if missing := {pin.name for pin in resolve(python, *everything, "-c", merged)} - {pin.name for pin in pins}:

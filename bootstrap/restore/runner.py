@@ -78,7 +78,8 @@ def _run_step(context: StepContext, check: bool) -> StepState:
         if check or result.status != "needed":
             return StepState(name, result.status, result.detail)
         context.on_event(StepState(name, "running", result.detail))
-        result = step.run(context) or step.check(context)
+        outcome = step.run(context)  # which may excuse the step, but never vouch for it
+        result = outcome if outcome and outcome.status == "skipped" else step.check(context)
     except (WarmtalkError, OSError) as error:
         return StepState(name, "failed", str(error))
     except Exception as error:  # our bug, or a library's: the page and --json must still report how the step ended
