@@ -21,10 +21,23 @@ def test_the_h100_profile_differs_from_the_defaults_only_by_its_memory_budget():
         *(TEXT.replace(*change).encode() for change in [("\n", "\r\n"), ("  ", "\t"), ("_", "-"), (" ", "\xa0")]),
     ],
 )
-def test_however_it_was_saved(tmp_path, data):
+def test_every_way_of_saving_gives_the_same_profile(tmp_path, data):
     (file := tmp_path / "p.yaml").write_bytes(data)
     profile, serving, _ = read_profile(file, {})
     assert (profile, serving.queue) == (Profile(motion_frames=5, sizes=("48x32",)), 7)
+
+
+@pytest.mark.parametrize(
+    ("name", "encodings"),
+    [
+        *((name, "cp1252 utf-8 utf-8-sig") for name in ("é", "Åsa", "SãoÅsa", "€5", "œ½", "“größe”")),
+        *((name, "utf-8 utf-16 utf-16-le utf-16-be") for name in ("naïveΩ", "主播テスト" * 9, "ไทย——😀")),
+    ],
+)
+def test_a_file_of_one_line_is_decoded_correctly(tmp_path, name, encodings):
+    for encoding in encodings.split():
+        (file := tmp_path / "p.yaml").write_bytes(f"workspace: {name}".encode(encoding))
+        assert read_profile(file, {}).profile.workspace == tmp_path / name, encoding
 
 
 def test_paths_are_relative_to_the_file_and_flags_win(tmp_path):
