@@ -32,6 +32,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, Self
 
 from warmtalk.errors import WarmtalkError, describe
+from warmtalk.system.packages import pin_sibling_packages
 
 log = logging.getLogger(__name__)
 
@@ -245,6 +246,7 @@ def _main() -> None:
     if os.getppid() != int(parent_pid):  # it died before we could ask
         sys.exit(1)
     os.set_inheritable(int(descriptor), False)
+    pin_sibling_packages()
     parent = Parent(Connection(int(descriptor)))
     for package in {"warmtalk", target.partition(".")[0]}:
         logging.getLogger(package).addHandler(_ForwardWarnings(parent))

@@ -1,1 +1,0 @@
-"""The command line, the job queue, the HTTP API and the page."""
