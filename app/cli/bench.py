@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from app.cli.options import check_weights_folder, with_profile
+from app.cli.options import with_profile
 from app.cli.terminal import console
 from bootstrap.restore.step import StepContext
 from bootstrap.steps import engines
-from warmtalk.config.profile import Profile
+from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.errors import InputError
 from warmtalk.system.digests import Digests
 

@@ -11,9 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import warmtalk
-from app.cli.options import check_weights_folder
 from app.cli.terminal import console, memory_explained, progress_bar
-from warmtalk.config.profile import Profile
+from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.config.settings import FPS, Settings
 from warmtalk.errors import GenerationError, InputError, WeightsError
 from warmtalk.media.read.source import read_source

@@ -5,7 +5,6 @@ A flag wins over its variable, and that over the profile's file.
 
 import functools
 import inspect
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +15,6 @@ from app.server.config import ServerConfig
 from warmtalk.config.options import Option, options_of
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
-from warmtalk.errors import WeightsError
 from warmtalk.speech import Voice
 
 _MODELS_PANEL = "Models (each also a WARMTALK_* variable)"
@@ -53,20 +51,6 @@ def with_profile(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
     return wrapper
-
-
-def check_weights_folder(profile: Profile) -> None:
-    """Loading would find this out too, but only after torch's import. The usual cause is another working folder."""
-    folder = profile.weights_folder.absolute()
-    if os.path.isdir(folder):  # noqa: PTH112  (pathlib's raises on a name that is too long)
-        return
-    if profile.weights:
-        raise WeightsError(f"There is no folder of weights at {folder}: check --weights.")
-    if not (profile.tiny or profile.stand_in):  # stand-ins need no files
-        raise WeightsError(
-            f"There are no weights in {folder}: name a restored workspace with --workspace, "
-            "or if you have none, make one with `warmtalk restore`."
-        )
 
 
 def _with_flags(kind: type) -> list[Option]:

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.options import check_weights_folder, with_profile
+from app.cli.options import with_profile
 from app.cli.restore import CalibrateWith, show_restore
 from app.cli.terminal import console
 from app.server.config import ServerConfig
 from bootstrap.restore import runner
 from bootstrap.restore.step import Event
-from warmtalk.config.profile import Profile
+from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.errors import GenerationError, InputError, UnavailableError
 from warmtalk.speech import Voice
 

@@ -12,7 +12,7 @@ from warmtalk.config.geometry import MAX_WINDOW, Size, check_windows
 from warmtalk.config.limits import DEFAULT_LIMITS, Limits
 from warmtalk.config.options import Validated, option
 from warmtalk.config.workspace import MULTI_ADAPTER, Workspace
-from warmtalk.errors import InputError
+from warmtalk.errors import InputError, WeightsError
 
 BackendName = Literal["auto", "reference", "fp8", "tensorrt"]
 AttentionName = Literal["auto", "hopper", "cudnn", "xformers", "flash-attn", "sdpa"]
@@ -139,3 +139,17 @@ class Profile(Validated):
 
         matching = (size for size in self.default_sizes if orientation(size) == orientation(picture))
         return next(matching, min(self.default_sizes, key=lambda size: abs(log_aspect(size) - log_aspect(picture))))
+
+
+def check_weights_folder(profile: Profile) -> None:
+    """Loading would find this out too, but only after torch's import. The usual cause is another working folder."""
+    folder = profile.weights_folder.absolute()
+    if os.path.isdir(folder):  # noqa: PTH112  (pathlib's raises on a name that is too long)
+        return
+    if profile.weights:
+        raise WeightsError(f"There is no folder of weights at {folder}: check --weights.")
+    if not (profile.tiny or profile.stand_in):  # stand-ins need no files
+        raise WeightsError(
+            f"There are no weights in {folder}: name a restored workspace with --workspace, "
+            "or if you have none, make one with `warmtalk restore`."
+        )

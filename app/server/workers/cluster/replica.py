@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from ray import serve
 from ray.util.queue import Queue
 
-from app.cli.options import check_weights_folder
 from app.server.workers.cluster.remote_request import RemoteRequest, unpacked
 from app.server.workers.local import LocalWorker
 from app.server.workers.messages import Emit, Ready, Report, WorkerDiedError, WorkerProgress
-from warmtalk.config.profile import Profile
+from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.errors import GenerationError, WarmtalkError
 
 Failure = WarmtalkError | WorkerDiedError
