@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from warmtalk.parallel.group import Group
+from warmtalk.parallel.group import RankGroup
 from warmtalk.parallel.split import split
 from warmtalk.pipeline.core import DevicePipeline
 from warmtalk.pipeline.inputs import Inputs
@@ -17,16 +17,16 @@ COLLECTIVE_SECONDS = 50e-6
 
 
 @dataclass(frozen=True)
-class Alone(Group):
+class Alone(RankGroup):
     """A rank that hears only its own echo, at no cost."""
 
     sent: list[int] = field(default_factory=list)  # bytes, by collective
 
-    def exchange(self, parts: Tensor) -> Tensor:
+    def all_to_all(self, parts: Tensor) -> Tensor:
         self.sent.append(parts[1:].nbytes)
         return parts
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         self.sent.append(x.nbytes * (self.size - 1))
         return x.expand(self.size, *x.shape)
 

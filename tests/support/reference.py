@@ -63,15 +63,15 @@ def case_psnr(pipeline, name):
 def typical_psnr(pipeline, name, inputs, draws=24):
     """A run's PSNR moves by a decibel or more with how its roundings fall.
 
-    So each draw nudges all that the DiT is told by about one rounding of bf16, and they all fall anew.
+    So each draw perturbs the DiT's conditions by about one rounding of bf16, and they all fall anew.
     """
     torch.manual_seed(0)
 
-    def nudged(encoder):
-        return lambda given: (encoded := encoder(given).float()) * (1 + 2e-3 * torch.randn_like(encoded))
+    def perturbed(encoder):
+        return lambda *arguments: (encoded := encoder(*arguments).float()) * (1 + 2e-3 * torch.randn_like(encoded))
 
-    encoders = Encoders(*map(nudged, vars(pipeline.encoders).values()))
-    pipeline = replace(pipeline, encoders=encoders, encode=nudged(pipeline.encode))
+    encoders = Encoders(*map(perturbed, vars(pipeline.encoders).values()))
+    pipeline = replace(pipeline, encoders=encoders, encode=perturbed(pipeline.encode))
     expected = values(f"e2e_{name}")["frames"].numpy()
     found = [psnr(all_frames(pipeline.windows(inputs)), expected) for _ in range(draws)]
     pipeline.use_adapter(1)  # it shares its tensors with the pipeline that it was made from

@@ -26,11 +26,12 @@ DEFAULT_NEGATIVE_PROMPT = (
     "warped face, malformed hands, duplicated limbs, cluttered background"
 )
 
-Preset = Literal["draft", "standard", "expressive"]
+Preset = Literal["fast", "draft", "standard", "expressive"]
 Schedule = Literal["distilled", "upstream", "trimmed"]
 Speaking = Literal["together", "in-turn"]
 
 PRESETS: dict[Preset, dict[str, Any]] = {
+    "fast": {"schedule": "distilled", "steps": 2, "shift": 5.0, "audio_guidance": 1.0},
     "draft": {"schedule": "trimmed", "steps": 3, "shift": 7.0, "audio_guidance": 1.0},
     "standard": {"schedule": "distilled", "steps": 4, "shift": 5.0, "audio_guidance": 1.0},
     "expressive": {"schedule": "distilled", "steps": 4, "shift": 5.0, "audio_guidance": 2.0},
@@ -57,7 +58,9 @@ class Settings(Validated):
 
     prompt: str = _video(DEFAULT_PROMPT, "What happens in the video.", has_flag=False)
     preset: Preset = _video(
-        "standard", "Draft is the quickest. Expressive follows the audio more strongly, and takes about twice as long."
+        "standard",
+        "Fast takes two steps and draft three, for some loss of quality. Standard takes four. "
+        "Expressive follows the audio more strongly, and takes about twice as long.",
     )
     size: str | None = _video(
         None,

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -10,10 +11,9 @@ import torch
 
 from warmtalk.backends.build import OnBlock
 from warmtalk.config.profile import Profile
-from warmtalk.config.windows import plan_windows
+from warmtalk.config.windows import Span, plan_windows
 from warmtalk.errors import GenerationError, UnavailableError, WarmtalkError
-from warmtalk.parallel.group import Group
-from warmtalk.parallel.messages import Go, Loading, Notice, RankJob, Ready, Start, Stop
+from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankJob, RankReady
 from warmtalk.parallel.processes import RankProcesses
 from warmtalk.pipeline.core import Carry, Pipeline, Progress, Window
 from warmtalk.pipeline.inputs import Inputs
@@ -34,7 +34,7 @@ class ParallelPipeline(Pipeline):
         return f"{self._description}, {self.profile.gpus} ranks"
 
     def is_loaded(self) -> bool:
-        return self.crew.alive()
+        return self.ranks.alive()
 
     def windows(
         self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
@@ -43,54 +43,52 @@ class ParallelPipeline(Pipeline):
             raise GenerationError("This pipeline is in the middle of another job: finish or close that one first.")
         if not self.is_loaded():
             log.warning("The ranks are no longer running, so they are started again.")
+            self.ranks.close()
             self._start()
         spans = plan_windows(inputs.frames, inputs.settings)[resume.windows_done if resume else 0 :]
-        pictures = {0: inputs.picture(0)}  # the source is read here, once for all the ranks
-        job = RankJob(replace(inputs, picture=pictures.__getitem__, recordings=()), pictures, resume)
-        orders = (Go(span.start, None if inputs.still else inputs.picture(span.start)) for span in spans)
+        requests = _window_requests(inputs, spans)
 
         self._busy = True
         try:
-            self.crew.tell(job)
-            for order in islice(orders, 2):  # one ahead, so that the GPUs work while a window is on its way here
-                self.crew.tell(order)
+            self.ranks.broadcast(RankJob(replace(inputs, picture={}.__getitem__, recordings=()), resume))
+            for request in islice(requests, 2):  # one ahead, so that the GPUs work while a window is on its way here
+                self.ranks.broadcast(request)
             for _ in spans:
-                while isinstance(heard := self._hear(), Progress):
-                    on_progress(heard)
-                assert isinstance(heard, Window)
-                for order in islice(orders, 1):
-                    self.crew.tell(order)
-                yield heard
+                while isinstance(message := self.ranks.receive(), Progress):
+                    on_progress(message)
+                assert isinstance(message, Window)
+                for request in islice(requests, 1):
+                    self.ranks.broadcast(request)
+                yield message
         finally:
             self._busy = False
-            self._stop()
+            self._end_job()
 
     def _start(self, on_block: OnBlock | None = None) -> None:
-        size = self.profile.gpus
-        self.crew, self._said, ready = RankProcesses(size), set[str](), list[Ready]()
-        for rank in range(size):
-            self.crew.tell(Start(Group(rank, size), self.crew.meeting_place, self.profile, self._prepared), rank)
-        while len(ready) < size:
-            if isinstance(heard := self._hear(), Ready):
-                ready.append(heard)
-            elif on_block and isinstance(heard, Loading):
-                on_block(*heard)
+        self.ranks = RankProcesses(self.profile.gpus, self.profile, self._prepared)
+        ready: list[RankReady] = []
+        while len(ready) < self.profile.gpus:
+            if isinstance(message := self.ranks.receive(), RankReady):
+                ready.append(message)
+            elif on_block and isinstance(message, BlocksLoaded):
+                on_block(*message)
         self.profile, self._description = ready[0]
 
-    def _stop(self) -> None:
-        """Wait until every rank has left the job. One that fails meanwhile is replaced before the next."""
-        if self.crew.end.alive:
+    def _end_job(self) -> None:
+        """Wait until every rank has left the job. If one fails meanwhile, all are replaced before the next."""
+        if self.ranks.close.alive:  # not closed yet
             try:
-                self.crew.tell(Stop())
-                for _ in self.crew.processes:
-                    while not isinstance(self._hear(), Stop):
+                self.ranks.broadcast(EndJob())
+                for _ in self.ranks.children:
+                    while not isinstance(self.ranks.receive(), EndJob):
                         pass
             except (WarmtalkError, torch.OutOfMemoryError) as error:
                 log.warning("%s", error)
 
-    def _hear(self) -> object:
-        while isinstance(heard := self.crew.hear(), Notice):
-            if heard.text not in self._said:  # every rank has the same to say
-                self._said.add(heard.text)
-                log.warning("%s", heard.text)
-        return heard
+
+def _window_requests(inputs: Inputs, spans: list[Span]) -> Iterator[NextWindow]:
+    """The source is read here, once for all ranks. A window needs its own picture, and prefetches the next one's."""
+    first_picture, picture = inputs.picture(0), lru_cache(1)(inputs.picture)
+    for index in range(len(spans)):
+        frames = [] if inputs.still else [span.start for span in spans[index : index + 2]]
+        yield NextWindow({frame: picture(frame) for frame in frames if frame} | {0: first_picture})

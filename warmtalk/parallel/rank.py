@@ -1,107 +1,81 @@
-"""A rank's process. It hears a `Start`, and then for each job the `RankJob`, a `Go` for each window, and a `Stop`.
-
-It answers the `Start` with `Ready` and each `Stop` with a `Stop`. Rank 0 also sends progress and the windows.
+"""A rank's process. It loads and sends `RankReady`. Each job is then a `RankJob`, a `NextWindow` for each window, and
+an `EndJob`. Only rank 0 sends progress and the windows.
 """
 
 import gc
-import logging
 import os
-import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from dataclasses import replace
+from pathlib import Path
 from queue import SimpleQueue
 from threading import Event, Thread
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from warmtalk.errors import WarmtalkError
-from warmtalk.parallel.group import Group
-from warmtalk.parallel.messages import Failure, Go, Loading, Notice, RankJob, Ready, Start, Stop, receive, send
+from warmtalk.config.profile import Profile
+from warmtalk.errors import WarmtalkError, describe
+from warmtalk.parallel.group import RankGroup
+from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankFailure, RankJob, RankReady
 from warmtalk.parallel.split import split
 from warmtalk.pipeline.core import Pipeline, Progress
 from warmtalk.pipeline.loading import load_on_device
+from warmtalk.system.process import Parent
 
 
-class Line(logging.Handler):
-    """To the caller, through two threads, so that the GPU never waits for it. It carries the library's warnings too."""
-
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(logging.WARNING)
-        self._connection, self.stop_heard = connection, Event()
-        self._inbox: SimpleQueue[Any] = SimpleQueue()
-        self._outbox: SimpleQueue[object] = SimpleQueue()
-        self.hear, self.send = self._inbox.get, self._outbox.put
-        for work in (self._listen, self._post):
-            Thread(target=work, daemon=True).start()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.send(Notice(record.getMessage()))
-
-    def _listen(self) -> NoReturn:
-        try:
-            while True:
-                if isinstance(message := receive(self._connection), Stop):
-                    self.stop_heard.set()
-                self._inbox.put(message)
-        finally:
-            os._exit(1)  # the caller is gone, and the main thread may be deep in a collective
-
-    def _post(self) -> None:
-        with suppress(OSError):
-            while True:
-                send(self._connection, self._outbox.get())
-
-
-class _StoppedError(Exception):
-    pass
-
-
-def serve(line: Line) -> NoReturn:
-    start: Start = line.hear()
-    group = start.group
-    group.join(start.meeting_place)
-    report = line.send if group.rank == 0 else lambda _: None
-    pipeline = split(load_on_device(start.profile, start.prepared, on_block=lambda *at: report(Loading(*at))), group)
-    gc.freeze()  # a full collection would walk all of torch, while every other rank waits
-    line.send(Ready(pipeline.profile, pipeline.describe()))
-    while True:
-        _work(pipeline, group, line, report)
-        line.stop_heard.clear()
-        line.send(Stop())
-
-
-def _work(pipeline: Pipeline, group: Group, line: Line, report: Callable[[object], None]) -> None:
-    """One job, up to and with its `Stop`."""
-    job: RankJob = line.hear()
-
-    def on_progress(at: Progress) -> None:
-        if group.any(line.stop_heard.is_set()):  # all leave at the same block, or the rest would wait in a collective
-            raise _StoppedError
-        report(at)
-
-    windows = pipeline.windows(job.inputs, job.resume, on_progress)
-    while isinstance(go := line.hear(), Go):
-        if go.picture is not None:
-            job.pictures[go.frame] = go.picture
-        with suppress(_StoppedError, StopIteration):
-            report(next(windows))
-        job.pictures.pop(go.frame, None)
-
-
-def main() -> None:
-    line = Line(Connection(int(sys.argv[1])))
-    logging.getLogger("warmtalk").addHandler(line)
+def serve(parent: Parent, group: RankGroup, rendezvous: Path, profile: Profile, prepared: Path | None) -> None:
+    if "NCCL_DEBUG" in os.environ:  # NCCL logs to stdout, which is otherwise discarded
+        os.dup2(2, 1)
+    inbox, report = _RankInbox(parent), parent.send if group.rank == 0 else lambda _: None
     try:
-        serve(line)
+        group.join(rendezvous)
+        pipeline = load_on_device(profile, prepared, on_block=lambda *counts: report(BlocksLoaded(*counts)))
+        pipeline = split(pipeline, group)
+        gc.freeze()  # a full collection would walk all of torch, while every other rank waits
+        parent.send(RankReady(pipeline.profile, pipeline.describe()))
+        while True:
+            _run_job(pipeline, group, inbox, report)
+            inbox.job_ended.clear()
+            parent.send(EndJob())
     except Exception as error:
-        known = isinstance(error, WarmtalkError | torch.OutOfMemoryError)
-        summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
-        line.send(Failure(error if known else None, summary, traceback.format_exc()))
+        expected = isinstance(error, WarmtalkError | torch.OutOfMemoryError)
+        parent.send(RankFailure(error if expected else None, describe(error), traceback.format_exc()))
         Event().wait()  # to be ended with the others: a rank that is found dead is then always the cause
 
 
-if __name__ == "__main__":
-    main()
+class _RankInbox:
+    """Receives on a thread, so that the caller never waits for the GPU, and an `EndJob` is seen in mid-window."""
+
+    def __init__(self, parent: Parent) -> None:
+        self.messages: SimpleQueue[Any] = SimpleQueue()
+        self.job_ended = Event()
+        Thread(target=self._receive_all, args=(parent,), daemon=True).start()
+
+    def _receive_all(self, parent: Parent) -> None:
+        with suppress(EOFError, OSError):  # the caller is gone, and this process is about to be killed
+            while True:
+                if isinstance(message := parent.receive(), EndJob):
+                    self.job_ended.set()
+                self.messages.put(message)
+
+
+class _JobEndedError(Exception):
+    pass
+
+
+def _run_job(pipeline: Pipeline, group: RankGroup, inbox: _RankInbox, report: Callable[[object], None]) -> None:
+    """One job, up to and including its `EndJob`."""
+
+    def on_progress(progress: Progress) -> None:
+        if group.any(inbox.job_ended.is_set()):  # all leave at the same block, or the rest would wait in a collective
+            raise _JobEndedError
+        report(progress)
+
+    job: RankJob = inbox.messages.get()
+    windows = pipeline.windows(replace(job.inputs, picture=lambda frame: pictures[frame]), job.resume, on_progress)
+    while isinstance(request := inbox.messages.get(), NextWindow):
+        pictures = request.pictures
+        with suppress(_JobEndedError, StopIteration):
+            report(next(windows))

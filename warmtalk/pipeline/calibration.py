@@ -12,6 +12,7 @@ from warmtalk.backends.dit import Dit
 from warmtalk.backends.fp8 import LINEARS, plain_fp8_gemm
 from warmtalk.backends.probe import Probe
 from warmtalk.backends.tensorrt import quantisation
+from warmtalk.config.schedule import noise_levels
 from warmtalk.config.settings import PRESETS, ResolvedSettings
 from warmtalk.config.windows import plan_windows
 from warmtalk.kernels.fused.rows import plain_quantise
@@ -21,7 +22,7 @@ from warmtalk.model.stem import grid_rope
 from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning
 from warmtalk.pipeline.core import DevicePipeline
 from warmtalk.pipeline.inputs import Inputs
-from warmtalk.pipeline.sampler import denoise, guidance_branches, noise_levels
+from warmtalk.pipeline.sampler import denoise, guidance_branches
 
 SAMPLED_TOKENS = 512  # errors are measured on about this many of a layer's tokens, and ranges on all
 KEPT_TOKENS = 32  # of each forward, until a layer's range is known and a static scale can be tried on them
@@ -73,7 +74,7 @@ def calibrate(
     latent = torch.cat([prefix, clean.lerp(noise, PROBE_LEVEL)[:, 1:]], dim=1)
     text = pipeline.encoders.text(fullest.prompt)
     image = pipeline.encoders.image(conditioning.first_picture[:, 0])
-    speech = conditioning.voices[0][: fullest.window + 2]
+    speech = conditioning.audio_features[0][: fullest.window + 2]
     return measurements, Probe(latent, condition, torch.tensor(1000 * PROBE_LEVEL), text, image, speech)
 
 

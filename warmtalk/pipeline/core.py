@@ -1,8 +1,9 @@
-"""Checked inputs in, windows of frames out."""
+"""The pipeline: from checked inputs to a generator of windows of frames."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ class Carry:
 
     windows_done: int
     motion: Tensor  # the last frames, encoded
-    noise: Tensor  # the generator's state
+    noise: Tensor  # the random generator's state
 
     def to_bytes(self) -> bytes:
         counts = torch.tensor([CARRY_FORMAT, self.windows_done])
@@ -86,7 +87,7 @@ class Pipeline(ABC):
     def windows(
         self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
     ) -> Iterator[Window]:
-        """Each window as it is made. `on_progress` is called between blocks, and may raise to stop the job."""
+        """Each window as it is made. `on_progress` is called often, and may raise to stop the job."""
 
     def is_loaded_for(self, settings: ResolvedSettings, speakers: int) -> bool:
         """Whether such a job would run on the backend that was loaded at the start."""
@@ -105,7 +106,7 @@ class DevicePipeline(Pipeline):
     device: torch.device
     encoders: Encoders
     dit: Dit
-    encode: Callable[[Tensor], Tensor]  # the VAE
+    encode: Callable[..., Tensor]  # the VAE
     decode: Callable[..., Tensor]
     checkpoint_for: Callable[[int], Checkpoint]  # with the adapter for that many speakers
     _speakers: int | None = field(default=1, init=False)
@@ -121,32 +122,39 @@ class DevicePipeline(Pipeline):
     def windows(
         self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
     ) -> Iterator[Window]:
-        settings, watch = inputs.settings, Stopwatch(self.device)
+        settings, stopwatch = inputs.settings, Stopwatch(self.device)
         spans = plan_windows(inputs.frames, settings)
         first = resume.windows_done if resume else 0
-        noise = torch.Generator().manual_seed(settings.seed)
+        generator = torch.Generator().manual_seed(settings.seed)
         if resume:
-            noise.set_state(resume.noise)
+            generator.set_state(resume.noise)
         motion = resume.motion.to(self.device) if resume else None
-        on_progress(Progress(first, len(spans), first / len(spans)))
-        with watch.stage("condition"):
+
+        def report(index: int, fraction: float) -> None:
+            on_progress(Progress(index, len(spans), (index + fraction) / len(spans)))
+
+        def report_setup() -> None:
+            if self.device.type == "cuda":  # or all of the work would be queued before anyone could stop it
+                torch.cuda.synchronize(self.device)
+            report(first, 0)
+
+        report(first, 0)
+        with stopwatch.stage("condition"):
             self.use_adapter(len(inputs.waveforms))
-            conditioning = Conditioning(inputs, self.encoders, self.dit, self.encode, self.device)
+            conditioning = Conditioning(inputs, self.encoders, self.dit, self.encode, self.device, report_setup)
             torch.cuda.empty_cache()  # or the DiT's memory comes on top of what encoding the picture left cached
 
         for index, span in enumerate(spans[first:], first):
-
-            def report(fraction: float, index: int = index) -> None:
-                on_progress(Progress(index, len(spans), (index + fraction) / len(spans)))
-
-            latent = self._denoise(inputs, conditioning, span, motion, noise, watch, report)
-            with watch.stage("decode"):
+            latent = self._denoise(inputs, conditioning, span, motion, generator, stopwatch, partial(report, index))
+            if span is not spans[-1]:
+                conditioning.prefetch(spans[index + 1])
+            with stopwatch.stage("decode"):
                 frames = self.decode(latent[:, : latent_frames(span.new.stop)])  # the last window may need only some
-            with watch.stage("color"):
+            with stopwatch.stage("color"):
                 frames = correct_color(frames, conditioning.first_picture, settings.color_correction)
-            with watch.stage("encode"):
+            with stopwatch.stage("encode"):
                 motion = None if span is spans[-1] else self.encode(frames[:, -settings.motion_frames :])
-            with watch.stage("download"):  # the one place where the host waits for the GPU
+            with stopwatch.stage("download"):  # the one place where the host waits for the GPU
                 finite = latent.isfinite().all() & frames.sum().isfinite()
                 pixels = _download(frames[:, span.new])
                 del frames
@@ -155,8 +163,8 @@ class DevicePipeline(Pipeline):
                     f"Window {index + 1} of {len(spans)} came out with values that are not finite "
                     f"({self.describe()}), so no video was made."
                 )
-            carry = None if motion is None else Carry(index + 1, motion.cpu(), noise.get_state())
-            yield Window(index, pixels, latent.cpu(), carry, watch.read(), _memory(self.device))
+            carry = None if motion is None else Carry(index + 1, motion.cpu(), generator.get_state())
+            yield Window(index, pixels, latent.cpu(), carry, stopwatch.read(), _gpu_memory(self.device))
 
     def _denoise(
         self,
@@ -164,18 +172,18 @@ class DevicePipeline(Pipeline):
         conditioning: Conditioning,
         span: Span,
         motion: Tensor | None,
-        noise: torch.Generator,
-        watch: Stopwatch,
+        generator: torch.Generator,
+        stopwatch: Stopwatch,
         report: Callable[[float], None],
     ) -> Tensor:
-        with watch.stage("condition"):
-            condition, passes = conditioning.window(span)
+        with stopwatch.stage("condition"):
+            condition, branches = conditioning.window(span)
             prefix = condition[MASK_CHANNELS:, :1] if motion is None else motion
             # Drawn on the CPU, so that a seed means the same on every machine.
-            latent = torch.randn(len(prefix), *condition.shape[1:], generator=noise, pin_memory=condition.is_cuda)
+            latent = torch.randn(len(prefix), *condition.shape[1:], generator=generator, pin_memory=condition.is_cuda)
             latent = latent.to(self.device, non_blocking=True)
             rope = grid_rope(latent.shape, self.device)
-        done, total = 0, inputs.settings.steps * len(passes) * len(self.dit.blocks)
+        done, total = 0, inputs.settings.steps * len(branches) * len(self.dit.blocks)
 
         def advance(blocks: int = 1) -> None:
             nonlocal done
@@ -190,9 +198,9 @@ class DevicePipeline(Pipeline):
 
         def predict(latent: Tensor, step: int) -> list[Tensor]:
             with nvtx(f"step {step}"):
-                return [forward(latent, conditioning.times[step], contexts) for contexts in passes]
+                return [forward(latent, conditioning.times[step], contexts) for contexts in branches]
 
-        with watch.stage("denoise"):
+        with stopwatch.stage("denoise"):
             return denoise(latent, prefix, predict, inputs.settings)
 
     def use_adapter(self, speakers: int) -> None:
@@ -203,7 +211,7 @@ class DevicePipeline(Pipeline):
             self._speakers = speakers
 
 
-def _memory(device: torch.device) -> Memory | None:
+def _gpu_memory(device: torch.device) -> Memory | None:
     if device.type != "cuda":
         return None
     total = torch.cuda.get_device_properties(device).total_memory

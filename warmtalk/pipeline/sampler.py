@@ -1,60 +1,65 @@
-"""Flow-matching steps, and the guidance that steers them."""
+"""Flow-matching steps, and the classifier-free guidance that steers them."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from warmtalk.config.schedule import noise_levels
-from warmtalk.config.settings import DEFAULT_NEGATIVE_PROMPT, ResolvedSettings
-
-APG_MOMENTUM = -0.75
-APG_NORM_THRESHOLD = 55.0
+from warmtalk.config.settings import APG_MOMENTUM, APG_NORM_THRESHOLD, DEFAULT_NEGATIVE_PROMPT, ResolvedSettings
 
 
-def guidance_branches(settings: ResolvedSettings) -> list[tuple[str, bool, float]]:
-    """The forwards of one step, as (prompt, with audio, weight). Each weight is on the change from the pass before."""
-    text, audio = settings.text_guidance - 1, settings.audio_guidance - 1
-    passes = [(settings.prompt, True, 0.0)]
-    if text:
+class GuidanceBranch(NamedTuple):
+    """One forward pass of a step. Each branch drops a condition that the one before it had."""
+
+    prompt: str
+    with_audio: bool
+    weight: float  # on the difference from the branch before
+
+
+def guidance_branches(settings: ResolvedSettings) -> list[GuidanceBranch]:
+    """A guidance scale of 1 has no effect, and so gets no branch."""
+    branches = [GuidanceBranch(settings.prompt, True, 0.0)]
+    if settings.text_guidance != 1:
         negative = DEFAULT_NEGATIVE_PROMPT if settings.negative_prompt is None else settings.negative_prompt
-        passes.append((negative, True, text))
-    if audio:
-        passes.append((passes[-1][0], False, audio))
-    return passes
+        branches.append(GuidanceBranch(negative, True, settings.text_guidance - 1))
+    if settings.audio_guidance != 1:
+        branches.append(GuidanceBranch(branches[-1].prompt, False, settings.audio_guidance - 1))
+    return branches
 
 
 def denoise(
     latent: Tensor, prefix: Tensor, predict: Callable[[Tensor, int], Sequence[Tensor]], settings: ResolvedSettings
 ) -> Tensor:
-    """Take noise to a clean latent that starts with `prefix`. `predict(latent, step)` gives each pass's velocity."""
-    weights = [weight for _, _, weight in guidance_branches(settings)[1:]]
+    """Take noise to a clean latent that starts with `prefix`. `predict(latent, step)` gives each branch's velocity."""
+    weights = [branch.weight for branch in guidance_branches(settings)[1:]]
     momentum = APG_MOMENTUM if settings.apg_momentum is None else settings.apg_momentum
     threshold = APG_NORM_THRESHOLD if settings.apg_norm_threshold is None else settings.apg_norm_threshold
     running = [torch.zeros_like(latent) for _ in weights]
     sigmas = noise_levels(settings.schedule, settings.steps, settings.shift)
     for step, (sigma, next_sigma) in enumerate(pairwise(sigmas)):
-        latent = _starting_with(prefix, latent)
-        passes = predict(latent, step)
-        velocity = passes[0]
-        for term, (more, less) in enumerate(pairwise(passes)):
-            push = more - less
+        latent = _with_prefix(latent, prefix)
+        velocities = predict(latent, step)
+        velocity = velocities[0]
+        for term, (conditional, unconditional) in enumerate(pairwise(velocities)):
+            guidance = conditional - unconditional
             if settings.apg:
-                running[term] = push + momentum * running[term]
-                push = _projected(running[term], passes[0], threshold)
-            velocity = velocity + weights[term] * push
+                running[term] = guidance + momentum * running[term]
+                guidance = _project_guidance(running[term], velocities[0], threshold)
+            velocity = velocity + weights[term] * guidance
         latent = latent - (sigma - next_sigma) * velocity
-    return _starting_with(prefix, latent)
+    return _with_prefix(latent, prefix)
 
 
-def _starting_with(prefix: Tensor, latent: Tensor) -> Tensor:
+def _with_prefix(latent: Tensor, prefix: Tensor) -> Tensor:
     return torch.cat([prefix, latent[:, prefix.shape[1] :]], dim=1)
 
 
-def _projected(push: Tensor, velocity: Tensor, threshold: float) -> Tensor:
-    """Adaptive projected guidance: `push`, cut to a length, without its part along the velocity."""
+def _project_guidance(guidance: Tensor, velocity: Tensor, threshold: float) -> Tensor:
+    """Adaptive projected guidance (APG): clip its norm, and remove its component along the velocity."""
     if threshold > 0:
-        push = push * (threshold / push.norm()).clamp_max(1)
-    along = velocity / velocity.norm()
-    return push - (push * along).sum() * along
+        guidance = guidance * (threshold / guidance.norm()).clamp_max(1)
+    direction = velocity / velocity.norm()
+    return guidance - (guidance * direction).sum() * direction

@@ -30,12 +30,12 @@ class Stopwatch:
         seconds: dict[str, float] = {}
         for name, start, end in self._laps:
             if isinstance(start, float) and isinstance(end, float):
-                took = end - start
+                elapsed = end - start
             else:
                 assert isinstance(start, torch.cuda.Event) and isinstance(end, torch.cuda.Event)
                 end.synchronize()
-                took = start.elapsed_time(end) / 1000
-            seconds[name] = seconds.get(name, 0) + took
+                elapsed = start.elapsed_time(end) / 1000
+            seconds[name] = seconds.get(name, 0) + elapsed
         self._laps.clear()
         return seconds
 

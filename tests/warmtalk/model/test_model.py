@@ -5,13 +5,14 @@ import torch
 
 from tests.support.reference import CPU, TEXTS, assert_within, values
 from warmtalk.backends.probe import Probe
+from warmtalk.config.schedule import noise_levels
 from warmtalk.config.settings import Settings, Size
 from warmtalk.model import audio, speakers
 from warmtalk.model.block import BlockContext
 from warmtalk.model.color import correct_color
 from warmtalk.model.layers import attend, layer_norm
 from warmtalk.model.stem import grid_rope
-from warmtalk.pipeline.sampler import guidance_branches, noise_levels
+from warmtalk.pipeline.sampler import guidance_branches
 
 
 @pytest.fixture(scope="module")
@@ -57,11 +58,18 @@ def test_image_encoder(pipeline):
     assert_within(pipeline.encoders.image(picture), expected["output"], 1e-4)
 
 
-@pytest.mark.parametrize("piece", [audio.PIECE, 4000, 333])
-def test_audio_encoder_in_pieces_of_any_length(pipeline, monkeypatch, piece):
-    monkeypatch.setattr(audio, "PIECE", piece)
+@pytest.mark.parametrize("samples", [audio.CHUNK_SAMPLES, 4000, 333])
+def test_audio_encoder_in_chunks_of_any_length(pipeline, monkeypatch, samples):
+    monkeypatch.setattr(audio, "CHUNK_SAMPLES", samples)
     expected = values("audio_encoder")
     assert_within(pipeline.encoders.audio(expected["normalized"]), expected["output"], 1e-4)
+
+
+def test_attention_in_chunks_gives_the_bits_of_the_whole_layer(pipeline):
+    layer, chunks = pipeline.encoders.audio.model.encoder.layers[0], []
+    x = torch.randn(1, 3 * audio.CPU_QUERIES + 77, layer.attention.embed_dim)
+    assert torch.equal(audio._self_attention(layer, x, lambda: chunks.append(1)), layer.attention(x)[0])
+    assert len(chunks) == 3
 
 
 def test_audio_projection(pipeline):
@@ -152,6 +160,7 @@ def test_noise_of_a_seed():
 @pytest.mark.parametrize(
     ("preset", "timesteps", "forwards"),
     [
+        ("fast", [1000, 833.333], 2),
         ("draft", values("sampler")["steps_4_shift_7"][:3].tolist(), 3),
         ("standard", [1000, 937.5, 833.333, 625], 4),
         ("expressive", [1000, 937.5, 833.333, 625], 8),

@@ -1,4 +1,4 @@
-"""A clip split across ranks is the clip that upstream made, and no fate of a rank leaves its caller waiting."""
+"""A clip split across ranks is the clip that upstream made, and a rank that fails never leaves its caller waiting."""
 
 import os
 import signal
@@ -78,7 +78,7 @@ def test_a_job_resumes(node, name):
 
 def test_a_stopped_job_leaves_the_ranks_ready(node):
     pipeline = node(2)
-    expected, ranks = all_frames(pipeline.windows(case_inputs(LONG))), pipeline.crew
+    expected, ranks = all_frames(pipeline.windows(case_inputs(LONG))), pipeline.ranks
 
     def stop(at):
         if at.window == 1:
@@ -92,34 +92,33 @@ def test_a_stopped_job_leaves_the_ranks_ready(node):
         next(pipeline.windows(case_inputs(LONG)))
     left_open.close()
     assert np.array_equal(all_frames(pipeline.windows(case_inputs(LONG))), expected)
-    assert pipeline.crew is ranks
+    assert pipeline.ranks is ranks
 
 
 @pytest.mark.parametrize(
-    ("rank", "sent", "said"),
+    ("rank", "sent", "message"),
     [
         (1, signal.SIGKILL, r"Rank 1 of 2 failed \(it was killed by SIGKILL\)"),
         pytest.param(0, signal.SIGSEGV, r"Rank 0 of 2 failed \(it was killed by SIGSEGV\)", marks=SLOW),
-        pytest.param(1, signal.SIGSTOP, "said nothing for 3 s", marks=SLOW),
+        pytest.param(1, signal.SIGSTOP, "sent nothing for 3 s", marks=SLOW),
     ],
 )
-def test_a_lost_rank_fails_the_job(node, monkeypatch, rank, sent, said):
+def test_a_lost_rank_fails_the_job(node, monkeypatch, rank, sent, message):
     pipeline = node(2)
-    windows = pipeline.windows(case_inputs(LONG), on_progress=lambda at: at.window and victim.send_signal(sent))
+    windows = pipeline.windows(case_inputs(LONG), on_progress=lambda at: at.window and os.kill(victim.pid, sent))
     next(windows)
-    victim, start = pipeline.crew.processes[rank], time.monotonic()
-    monkeypatch.setattr(processes, "PATIENCE", 3)
-    with pytest.raises(GenerationError, match=said):
+    victim, start = pipeline.ranks.children[rank], time.monotonic()
+    monkeypatch.setattr(processes, "TIMEOUT_SECONDS", 3)
+    with pytest.raises(GenerationError, match=message):
         list(windows)
     assert time.monotonic() - start < 15
-    assert all(process.poll() is not None for process in pipeline.crew.processes)
+    assert not any(child.alive() for child in pipeline.ranks.children)
 
 
 @SLOW
 def test_the_next_job_gets_new_ranks(node, caplog):
     pipeline = node(2)
-    pipeline.crew.processes[1].kill()
-    pipeline.crew.processes[1].wait()
+    pipeline.ranks.children[1].kill()
     assert case_psnr(pipeline, "distilled_timesteps") >= 60
     assert "started again" in caplog.text
 
@@ -128,13 +127,13 @@ def test_the_next_job_gets_new_ranks(node, caplog):
 def test_the_command_and_its_ranks_end_together(tmp_path):
     command = [sys.executable, "-m", "app", "generate", PORTRAIT, SPEECH, "--tiny", "--gpus", "2", "-o"]
     run = {"cwd": ROOT, "env": os.environ | {"COLUMNS": "200"}, "text": True}
-    said = subprocess.check_output([*command, tmp_path / "a.mp4"], stderr=subprocess.STDOUT, **run)
-    assert "attention, 2 ranks" in said and said.count("coloured noise") == 1 and (tmp_path / "a.mp4").is_file()
+    message = subprocess.check_output([*command, tmp_path / "a.mp4"], stderr=subprocess.STDOUT, **run)
+    assert "attention, 2 ranks" in message and message.count("coloured noise") == 1 and (tmp_path / "a.mp4").is_file()
 
     with subprocess.Popen([*command, tmp_path / "b.mp4"], stderr=subprocess.PIPE, **run) as caller:
-        children = Path(f"/proc/{caller.pid}/task/{caller.pid}/children")
         next(line for line in caller.stderr if "coloured noise" in line)
-        assert len(children.read_text().split()) == 2
+        by_thread = Path(f"/proc/{caller.pid}/task").glob("*/children")
+        assert sum(len(children.read_text().split()) for children in by_thread) == 2
         caller.kill()
         caller.communicate(timeout=30)  # the ranks hold its stderr for as long as they live
 
@@ -158,7 +157,9 @@ def test_what_cannot_be_split_is_refused(choices):
 
 
 def test_one_gpu_imports_none_of_it():
-    script = "import sys, warmtalk; warmtalk.load(warmtalk.Profile(tiny=True)); print('warmtalk.node' in sys.modules)"
+    script = (
+        "import sys, warmtalk; warmtalk.load(warmtalk.Profile(tiny=True)); print('warmtalk.parallel' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from threading import current_thread, main_thread
 
 import av
 import numpy as np
@@ -38,10 +39,37 @@ def test_a_shorter_first_window_is_a_window_of_that_length(pipeline):
     assert np.abs(windows[0].frames.astype(int) - alone.frames).max() <= 1
 
 
+def test_a_job_can_be_stopped_while_its_audio_is_encoded(pipeline):
+    layers_run = []
+
+    def stop_in_the_second_layer(_):
+        if layers_run:
+            raise InterruptedError
+
+    layers = pipeline.encoders.audio.model.encoder.layers
+    hooks = [layer.feed_forward.register_forward_hook(lambda *_: layers_run.append(1)) for layer in layers]
+    with pytest.raises(InterruptedError):
+        next(pipeline.windows(small(), on_progress=stop_in_the_second_layer))
+    for hook in hooks:
+        hook.remove()
+    assert len(layers_run) == 1 < len(layers)
+
+
+def test_dubbing_reads_each_later_picture_once_and_off_the_main_thread(pipeline):
+    inputs, reads = small(), []
+
+    def picture(frame):
+        reads.append((frame, current_thread() is main_thread()))
+        return inputs.picture(frame)
+
+    list(pipeline.windows(replace(inputs, picture=picture, still=False)))
+    assert [read for read in reads if read[0]] == [(12, False), (24, False)]
+
+
 def test_progress_rises_to_one(pipeline):
-    seen = []
-    list(pipeline.windows(small(), on_progress=lambda at: seen.append(at.fraction)))
-    assert seen == sorted(seen) and (seen[0], seen[-1]) == (0, 1)
+    fractions = []
+    list(pipeline.windows(small(), on_progress=lambda at: fractions.append(at.fraction)))
+    assert fractions == sorted(fractions) and (fractions[0], fractions[-1]) == (0, 1)
 
 
 @pytest.mark.parametrize(
