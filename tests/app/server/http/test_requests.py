@@ -49,7 +49,7 @@ def leftovers(service):
         ({"sede": 1}, 400, "'sede' is not a setting"),
         ({"seed": "many"}, 400, "seed must be a whole number"),
         ({"size": "33x32"}, 400, "multiples of 16"),
-        ({"preset": "best"}, 400, "preset must be one of draft"),
+        ({"preset": "best"}, 400, "preset must be one of fast, draft"),
         ({"text": "Hello."}, 400, "audio or text, not both"),
         ({"files": {"audio": None}}, 400, "audio is missing"),
         ({"files": {"input_reference": None}}, 400, "input_reference is missing"),
