@@ -6,11 +6,11 @@ compile: true
 cuda_graphs: false
 gpu_memory_gb: 78
 
-# Warmed at start-up. A picture gets the first of these that lies the way it does.
+# Warmed up at start-up. A picture gets the first size with the same orientation.
 sizes: [832x448, 448x832, 640x640]
 window: 81
 motion_frames: 9
-# first_window: 33 # an earlier first picture
+# first_window: 33 # the first frames arrive sooner
 
 limits:
   audio_minutes: 60
