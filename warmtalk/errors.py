@@ -28,9 +28,9 @@ class GenerationError(WarmtalkError):
     """A job failed after it had started."""
 
 
-def abbreviate(names: list[str], most: int = 3) -> str:
+def abbreviate(names: list[str], limit: int = 3) -> str:
     """A list short enough for one line."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def describe(error: BaseException) -> str:

@@ -18,7 +18,7 @@ from warmtalk.speech import Voice
 
 SECTIONS = {"": Profile, "limits": Limits, "server": ServerConfig, "speech": Voice}
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
-_EDITOR_DEBRIS = str.maketrans({"\ufeff": "", "\x1a": "", "\xa0": " "})  # stray BOMs, Ctrl-Z, a web page's spaces
+_STRAY_CHARACTERS = str.maketrans({"\ufeff": "", "\x1a": "", "\xa0": " "})  # BOMs, Ctrl-Z, non-breaking spaces
 
 
 class ProfileFile(NamedTuple):
@@ -31,7 +31,7 @@ def read_profile(path: Path, overrides: dict[str, Any]) -> ProfileFile:
     """A path in the file is relative to the file. `overrides` win over its keys."""
     try:
         # YAML gives only the structure. Types come from the fields, so that 1e2 is a number and `no` can be a name.
-        root = yaml.compose(_decode(path.read_bytes()).translate(_EDITOR_DEBRIS).expandtabs(2), yaml.BaseLoader)
+        root = yaml.compose(_decode(path.read_bytes()).translate(_STRAY_CHARACTERS).expandtabs(2), yaml.BaseLoader)
         content = _read_section(root, "") if root else {}
         _make_paths_absolute(content, path.absolute().parent)
         serving, voice = ServerConfig.from_text(content.pop("server", {})), Voice.from_text(content.pop("speech", {}))

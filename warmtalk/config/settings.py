@@ -95,11 +95,11 @@ class Settings(Validated):
     )
     schedule: Schedule | None = _sampling(None, "How the steps' noise levels are spaced.", when_unset="the preset's")
     text_guidance: float = _sampling(
-        1.0, "How strongly to follow the prompt. Any value but 1 adds a forward pass a step.", minimum=0, maximum=30
+        1.0, "How strongly to follow the prompt. Any value but 1 adds a forward pass per step.", minimum=0, maximum=30
     )
     audio_guidance: float | None = _sampling(
         None,
-        "How strongly to follow the audio. Any value but 1 adds a forward pass a step.",
+        "How strongly to follow the audio. Any value but 1 adds a forward pass per step.",
         minimum=0,
         maximum=30,
         when_unset="the preset's",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,8 @@ SILENCE = Path(__file__).with_name("silence.wav")  # a silent speaker's recordin
 
 _KEYS = ("prompt", "cond_video", "cond_image", "cond_audio")
 _SPEAKING: dict[str, Speaking] = {"para": "together", "add": "in-turn"}
-_MOST_BYTES = 10**6
-_BACKSLASHES = "; write each \\ in a path as / or \\\\"
+_MAX_BYTES = 10**6
+_BACKSLASH_ADVICE = "; write each \\ in a path as / or \\\\"
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,11 @@ class Job:
 
 
 def read_job(file: StrPath, settings: Settings | None = None, profile: Profile | None = None) -> Job:
-    """Read one of upstream's `--input_json` files. What it says replaces that in `settings`. Raises `InputError`."""
+    """Read one of upstream's `--input_json` files. Its values override those in `settings`. Raises `InputError`."""
     path = Path(file)
     content = _read_json(path)
     try:
-        return _job(content, path, settings or Settings(), profile or Profile())
+        return _parse_job(content, path, settings or Settings(), profile or Profile())
     except InputError as error:
         raise InputError(f"In {path.name}, {error}") from error
 
@@ -61,36 +62,43 @@ def read_job(file: StrPath, settings: Settings | None = None, profile: Profile |
 def _read_json(path: Path) -> dict[str, Any]:
     name = path.name or str(path)
     check_file(path, name, DEFAULT_LIMITS)
-    if path.stat().st_size > _MOST_BYTES:
+    if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{name} is too large to be a job, which is a few lines of JSON.")
-    try:
-        content = json.loads(path.read_bytes(), strict=False)  # given bytes, it knows UTF-8, -16, -32 and BOMs
+
+    def to_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                log.warning("In %s, %r is given %d times, and only the last is used.", name, key, count)
+        return dict(pairs)
+
+    try:  # given bytes, json decodes UTF-8, -16 and -32, with or without a BOM
+        content = json.loads(path.read_bytes(), strict=False, object_pairs_hook=to_dict)
     except OSError as error:
         raise unreadable(name, error) from error
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not Unicode text: save it as UTF-8.") from error
     except json.JSONDecodeError as error:
-        advice = _BACKSLASHES if "escape" in error.msg else ""
+        advice = _BACKSLASH_ADVICE if "escape" in error.msg else ""
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         raise InputError(
             f"{name} is not valid JSON at line {error.lineno}, column {error.colno} ({cause}){advice}."
         ) from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} holds a number too long, or brackets too deep, to be a job.") from error
+        raise InputError(f"{name} is not a job: a number is too long, or the nesting is too deep.") from error
     if not isinstance(content, dict):
         raise InputError(f"{name} must hold one JSON object, with prompt, cond_video and cond_audio.")
     return content
 
 
-def _job(content: dict[str, Any], path: Path, settings: Settings, profile: Profile) -> Job:
+def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile: Profile) -> Job:
     content = {key: value for key, value in content.items() if value is not None}
     prompt = content.get("prompt", settings.prompt)
     if not isinstance(prompt, str):
         raise InputError("prompt must be text.")
     settings = replace(settings, prompt=prompt or settings.prompt)
-    source = _find("cond_video", content.get("cond_video", content.get("cond_image")), path.parent)
-    text = None if content.get("cond_audio") else _text(content.get("tts_audio"), path.name)
-    audio, second_audio = (None, None) if text else _recordings(content.get("cond_audio"), path.parent)
+    source = _find_file("cond_video", content.get("cond_video", content.get("cond_image")), path.parent)
+    text = None if content.get("cond_audio") else _parse_text(content.get("tts_audio"), path.name)
+    audio, second_audio = (None, None) if text else _parse_recordings(content.get("cond_audio"), path.parent)
 
     used = [*_KEYS, *["tts_audio"] * bool(text), *["audio_type", "bbox"] * bool(second_audio)]
     if unused := [key for key in content if key not in used]:
@@ -107,50 +115,53 @@ def _job(content: dict[str, Any], path: Path, settings: Settings, profile: Profi
             log.warning("In %s, the silent speaker takes no turn: the video is as long as the recording.", path.name)
         settings = replace(settings, speaking="together")
     if "bbox" in content:
-        boxes = _boxes(content["bbox"], read_source(source, profile.limits).size, path.name)
+        boxes = _parse_boxes(content["bbox"], read_source(source, profile.limits).size, path.name)
         settings = replace(settings, boxes=";".join(",".join(map(str, box)) for box in boxes))
     return Job(source, audio, settings, second_audio)
 
 
-def _text(spoken: object, name: str) -> str | None:
-    if spoken is None:
+def _parse_text(tts_audio: object, name: str) -> str | None:
+    if tts_audio is None:
         return None
-    if not isinstance(spoken, dict) or not isinstance(text := spoken.get("text"), str) or not text.strip():
+    if not isinstance(tts_audio, dict) or not isinstance(text := tts_audio.get("text"), str) or not text.strip():
         raise InputError('tts_audio must be like {"text": "Good morning."}.')
-    if spoken.get("human2_voice"):
+    if tts_audio.get("human2_voice"):
         raise InputError("tts_audio has two speakers, and only one can be spoken: give two recordings in cond_audio.")
-    if spoken.get("human1_voice"):
+    if tts_audio.get("human1_voice"):
         log.warning("In %s, human1_voice is not used: the profile's speech.voice speaks the text.", name)
     return text
 
 
-def _recordings(people: object, folder: Path) -> tuple[Path, Path | None]:
-    if not isinstance(people, dict) or people.keys() not in ({"person1"}, {"person1", "person2"}):
+def _parse_recordings(cond_audio: object, folder: Path) -> tuple[Path, Path | None]:
+    if not isinstance(cond_audio, dict) or cond_audio.keys() not in ({"person1"}, {"person1", "person2"}):
         raise InputError('cond_audio must be like {"person1": "speech.wav"}, with "person2" for a second speaker.')
-    found = [SILENCE if people[who] in ("None", None) else _find(who, people[who], folder) for who in sorted(people)]
+    found = [
+        SILENCE if value in ("None", None) else _find_file(person, value, folder)
+        for person, value in sorted(cond_audio.items())
+    ]
     if set(found) == {SILENCE}:
         raise InputError("cond_audio names no recording.")
     return found[0], found[1] if len(found) > 1 else None
 
 
-def _find(key: str, written: object, folder: Path) -> Path:
+def _find_file(key: str, value: object, folder: Path) -> Path:
     """Beside the job first, and then in the working folder, which is where upstream looks."""
-    if not isinstance(written, str) or not written.strip():
-        raise InputError(f"{key} is missing." if written is None else f"{key} must be the path of a file.")
-    spellings = written, written.strip().replace("\\", "/")
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(f"{key} is missing." if value is None else f"{key} must be the path of a file.")
+    spellings = value, value.strip().replace("\\", "/")
     for path in (base / spelling for base in (folder, Path()) for spelling in spellings):
         if os.path.exists(path):  # noqa: PTH110  (pathlib's raises on a name that is too long)
             return path
-    advice = "" if written.isprintable() else _BACKSLASHES
-    raise InputError(f"{key} is {written!r}, which exists neither beside the job nor in the working folder{advice}.")
+    advice = "" if value.isprintable() else _BACKSLASH_ADVICE
+    raise InputError(f"{key} is {value!r}, which exists neither beside the job nor in the working folder{advice}.")
 
 
-def _boxes(written: object, picture: Size, name: str) -> list[Box]:
+def _parse_boxes(value: object, picture: Size, name: str) -> list[Box]:
     """Upstream takes the boxes in the order written, each as [top, left, bottom, right], and cuts them to fit."""
-    given = list(written.values()) if isinstance(written, dict) else written
+    given = list(value.values()) if isinstance(value, dict) else value
     if not isinstance(given, list) or len(given) != 2 or not all(map(_is_box, given)):
         raise InputError("bbox must hold two boxes, each [top, left, bottom, right] in pixels.")
-    if isinstance(written, dict) and list(written) == ["person2", "person1"]:
+    if isinstance(value, dict) and list(value) == ["person2", "person1"]:
         log.warning("In %s, the box named person2 goes to person1: boxes count by their order, as upstream.", name)
     boxes = []
     for box in given:
@@ -166,4 +177,4 @@ def _boxes(written: object, picture: Size, name: str) -> list[Box]:
 
 
 def _is_box(box: object) -> bool:
-    return isinstance(box, list) and len(box) == 4 and all(type(at) in (int, float) and abs(at) < 1e6 for at in box)
+    return isinstance(box, list) and len(box) == 4 and all(type(x) in (int, float) and abs(x) < 1e6 for x in box)

@@ -1,4 +1,4 @@
-"""Named ranges: for a profiler to show, and for the stage times that every window reports."""
+"""NVTX ranges for a profiler, and the stage times that every window reports."""
 
 import time
 from collections.abc import Iterator
@@ -16,19 +16,19 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._laps: list[tuple[str, torch.cuda.Event | float, torch.cuda.Event | float]] = []
+        self._stages: list[tuple[str, torch.cuda.Event | float, torch.cuda.Event | float]] = []
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         start = self._now()
         with nvtx(name):
             yield
-        self._laps.append((name, start, self._now()))
+        self._stages.append((name, start, self._now()))
 
     def read(self) -> dict[str, float]:
         """Seconds by stage since the last reading."""
         seconds: dict[str, float] = {}
-        for name, start, end in self._laps:
+        for name, start, end in self._stages:
             if isinstance(start, float) and isinstance(end, float):
                 elapsed = end - start
             else:
@@ -36,7 +36,7 @@ class Stopwatch:
                 end.synchronize()
                 elapsed = start.elapsed_time(end) / 1000
             seconds[name] = seconds.get(name, 0) + elapsed
-        self._laps.clear()
+        self._stages.clear()
         return seconds
 
     def _now(self) -> torch.cuda.Event | float:

@@ -31,8 +31,8 @@ sections = [
     for name, kind in [("limits", Limits), ("server", ServerConfig), ("speech", Voice)]
 ]
 documents = st.one_of(section(Profile), *sections, values).map(lambda content: yaml.dump(content).encode())
-marks = [*":-[]{},#|>'\"?%\t\n ", "&a ", "*a", "<<", "!!binary ", "---\n", '"\\U99999999"', "limits: ", "sizes: "]
-scribbles = st.lists(st.sampled_from(marks), max_size=8).map(lambda parts: "".join(parts).encode())
+yaml_tokens = [*":-[]{},#|>'\"?%\t\n ", "&a ", "*a", "<<", "!!binary ", "---\n", '"\\U99999999"', "limits: ", "sizes: "]
+yaml_fragments = st.lists(st.sampled_from(yaml_tokens), max_size=8).map(lambda parts: "".join(parts).encode())
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def file(tmp_path_factory):
 
 
 @seeded
-@given(documents | scribbles | st.binary())
+@given(documents | yaml_fragments | st.binary())
 def test_any_file_is_a_profile_or_an_input_error(file, content):
     file.write_bytes(content)
     try:

@@ -48,7 +48,7 @@ def test_every_bucket_is_chosen_for_its_own_shape(name):
 @pytest.mark.parametrize(
     "size, cause", [("1080p", "one of 480p, 720p"), ("", "one of"), ("100x100", "multiples of 16")]
 )
-def test_what_is_no_size(size, cause):
+def test_an_invalid_size_is_refused(size, cause):
     with pytest.raises(InputError, match=cause):
         Settings(size=size)
 
@@ -79,7 +79,7 @@ def windowings(draw):
 
 @seeded
 @given(windowings(), st.integers(5, 500) | st.integers(5, 3600 * FPS))
-def test_each_frame_is_made_once(chosen, frames):
+def test_each_frame_is_generated_once(chosen, frames):
     spans, made = plan_windows(frames, chosen), 0
     for index, span in enumerate(spans):
         assert span.length == (chosen.window if index else chosen.first_window)
@@ -101,9 +101,9 @@ def test_each_frame_is_made_once(chosen, frames):
 )
 def test_sound_and_picture_end_within_a_frame(chosen, lengths, rate, in_turn):
     recordings = [Recording(None, "", range(length), (), rate, ("FC",), 1.0) for length in lengths]
-    heard = sum(lengths) if in_turn else max(lengths)
-    spans = plan_windows(heard // SAMPLES_PER_FRAME, chosen)
+    samples = sum(lengths) if in_turn else max(lengths)
+    spans = plan_windows(samples // SAMPLES_PER_FRAME, chosen)
     frames = sum(span.new.stop - span.new.start for span in spans)
     track = Soundtrack(recordings, frames, in_turn)
     assert 0 <= track.samples * FPS - frames * track.rate < track.rate
-    assert abs(track.samples / track.rate - heard / SAMPLE_RATE) <= 1 / FPS
+    assert abs(track.samples / track.rate - samples / SAMPLE_RATE) <= 1 / FPS

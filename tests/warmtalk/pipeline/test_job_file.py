@@ -35,7 +35,7 @@ def read(folder, content, *arguments):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("newline, separator", [("\n", "/"), ("\r\n", "\\\\")])
-def test_however_it_was_saved(folder, encoding, newline, separator):
+def test_encoding_newlines_and_path_separators_make_no_difference(folder, encoding, newline, separator):
     text = json.dumps(ONE, indent=2, ensure_ascii=False).replace("\n", newline).replace("/", separator)
     expected = Job(folder / "media/face.png", folder / "media/a.wav", Settings(prompt=ONE["prompt"], seed=7))
     assert read(folder, text.encode(encoding), Settings(seed=7)) == expected
@@ -50,7 +50,7 @@ def test_files_beside_the_job_come_before_those_in_the_working_folder(folder, tm
 
 
 @pytest.mark.parametrize("kind, frames", [("para", 25), ("add", 40), ("ADD ", 40), (None, 25)])
-def test_together_or_in_turn(folder, kind, frames):
+def test_audio_type_plays_the_recordings_together_or_in_turn(folder, kind, frames):
     assert read(folder, TWO | {"audio_type": kind}).read(TINY).frames == frames
 
 
@@ -71,7 +71,7 @@ def test_boxes_go_by_their_order_and_are_cut_to_the_picture(folder, caplog):
 
 @pytest.mark.parametrize("silent", [0, 1])
 @pytest.mark.parametrize("kind", ["para", "add"])
-def test_a_silent_speaker(folder, caplog, silent, kind):
+def test_a_speaker_given_as_none_is_silent(folder, caplog, silent, kind):
     people = TWO["cond_audio"] | {f"person{silent + 1}": "None"}
     inputs = read(folder, TWO | {"cond_audio": people, "audio_type": kind}).read(TINY)
     alone = read(folder, ONE | {"cond_audio": {"person1": TWO["cond_audio"][f"person{2 - silent}"]}}).read(TINY)
@@ -85,6 +85,12 @@ def test_unused_keys_are_announced(folder, caplog):
     job = read(folder, {"cond_image": ONE["cond_video"], "cond_audio": ONE["cond_audio"], "promt": "", "bbox": {}})
     assert job == Job(folder / "media/face.png", folder / "media/a.wav")
     assert caplog.messages == ["In job.json, nothing uses 'promt' or 'bbox'."]
+
+
+def test_a_repeated_key_is_announced(folder, caplog):
+    job = read(folder, json.dumps(TWO).replace("person2", "person1").encode())
+    assert (job.audio.name, job.second_audio) == ("b.wav", None)
+    assert caplog.messages == ["In job.json, 'person1' is given 2 times, and only the last is used."]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +142,7 @@ def test_any_file_is_a_job_or_an_input_error(folder, content):
         assert job.read(TINY).frames >= 5
 
 
-def test_a_text_and_an_empty_prompt(folder, caplog):
+def test_tts_audio_gives_a_job_that_must_be_spoken_first(folder, caplog):
     job = read(folder, ONE | {"prompt": "", "cond_audio": {}, "tts_audio": {"text": "Hello.", "human1_voice": "a.pt"}})
     assert job == Job(folder / "media/face.png", None, text="Hello.") and "human1_voice is not used" in caplog.text
     with pytest.raises(InputError, match="speak it first"):
