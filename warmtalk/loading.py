@@ -1,11 +1,13 @@
 """`warmtalk.load`: a pipeline on this process's device, or split across several GPUs."""
 
+import os
 from pathlib import Path
 
 from warmtalk.backends.build import OnBlock
 from warmtalk.config.profile import Profile
 from warmtalk.pipeline.core import Pipeline
 from warmtalk.pipeline.loading import load_on_device
+from warmtalk.weights.derived.artifacts import find_artifacts, is_restored, kernel_cache_variables, named_artifacts
 
 
 def load(
@@ -13,12 +15,15 @@ def load(
 ) -> Pipeline:
     """Load every model, and keep it on the device.
 
-    `prepared` is a restore's folder of that name, which the `fp8` backend then maps in place of merging the weights.
-    `engines` is another, which `tensorrt` needs. Given one, `auto` loads `fp8` only for a request that does not fit it.
-    `on_block(done, total)` follows the DiT, which takes most of the time.
+    It follows the restore in the profile's workspace, as far as that is still valid: the prepared weights, the layers
+    kept in 16 bits, the engines, and the verdict on each kernel. `prepared` and `engines` name such folders outright,
+    and the workspace is then not consulted. `on_block(done, total)` follows the DiT, which takes most of the time.
     """
+    if is_restored(profile) and os.access(profile.home, os.W_OK):
+        os.environ.update(kernel_cache_variables(profile) | dict(os.environ))
+    artifacts = named_artifacts(prepared, engines) if prepared or engines else find_artifacts(profile)
     if profile.gpus > 1:
         from warmtalk.parallel.pipeline import ParallelPipeline
 
-        return ParallelPipeline(profile, prepared, on_block)
-    return load_on_device(profile, prepared, engines, on_block)
+        return ParallelPipeline(profile, artifacts, on_block)
+    return load_on_device(profile, artifacts, on_block)

@@ -22,28 +22,27 @@ from warmtalk.backends.attention import attention_named, fastest_attention
 from warmtalk.backends.build import reference_dit
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.probe import Probe
-from warmtalk.backends.tensorrt import library
-from warmtalk.backends.tensorrt.recipe import Recipe
 from warmtalk.backends.tensorrt.running import EngineDit, engine_dit
 from warmtalk.config.profile import FIRST_WITH_FP8, GPU_COUNTS, Profile
 from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, Settings, Size
 from warmtalk.config.windows import latent_frames
-from warmtalk.errors import UnavailableError
 from warmtalk.model.block import BlockSizes
 from warmtalk.model.layers import HEAD_WIDTH, relative_error
 from warmtalk.model.stem import CONDITION_CHANNELS, LATENT_CHANNELS
 from warmtalk.pipeline.conditioning import Encoders
 from warmtalk.pipeline.core import DevicePipeline
 from warmtalk.pipeline.inputs import Inputs
-from warmtalk.pipeline.loading import load_encoders, load_vae, vae_functions
-from warmtalk.pipeline.runtime import (
-    choose_device,
-    compute_dtype,
+from warmtalk.pipeline.loading import (
     load_dit,
+    load_encoders,
+    load_vae,
     open_profile_checkpoint,
     open_weights,
-    select_runtime,
+    vae_functions,
 )
+from warmtalk.pipeline.runtime import Runtime, choose_device, compute_dtype, select_runtime
+from warmtalk.weights.derived.artifacts import Artifacts
+from warmtalk.weights.derived.recipe import Recipe, installed_tensorrt
 
 FORMAT = 1
 FP8_RATE = 1350e12  # about the best FP8 matrix rate of an H100, in FLOP/s
@@ -64,11 +63,7 @@ def bench(
     `engines` is a restore's folder of that name, built from the same weights.
     """
     device = choose_device(profile)
-    chosen = select_runtime(profile, device)
-    if chosen.backend == "tensorrt" and not engines:
-        raise UnavailableError(
-            "The tensorrt backend needs engines, which `warmtalk restore --backend tensorrt` builds."
-        )
+    chosen = select_runtime(profile, device, Artifacts(engines=engines if profile.backend == "tensorrt" else None))
     weights = open_weights(profile, device)
     checkpoint = open_profile_checkpoint(weights, profile)
     inputs = _inputs(profile, size, windows)
@@ -82,8 +77,8 @@ def bench(
         )
 
     answer, _ = probe.run(plain())
-    slow = replace(chosen, backend="reference", cuda_graphs=False)
-    contenders: list[tuple[Callable[[], Dit], Profile]] = []
+    slow = Runtime("reference", chosen.attention)
+    contenders: list[tuple[Callable[[], Dit], Runtime]] = []
     if with_baselines:
         contenders.append((lambda: baselines.eager(plain()), slow))
         if device.type == "cuda" and torch.cuda.get_device_capability(device) >= FIRST_WITH_FP8:
@@ -94,7 +89,7 @@ def bench(
         contenders.append((partial(load_dit, chosen, checkpoint, device), chosen))
     whole = replace(inputs, settings=replace(inputs.settings, first_window=inputs.settings.window))  # as engines need
     if engines:
-        fit = Recipe.read(engines).fit
+        fit = Recipe.read(engines).spec
         if chosen.backend == "tensorrt":
             fit.require(whole.settings, 1)
         if why := fit.misfit(whole.settings, 1):
@@ -106,13 +101,15 @@ def bench(
     tokens = probe.latent[0].numel() // 4
     floor = checkpoint.blocks * _block_flop(checkpoint.block_sizes, tokens) / FP8_RATE
     rows, shares = [], []
-    for build, settled in contenders:
+    for build, runtime in contenders:
         dit = build()
         say(f"Timing {dit.backend}")
-        pipeline = DevicePipeline(settled, device, encoders, dit, *vae_functions(vae, settled), lambda _: checkpoint)
+        own = profile if runtime is chosen else replace(profile, cuda_graphs=False)
+        coders = vae_functions(vae, runtime.fast_vae)
+        pipeline = DevicePipeline(own, device, encoders, dit, *coders, lambda _: checkpoint, runtime=runtime)
         job = whole if dit.backend == "tensorrt" else inputs
-        rows.append(_measure(pipeline, job, windows if settled is chosen else 1, probe, answer, floor))
-        if with_shares and settled is chosen and dit.backend != "tensorrt":
+        rows.append(_measure(pipeline, job, windows if runtime is chosen else 1, probe, answer, floor))
+        if with_shares and runtime is chosen and dit.backend != "tensorrt":
             say("Timing one rank's share")
             shares = [project(pipeline, whole, gpus) for gpus in GPU_COUNTS[1:]]
         del dit, pipeline
@@ -120,7 +117,7 @@ def bench(
     heads = checkpoint.block_sizes.width // HEAD_WIDTH
     return {
         "format": FORMAT,
-        "machine": _machine(device) | ({"engines by": str(library.installed())} if engines else {}),
+        "machine": _machine(device) | ({"engines by": str(installed_tensorrt())} if engines else {}),
         "weights": "tiny" if profile.tiny else "stand-in" if profile.stand_in else str(profile.weights_folder),
         "size": inputs.settings.size,
         "window": inputs.settings.window,

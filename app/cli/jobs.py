@@ -139,9 +139,9 @@ def _check(job: Job, profile: Profile, label: str = "") -> Inputs:
 def _load(profile: Profile) -> warmtalk.Pipeline:
     with progress_bar("") as show:
         show(0, "Loading")
-        from bootstrap import restored
+        import warmtalk
 
-        return restored.load(profile, on_block=lambda done, total: show(done / total, "Loading"))
+        return warmtalk.load(profile, on_block=lambda done, total: show(done / total, "Loading"))
 
 
 def _here(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path) -> None:

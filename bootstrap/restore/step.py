@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Protocol
 
 from warmtalk.config.profile import Profile
 from warmtalk.system.digests import Digests
+from warmtalk.weights.derived.inventory import Inventory
 
 Status = Literal["waiting", "running", "ok", "done", "skipped", "needed", "failed"]
 
 
 @dataclass(frozen=True)
 class CheckResult:
-    """A check's answer: the step holds (ok), does not apply (skipped), or does not hold (needed); and why."""
+    """Whether a step is up to date (ok), does not apply (skipped), or has to run (needed); and why."""
 
     status: Literal["ok", "skipped", "needed"]
     detail: str
@@ -21,7 +23,7 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class StepState:
-    """Where a step stands. It ends as `ok` if it held already, and as `done` if this restore made it hold."""
+    """A step ends as `ok` if it was up to date already, and as `done` if this restore ran it."""
 
     step: str
     status: Status
@@ -33,7 +35,7 @@ class StepState:
 
 @dataclass(frozen=True)
 class StepProgress:
-    """How far one piece of a step's work has come. A step may have several under way, told apart by label."""
+    """How far one piece of a step's work has come. A step may have several under way, each with its label."""
 
     step: str
     label: str
@@ -65,26 +67,32 @@ class StepContext:
     def progress(self, label: str, done: int, total: int, unit: str = "") -> None:
         self.on_event(StepProgress(self.step, label, done, total, unit))
 
-    def say(self, text: str) -> None:
+    def info(self, text: str) -> None:
         self.on_event(Note(self.step, text))
 
     def warn(self, text: str) -> None:
         self.on_event(Note(self.step, text, warning=True))
 
+    @cached_property
+    def inventory(self) -> Inventory:
+        def on_hash(path: Path, done: int, total: int) -> None:
+            self.progress(f"hash {path.name}", done, total, "bytes")
+
+        return Inventory(self.profile, self.digests, on_hash, self.calibrate_with)
+
     def sha256(self, *paths: Path) -> list[str | None]:
-        """Each file's hash, or None if it is missing. Only a file that changed since it was last hashed is read."""
-        return self.digests.of(
-            paths, lambda path, done, total: self.progress(f"hash {path.name}", done, total, "bytes")
-        )
+        return self.inventory.sha256(*paths)
 
     def fingerprints(self, *names: str) -> dict[str, str | None]:
-        """The hashes of weights files, named by their paths in the weights folder: a `Derived`'s `made_from`."""
-        return dict(zip(names, self.sha256(*(self.profile.weights_folder / name for name in names)), strict=True))
+        return self.inventory.fingerprints(*names)
 
 
 class Step(Protocol):
     def check(self, context: StepContext) -> CheckResult:
-        """Change nothing and be quick, so import no torch. Under --check, earlier steps may not hold."""
+        """Change nothing and be quick, so import no torch. Under --check, earlier steps may be out of date."""
 
-    def run(self, context: StepContext) -> None:
-        """Make the step hold, or raise a WarmtalkError. The runner believes only the check that it makes next."""
+    def run(self, context: StepContext) -> CheckResult | None:
+        """Bring the step up to date, or raise a WarmtalkError. The runner believes only the check that it makes next.
+
+        An optional step may instead return "skipped", for a reason that the next restore should not remember.
+        """

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
-from bootstrap.restore.derived import RECORD
 from bootstrap.restore.step import CheckResult, StepContext
 from bootstrap.steps import weights
 from warmtalk.config.profile import FIRST_WITH_FP8, Profile
 from warmtalk.errors import UnavailableError
 from warmtalk.system import machine
 from warmtalk.system.machine import GB, gigabytes
+from warmtalk.weights.derived.folder import RECORD
 
 RAM, TINY_RAM = 30 * GB, 2 * GB  # a machine sold as 32 GB reports a little less
 RAM_A_RANK = 13 * GB  # most of it the text encoder's file, which is mapped while it loads

@@ -8,13 +8,13 @@ import torch
 from safetensors import safe_open
 
 from bootstrap.restore.step import StepContext
-from bootstrap.steps import calibrate as calibrate_step
 from tests.support.reference import CASES, VALUES
 from warmtalk import Inputs, Settings
 from warmtalk.backends.tensorrt import quantisation
 from warmtalk.config.settings import SAMPLES_PER_FRAME, ResolvedSettings
 from warmtalk.pipeline import calibration
 from warmtalk.system.digests import Digests
+from warmtalk.weights.derived.calibration import REPORT, new_folder
 
 ONE_SPEAKER = [name for name, case in CASES.items() if case["adapter"] == "single"]
 
@@ -44,21 +44,21 @@ def context_of(profile):
 
 
 def measure(pipeline, profile):
-    return asdict(calibration.calibrate(pipeline, random_inputs(profile), lambda done, total: None)[0])
+    return asdict(calibration.calibrate(pipeline, random_inputs(profile), lambda done, total: None).measurements)
 
 
 def write_calibration(profile, measured):
     """As much of the `calibrate` step's folder as the engines are built from."""
-    with calibrate_step.derived(context_of(profile)).building() as folder:
-        (folder / calibrate_step.REPORT).write_text(json.dumps(measured))
+    with new_folder(context_of(profile).inventory).building() as folder:
+        (folder / REPORT).write_text(json.dumps(measured))
 
 
 def scales_for(pipeline, inputs):
     """Static scales from this very job, whose timesteps need not be a preset's."""
-    watcher = calibration._Watcher(pipeline.dit)
-    list(replace(pipeline, dit=watcher.dit).windows(inputs))
-    *_, scales, _ = watcher.finish()
-    return scales
+    observer = calibration.Observer(pipeline.dit)
+    list(replace(pipeline, dit=observer.dit).windows(inputs))
+    observer.detach()
+    return observer.measurements([]).static_scales
 
 
 def simulated(pipeline, recipe):

@@ -7,6 +7,8 @@ from http.server import ThreadingHTTPServer
 from bootstrap.restore.runner import restore
 from bootstrap.restore.step import Note
 from warmtalk import Profile
+from warmtalk.system.digests import Digests
+from warmtalk.weights.derived.inventory import CHECKPOINT_FILES, Inventory
 
 H100 = "0, GPU-5a1c9d2e-77b0-4c1f-9e52-0d6f3b8a41c7, NVIDIA H100 80GB HBM3, 580.95.05, 81559, 0, 9.0"
 
@@ -69,5 +71,15 @@ def restore_tiny(profile, *steps):
 
 
 def statuses(profile):
-    """What `restore --check` says of the steps that are derived from the weights."""
+    """What `restore --check` reports of the steps that are derived from the weights."""
     return [run_step(step, profile, check=True)[0].status for step in ("calibrate", "prepare", "prove")]
+
+
+def delete_checkpoint(profile):
+    """The files that are merged into prepared/."""
+    for path in CHECKPOINT_FILES:
+        (profile.weights_folder / path).unlink()
+
+
+def inventory_of(profile, **options):
+    return Inventory(profile, Digests(profile.home, remember=False), **options)

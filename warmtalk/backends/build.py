@@ -7,10 +7,10 @@ import torch
 from warmtalk.backends import fp8, reference
 from warmtalk.backends.attention import AttentionKernel, fastest_attention
 from warmtalk.backends.dit import Dit
-from warmtalk.backends.fp8 import PrecisionPlan
 from warmtalk.kernels.fused.ops import FusedOps
 from warmtalk.model.stem import Stem
 from warmtalk.weights.checkpoint import Checkpoint, State
+from warmtalk.weights.derived.plan import ALL_EIGHT_BIT, PrecisionPlan
 from warmtalk.weights.prepared import Prepared
 from warmtalk.weights.tensors import assign
 
@@ -23,10 +23,12 @@ def reference_dit(
     dtype: torch.dtype,
     attention: AttentionKernel,
     on_block: OnBlock | None = None,
+    plan: PrecisionPlan = ALL_EIGHT_BIT,
 ) -> Dit:
     states = (reference.cast(state, dtype) for state in _read_blocks(source, device, on_block))
     blocks = [reference.make_block(source.block_sizes, state) for state in states]
-    return Dit("reference", load_stem(source, device), blocks, [attention] * len(blocks), dtype)
+    attentions = planned_attentions(attention, plan, len(blocks), device)
+    return Dit("reference", load_stem(source, device), blocks, attentions, dtype)
 
 
 def fp8_dit(
@@ -35,8 +37,9 @@ def fp8_dit(
     attention: AttentionKernel,
     ops: FusedOps,
     on_block: OnBlock | None = None,
+    plan: PrecisionPlan = ALL_EIGHT_BIT,
 ) -> Dit:
-    plan = source.plan if isinstance(source, Prepared) else PrecisionPlan()
+    plan = source.plan if isinstance(source, Prepared) else plan
     blocks = []
     for index, state in enumerate(_read_blocks(source, device, on_block)):
         if isinstance(source, Checkpoint):

@@ -12,6 +12,7 @@ from warmtalk.model.block import KV, Block, BlockContext
 from warmtalk.model.stem import Stem, TimeEmbedding
 from warmtalk.system.timing import nvtx
 from warmtalk.weights.checkpoint import Checkpoint, in_adapter
+from warmtalk.weights.prepared import Prepared
 
 Hidden = TypeVar("Hidden")
 
@@ -68,7 +69,7 @@ class Dit:
             after_block()
         return x
 
-    def swap_adapter(self, checkpoint: Checkpoint) -> None:
+    def swap_adapter(self, checkpoint: Checkpoint | Prepared) -> None:
         """Overwrite the audio layers, which no backend quantises, with the checkpoint's."""
         modules = {"": self.stem} | {f"blocks.{index}.": block for index, block in enumerate(self.blocks)}
         for prefix, module in modules.items():

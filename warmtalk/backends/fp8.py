@@ -4,7 +4,6 @@ The audio attention stays in bf16. Lip sync depends on it, and folded it is chea
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -17,26 +16,11 @@ from warmtalk.kernels.fused.rows import Activations, Quantised, plain_quantise
 from warmtalk.model.block import KV, Attend, Block, BlockContext, BlockSizes, Modulation
 from warmtalk.model.layers import HEAD_WIDTH, split_heads
 from warmtalk.weights.checkpoint import State
+from warmtalk.weights.derived.plan import LINEARS
 from warmtalk.weights.tensors import assign
 
 Quantise = Callable[[Tensor], Quantised]
 Gemm = Callable[[Quantised, Quantised, Tensor], Tensor]
-
-LINEARS = (
-    *("self_attn.qkv", "self_attn.o", "ffn.0", "ffn.2"),
-    *("cross_attn.q", "cross_attn.k", "cross_attn.v", "cross_attn.k_img", "cross_attn.v_img", "cross_attn.o"),
-)
-
-
-@dataclass(frozen=True)
-class PrecisionPlan:
-    """What stays in 16 bits, because 8 would cost it too much."""
-
-    linears: frozenset[str] = frozenset()  # such as "blocks.3.ffn.2"
-    attentions: frozenset[int] = frozenset()  # by block
-
-    def fp8_linears(self, block: int) -> list[str]:
-        return [name for name in LINEARS if f"blocks.{block}.{name}" not in self.linears]
 
 
 def quantise_block(state: State, linears: Collection[str]) -> State:

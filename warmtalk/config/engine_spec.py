@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from warmtalk.config.profile import Profile
 from warmtalk.config.schedule import noise_levels
 from warmtalk.config.settings import PRESETS, ResolvedSettings, Schedule, Size
+from warmtalk.config.windows import latent_frames
 from warmtalk.errors import InputError
 
 PIXELS_A_TOKEN = 16 * 16
@@ -26,6 +27,10 @@ class EngineSpec:
     @property
     def frame_tokens(self) -> int:
         return math.prod(Size.parse(self.size)) // PIXELS_A_TOKEN
+
+    @property
+    def tokens(self) -> int:
+        return latent_frames(self.window) * self.frame_tokens
 
     def misfit(self, settings: ResolvedSettings, speakers: int) -> str | None:
         """Why the engines cannot serve a request, as what follows "the engines"."""

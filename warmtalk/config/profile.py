@@ -128,6 +128,10 @@ class Profile(Validated):
         # Engines take only the area that they were built for.
         return [size for size in sizes if self.backend != "tensorrt" or math.prod(size) == math.prod(sizes[0])]
 
+    @property
+    def largest_size(self) -> Size:
+        return max(self.default_sizes, key=math.prod)
+
     def size_for(self, picture: Size) -> Size:
         """The first size with the picture's orientation, or else the one with the nearest aspect ratio."""
 

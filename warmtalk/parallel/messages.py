@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmtalk.config.profile import Profile
 from warmtalk.pipeline.core import Carry
 from warmtalk.pipeline.inputs import Inputs
+from warmtalk.pipeline.runtime import Runtime
 
 
 class BlocksLoaded(NamedTuple):
@@ -15,7 +15,7 @@ class BlocksLoaded(NamedTuple):
 
 
 class RankReady(NamedTuple):
-    profile: Profile
+    runtime: Runtime
     description: str
 
 

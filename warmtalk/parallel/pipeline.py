@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
-from pathlib import Path
 
 import torch
 
@@ -17,17 +16,18 @@ from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankJob
 from warmtalk.parallel.processes import RankProcesses
 from warmtalk.pipeline.core import Carry, Pipeline, Progress, Window
 from warmtalk.pipeline.inputs import Inputs
+from warmtalk.weights.derived.artifacts import Artifacts
 
 log = logging.getLogger(__name__)
 
 
 class ParallelPipeline(Pipeline):
-    def __init__(self, profile: Profile, prepared: Path | None = None, on_block: OnBlock | None = None) -> None:
+    def __init__(self, profile: Profile, artifacts: Artifacts, on_block: OnBlock | None = None) -> None:
         if 0 < (found := torch.cuda.device_count()) < profile.gpus:
             raise UnavailableError(f"--gpus asks for {profile.gpus} GPUs, and this machine shows {found}.")
         if not found:
             log.warning("The %d ranks run on the CPU, because there is no CUDA GPU.", profile.gpus)
-        self.profile, self._prepared, self._busy = profile, prepared, False
+        self.profile, self._artifacts, self._busy = profile, artifacts, False
         self._start(on_block)
 
     def describe(self) -> str:
@@ -65,14 +65,14 @@ class ParallelPipeline(Pipeline):
             self._end_job()
 
     def _start(self, on_block: OnBlock | None = None) -> None:
-        self.ranks = RankProcesses(self.profile.gpus, self.profile, self._prepared)
+        self.ranks = RankProcesses(self.profile.gpus, self.profile, self._artifacts)
         ready: list[RankReady] = []
         while len(ready) < self.profile.gpus:
             if isinstance(message := self.ranks.receive(), RankReady):
                 ready.append(message)
             elif on_block and isinstance(message, BlocksLoaded):
                 on_block(*message)
-        self.profile, self._description = ready[0]
+        self.runtime, self._description = ready[0]
 
     def _end_job(self) -> None:
         """Wait until every rank has left the job. If one fails meanwhile, all are replaced before the next."""

@@ -23,18 +23,19 @@ from warmtalk.parallel.split import split
 from warmtalk.pipeline.core import Pipeline, Progress
 from warmtalk.pipeline.loading import load_on_device
 from warmtalk.system.process import Parent
+from warmtalk.weights.derived.artifacts import Artifacts
 
 
-def serve(parent: Parent, group: RankGroup, rendezvous: Path, profile: Profile, prepared: Path | None) -> None:
+def serve(parent: Parent, group: RankGroup, rendezvous: Path, profile: Profile, artifacts: Artifacts) -> None:
     if "NCCL_DEBUG" in os.environ:  # NCCL logs to stdout, which is otherwise discarded
         os.dup2(2, 1)
     inbox, report = _RankInbox(parent), parent.send if group.rank == 0 else lambda _: None
     try:
         group.join(rendezvous)
-        pipeline = load_on_device(profile, prepared, on_block=lambda *counts: report(BlocksLoaded(*counts)))
+        pipeline = load_on_device(profile, artifacts, on_block=lambda *counts: report(BlocksLoaded(*counts)))
         pipeline = split(pipeline, group)
         gc.freeze()  # a full collection would walk all of torch, while every other rank waits
-        parent.send(RankReady(pipeline.profile, pipeline.describe()))
+        parent.send(RankReady(pipeline.runtime, pipeline.describe()))
         while True:
             _run_job(pipeline, group, inbox, report)
             inbox.job_ended.clear()

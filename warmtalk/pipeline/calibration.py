@@ -1,32 +1,35 @@
 """Running the 16-bit model on a sample, to see what 8 bits would cost each layer on its real activations."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from warmtalk.backends.attention import ATTENTIONS, AttentionKernel
 from warmtalk.backends.dit import Dit
-from warmtalk.backends.fp8 import LINEARS, plain_fp8_gemm
+from warmtalk.backends.fp8 import plain_fp8_gemm
 from warmtalk.backends.probe import Probe
 from warmtalk.backends.tensorrt import quantisation
-from warmtalk.config.schedule import noise_levels
-from warmtalk.config.settings import PRESETS, ResolvedSettings
+from warmtalk.config.engine_spec import timesteps
+from warmtalk.config.settings import PRESETS
 from warmtalk.config.windows import plan_windows
 from warmtalk.kernels.fused.rows import plain_quantise
 from warmtalk.model.block import Attend
-from warmtalk.model.layers import relative_error
-from warmtalk.model.stem import grid_rope
-from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning
+from warmtalk.model.layers import HEAD_WIDTH, relative_error
+from warmtalk.pipeline.conditioning import Conditioning
 from warmtalk.pipeline.core import DevicePipeline
 from warmtalk.pipeline.inputs import Inputs
-from warmtalk.pipeline.sampler import denoise, guidance_branches
+from warmtalk.weights.derived.plan import LINEARS
 
-SAMPLED_TOKENS = 512  # errors are measured on about this many of a layer's tokens, and ranges on all
+SAMPLED_TOKENS = 512  # a linear's error is measured on about this many of its tokens, and its range on all
+SAMPLED_QUERIES = 256
 KEPT_TOKENS = 32  # of each forward, until a layer's range is known and a static scale can be tried on them
-PROBE_LEVEL = 5 / 6  # the standard preset's third step, where the latent is part picture and part noise
+PROBE_TIMESTEP = 800  # about here, the latent is part picture and part noise
 
 
 @dataclass(frozen=True)
@@ -36,56 +39,85 @@ class Measurements:
     timesteps: list[float]
     ranges: dict[str, float]  # of each linear's input
     linear_errors: dict[str, float]  # of its output in FP8
-    attention_errors: dict[str, float]  # of each block's self-attention in 8 bits
+    attention_errors: dict[str, float]  # of the worst head of each block's self-attention in 8 bits
     static_scales: dict[str, float]  # for each linear's input, where one scale must serve every token
     static_errors: dict[str, float]  # of its output under that scale
+    per_matrix_errors: dict[str, float]  # the same, if the weight too has a single scale
+
+
+class Calibration(NamedTuple):
+    measurements: Measurements
+    frames: np.ndarray  # the 16-bit model's window
+    probe: Probe
+    answer: Tensor  # its velocity for the probe
 
 
 @torch.no_grad()
-def calibrate(
-    pipeline: DevicePipeline, inputs: Inputs, on_forward: Callable[[int, int], None]
-) -> tuple[Measurements, Probe]:
-    """Denoise the first window of `inputs` under every preset, on the `reference` backend."""
-    recipes = _covering_presets(inputs.settings)
-    fullest = max(recipes, key=lambda recipe: len(guidance_branches(recipe)))
-    watcher = _Watcher(pipeline.dit)
-    dit, device = watcher.dit, pipeline.device
-    conditioning = Conditioning(replace(inputs, settings=fullest), pipeline.encoders, dit, pipeline.encode, device)
-    condition, passes = conditioning.window(plan_windows(inputs.frames, fullest)[0])
-    prefix = condition[MASK_CHANNELS:, :1]
-    noise = torch.randn(len(prefix), *condition.shape[1:], generator=torch.Generator().manual_seed(0)).to(device)
-    rope = grid_rope(noise.shape, device)
-    timesteps: list[float] = []
-    forwards = sum(recipe.steps * len(guidance_branches(recipe)) for recipe in recipes)
+def calibrate(pipeline: DevicePipeline, inputs: Inputs, on_progress: Callable[[int, int], None]) -> Calibration:
+    """Make the first window of `inputs` on the `reference` backend, and measure its forward passes.
 
-    def predict(recipe: ResolvedSettings, latent: Tensor, step: int) -> list[Tensor]:
-        timestep = 1000 * noise_levels(recipe.schedule, recipe.steps, recipe.shift)[step]
-        velocities = []
-        for contexts in passes[: len(guidance_branches(recipe))]:
-            velocities.append(dit.velocity(latent, condition, dit.stem.embed_time(timestep), rope, contexts))
-            timesteps.append(timestep)
-            on_forward(len(timesteps), forwards)
-        return velocities
-
-    for recipe in recipes:
-        clean = denoise(noise, prefix, partial(predict, recipe), recipe)
-    measurements = Measurements(sorted(set(timesteps)), *watcher.finish())
-
-    latent = torch.cat([prefix, clean.lerp(noise, PROBE_LEVEL)[:, 1:]], dim=1)
-    text = pipeline.encoders.text(fullest.prompt)
-    image = pipeline.encoders.image(conditioning.first_picture[:, 0])
-    speech = conditioning.audio_features[0][: fullest.window + 2]
-    return measurements, Probe(latent, condition, torch.tensor(1000 * PROBE_LEVEL), text, image, speech)
+    What the other presets add is covered by one pass each, on that window with noise mixed back in.
+    """
+    settings, observer = inputs.settings, Observer(pipeline.dit)
+    own = timesteps(settings.schedule, settings.steps, settings.shift)
+    further = _further_passes(own)
+    total = len(own) + len(further)
+    try:
+        window = next(
+            replace(pipeline, dit=observer.dit).windows(
+                inputs, on_progress=lambda at: on_progress(int(at.fraction * at.windows * len(own)), total)
+            )
+        )
+        clean_probe = _probe_of(pipeline, inputs, window.latent.to(pipeline.device))
+        clean = clean_probe.latent
+        noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(1)).to(clean.device)
+        for done, (timestep, with_audio) in enumerate(further, len(own) + 1):
+            latent = torch.cat([clean[:, :1], clean.lerp(noise, timestep / 1000)[:, 1:]], dim=1)
+            speech = clean_probe.speech if with_audio else torch.zeros_like(clean_probe.speech)
+            probe = replace(clean_probe, latent=latent, timestep=torch.tensor(timestep), speech=speech)
+            velocity, _ = probe.run(observer.dit)
+            on_progress(done, total)
+    finally:
+        observer.detach()
+    covered = sorted({*own, *(timestep for timestep, _ in further)})
+    return Calibration(observer.measurements(covered), window.frames, probe, velocity)
 
 
-def _covering_presets(settings: ResolvedSettings) -> list[ResolvedSettings]:
-    """Of the presets that share timesteps, the one with the most passes covers the others."""
-    by_guidance = sorted(PRESETS.values(), key=lambda preset: preset["audio_guidance"])
-    kept = {(preset["schedule"], preset["steps"], preset["shift"]): preset for preset in by_guidance}
-    return [replace(settings, **preset) for preset in kept.values()]
+def _further_passes(covered: list[float]) -> list[tuple[float, bool]]:
+    """Each as (timestep, with audio). The last is the one that the proof repeats."""
+    every, guided = set[float](), set[float]()
+    for preset in PRESETS.values():
+        steps = timesteps(preset["schedule"], preset["steps"], preset["shift"])
+        every.update(steps)
+        guided.update(steps if preset["audio_guidance"] != 1 else ())
+    probe = min(every, key=lambda timestep: abs(timestep - PROBE_TIMESTEP))
+    without_audio = [(timestep, False) for timestep in sorted({min(guided), max(guided)})] if guided else []
+    return [*without_audio, *((timestep, True) for timestep in sorted(every - {*covered, probe})), (probe, True)]
 
 
-class _Watcher:
+def _probe_of(pipeline: DevicePipeline, inputs: Inputs, latent: Tensor) -> Probe:
+    settings, encoders = inputs.settings, pipeline.encoders
+    conditioning = Conditioning(inputs, encoders, pipeline.dit, pipeline.encode, pipeline.device)
+    condition, _ = conditioning.window(plan_windows(inputs.frames, settings)[0])
+    text, image = encoders.text(settings.prompt), encoders.image(conditioning.first_picture[:, 0])
+    speech = encoders.audio(torch.from_numpy(inputs.waveforms[0]))[: settings.window + 2]
+    return Probe(latent, condition, torch.tensor(0.0), text, image, speech)
+
+
+def attention_error(simulate: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The relative error of the worst head, against attention in fp32.
+
+    V's mean is removed first. Any weights at all reproduce it, so it would hide an attention that ignored its scores.
+    """
+    q, k, v = q.float(), k.float(), v.float()
+    v = v - v.mean(0)
+    by_head = zip(*(x.unbind(1) for x in (q / math.sqrt(HEAD_WIDTH), k, v)), strict=True)
+    exact = torch.stack([(head_q @ head_k.T).softmax(-1) @ head_v for head_q, head_k, head_v in by_head], dim=1)
+    norm = partial(torch.linalg.vector_norm, dim=(0, 2))
+    return (norm(simulate(q, k, v).float() - exact) / norm(exact).clamp_min(1e-30)).max()
+
+
+class Observer:
     """Measures every layer that has an 8-bit form, each time that `self.dit` runs it."""
 
     def __init__(self, dit: Dit) -> None:
@@ -94,47 +126,54 @@ class _Watcher:
         self._attention_errors: dict[str, Tensor] = {}
         self._kept: dict[str, tuple[nn.Linear, list[Tensor]]] = {}
         self._hooks = [
-            block.get_submodule(name).register_forward_hook(partial(self._linear, f"blocks.{index}.{name}"))
+            block.get_submodule(name).register_forward_hook(partial(self._on_linear, f"blocks.{index}.{name}"))
             for index, block in enumerate(dit.blocks)
             for name in LINEARS
         ]
         attentions = [
-            AttentionKernel(kernel.name, partial(self._attention, str(index), kernel))
+            AttentionKernel(kernel.name, partial(self._on_attention, str(index), kernel))
             for index, kernel in enumerate(dit.attentions)
         ]
         self.dit = replace(dit, attentions=attentions)
 
-    def finish(self) -> list[dict[str, float]]:
+    def detach(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        tables = self._ranges, self._linear_errors, self._attention_errors
-        scales = {name: quantisation.input_scale(name, largest) for name, largest in self._ranges.items()}
-        errors = {name: _static_error(*self._kept[name], scale) for name, scale in scales.items()}
-        return [*({name: value.item() for name, value in table.items()} for table in tables), scales, errors]
 
-    def _linear(self, name: str, linear: nn.Linear, arguments: tuple[Tensor], output: Tensor) -> None:
+    def measurements(self, covered: list[float]) -> Measurements:
+        """Only after `detach`."""
+        ranges, linear_errors, attention_errors = (
+            {name: value.item() for name, value in table.items()}
+            for table in (self._ranges, self._linear_errors, self._attention_errors)
+        )
+        scales = {name: quantisation.input_scale(name, largest) for name, largest in self._ranges.items()}
+        per_channel, per_matrix = (
+            {name: _static_error(*self._kept[name], scale, by_channel) for name, scale in scales.items()}
+            for by_channel in (True, False)
+        )
+        return Measurements(covered, ranges, linear_errors, attention_errors, scales, per_channel, per_matrix)
+
+    def _on_linear(self, name: str, linear: nn.Linear, arguments: tuple[Tensor], output: Tensor) -> None:
         (x,) = arguments
         rounded = plain_fp8_gemm(plain_quantise(_sampled(x)), plain_quantise(linear.weight), linear.bias)
         _keep_largest(self._ranges, name, torch.linalg.vector_norm(x, torch.inf))
         _keep_largest(self._linear_errors, name, relative_error(rounded, _sampled(output)))
         self._kept.setdefault(name, (linear, []))[1].append(_sampled(x, KEPT_TOKENS).to("cpu", copy=True))
 
-    def _attention(self, name: str, attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        output = attend(q, k, v)
+    def _on_attention(self, name: str, attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         for kernel in ATTENTIONS.values():
             if kernel.bits == 8:
-                error = relative_error(kernel.simulate(_sampled(q), k, v), _sampled(output))
+                error = attention_error(kernel.simulate, _sampled(q, SAMPLED_QUERIES), k, v)
                 _keep_largest(self._attention_errors, name, error)
-        return output
+        return attend(q, k, v)
 
 
-def _static_error(linear: nn.Linear, inputs: list[Tensor], scale: float) -> float:
-    weight, errors = quantisation.quantise_weight(linear.weight), []
-    for x in (each.to(linear.weight.device) for each in inputs):
-        errors.append(
-            relative_error(plain_fp8_gemm(quantisation.quantise_input(x, scale), weight, linear.bias), linear(x))
-        )
-    return torch.stack(errors).max().item()
+def _static_error(linear: nn.Linear, inputs: list[Tensor], scale: float, per_channel: bool) -> float:
+    """The largest over the forwards, which share one product."""
+    x, lengths = torch.cat(inputs).to(linear.weight.device), [len(each) for each in inputs]
+    weight = quantisation.quantise_weight(linear.weight, per_channel)
+    rounded = plain_fp8_gemm(quantisation.quantise_input(x, scale), weight, linear.bias)
+    return torch.stack(list(map(relative_error, rounded.split(lengths), linear(x).split(lengths)))).max().item()
 
 
 def _sampled(x: Tensor, count: int = SAMPLED_TOKENS) -> Tensor:

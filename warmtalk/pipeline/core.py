@@ -22,9 +22,11 @@ from warmtalk.model.color import correct_color
 from warmtalk.model.stem import TimeEmbedding, grid_rope
 from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning, Encoders
 from warmtalk.pipeline.inputs import Inputs
+from warmtalk.pipeline.runtime import Runtime
 from warmtalk.pipeline.sampler import denoise
 from warmtalk.system.timing import Stopwatch, nvtx
 from warmtalk.weights.checkpoint import Checkpoint
+from warmtalk.weights.prepared import Prepared
 
 CARRY_FORMAT = 1
 
@@ -77,7 +79,8 @@ class Progress(NamedTuple):
 class Pipeline(ABC):
     """The models, loaded once. `warmtalk.load` makes one. It runs one job at a time."""
 
-    profile: Profile
+    profile: Profile  # as it was asked for
+    runtime: Runtime  # what that came to
 
     @abstractmethod
     def describe(self) -> str:
@@ -108,7 +111,8 @@ class DevicePipeline(Pipeline):
     dit: Dit
     encode: Callable[..., Tensor]  # the VAE
     decode: Callable[..., Tensor]
-    checkpoint_for: Callable[[int], Checkpoint]  # with the adapter for that many speakers
+    checkpoint_for: Callable[[int], Checkpoint | Prepared]  # with the adapter for that many speakers
+    runtime: Runtime = field(kw_only=True)
     _speakers: int | None = field(default=1, init=False)
 
     def __post_init__(self) -> None:

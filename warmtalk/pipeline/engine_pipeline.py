@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -28,7 +28,7 @@ class EnginePipeline(DevicePipeline):
         return self._fp8.describe() if self._fp8 and self._on_fp8 else super().describe()
 
     def is_loaded_for(self, settings: ResolvedSettings, speakers: int) -> bool:
-        return isinstance(self.dit, EngineDit) and not self.dit.fit.misfit(settings, speakers)
+        return isinstance(self.dit, EngineDit) and not self.dit.spec.misfit(settings, speakers)
 
     def windows(
         self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
@@ -38,8 +38,8 @@ class EnginePipeline(DevicePipeline):
             return super().windows(inputs, resume, on_progress)
         if isinstance(self.dit, EngineDit):
             if self.load_fp8 is None:
-                self.dit.fit.require(inputs.settings, len(inputs.waveforms))
-            why = self.dit.fit.misfit(inputs.settings, len(inputs.waveforms))
+                self.dit.spec.require(inputs.settings, len(inputs.waveforms))
+            why = self.dit.spec.misfit(inputs.settings, len(inputs.waveforms))
             log.warning("The TensorRT engines %s, so this job runs on the fp8 backend.", why)
         self._fp8, self._on_fp8 = self._fp8 or self._load(), True
         return self._fp8.windows(inputs, resume, on_progress)
@@ -51,9 +51,8 @@ class EnginePipeline(DevicePipeline):
             self.dit, self._replay = Dit("fp8", self.dit.stem, [], [], self.dit.dtype), None
             gc.collect()
         dit = self.load_fp8()
-        return DevicePipeline(
-            self.profile, self.device, self.encoders, dit, self.encode, self.decode, self.checkpoint_for
-        )
+        parts = self.profile, self.device, self.encoders, dit, self.encode, self.decode, self.checkpoint_for
+        return DevicePipeline(*parts, runtime=replace(self.runtime, backend="fp8", engines=None))
 
     def _has_room_beside(self, engines: EngineDit) -> bool:
         """The `fp8` backend's weights are about as large as the engines."""

@@ -1,38 +1,42 @@
 """From a profile to a pipeline."""
 
+import gc
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from warmtalk.backends import vae as fast_vae
 from warmtalk.backends.attention import attention_named
-from warmtalk.backends.build import OnBlock
+from warmtalk.backends.build import OnBlock, fp8_dit, reference_dit
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.tensorrt.running import engine_dit
 from warmtalk.config.profile import Profile
-from warmtalk.errors import UnavailableError
+from warmtalk.errors import UnavailableError, describe
+from warmtalk.kernels.fused import ops
 from warmtalk.model.layers import relative_error
 from warmtalk.model.stem import LATENT_CHANNELS
 from warmtalk.model.vae import Vae
 from warmtalk.pipeline.conditioning import Encoders
 from warmtalk.pipeline.core import DevicePipeline
 from warmtalk.pipeline.engine_pipeline import EnginePipeline
-from warmtalk.pipeline.runtime import (
-    choose_device,
-    compute_dtype,
-    load_dit,
-    open_profile_checkpoint,
-    open_weights,
-    select_runtime,
-)
+from warmtalk.pipeline.judging import judge_dit, judge_vae
+from warmtalk.pipeline.runtime import Runtime, choose_device, compute_dtype, select_runtime
 from warmtalk.weights import layout
+from warmtalk.weights.checkpoint import Checkpoint, open_adapter, open_checkpoint
+from warmtalk.weights.derived import proof
+from warmtalk.weights.derived.artifacts import Artifacts
+from warmtalk.weights.derived.verdict import Trial, has_passed, is_transient, vae_subject
 from warmtalk.weights.encoders import load_audio_encoder, load_image_encoder, load_text_encoder
-from warmtalk.weights.prepared import open_prepared
-from warmtalk.weights.tensors import Weights, fill
+from warmtalk.weights.lora import open_lora
+from warmtalk.weights.prepared import Prepared, open_prepared
+from warmtalk.weights.stand_in import StandIn
+from warmtalk.weights.tensors import Weights, WeightsFolder, fill
 
 log = logging.getLogger(__name__)
 
@@ -42,36 +46,142 @@ Coder = Callable[..., Tensor]
 
 
 def load_on_device(
-    profile: Profile, prepared: Path | None = None, engines: Path | None = None, on_block: OnBlock | None = None
+    profile: Profile, artifacts: Artifacts | None = None, on_block: OnBlock | None = None
 ) -> DevicePipeline:
-    """`load`, onto this process's current device."""
-    device = choose_device(profile)
-    asked, profile = profile.backend, select_runtime(profile, device)
-    if asked == "tensorrt" and engines is None:
-        raise UnavailableError(
-            "The tensorrt backend needs engines, which `warmtalk restore --backend tensorrt` builds."
-        )
-    weights = open_weights(profile, device)
+    """`load`, onto this process's current device. A way that the restore has not tried is proved before it serves."""
+    device, artifacts = choose_device(profile), artifacts or Artifacts()
+    artifacts = replace(artifacts, verdict=dict(artifacts.verdict))
+    restored = artifacts.prepared and profile.weights_folder.exists()
+    weights = WeightsFolder(profile.weights_folder) if restored else open_weights(profile, device)
     if profile.tiny or profile.stand_in or (profile.weights_folder / layout.STAND_IN_MARKER).exists():
         log.warning("These are stand-in weights: the video will be coloured noise.")
-    checkpoint_for = partial(open_profile_checkpoint, weights, profile)
-    # The DiT's names and shapes are checked first and its values read last, so that a bad file shows early.
-    source = open_prepared(prepared) if prepared and profile.backend != "reference" else checkpoint_for(1)
-    encoders, vae = load_encoders(weights, device), load_vae(weights, device)
-    coders = vae_functions(vae, profile)
-    dit: Dit | None = None
-    if engines and asked in ("auto", "tensorrt") and profile.backend != "reference":
+
+    while True:  # each further round follows a rejection
+        runtime = select_runtime(profile, device, artifacts)
+        try_vae = partial(try_fast_vae, profile, weights, device)
+        if runtime.fast_vae and not _may_serve(vae_subject(profile), try_vae, profile, artifacts):
+            continue
+        pipeline = load_pipeline(profile, runtime, weights, device, on_block)
+        way = pipeline.runtime.way
+        if way.backend == "tensorrt" and not has_passed(artifacts.verdict, way.on("fp8")):
+            if artifacts.proof_identity:
+                log.warning("The engines are unproved with %s; `warmtalk restore` proves them.", way.attention)
+            return pipeline
+        if _may_serve(str(way), partial(judge_dit, pipeline, artifacts), profile, artifacts):
+            return pipeline
+        del pipeline
+        gc.collect()
+
+
+def _may_serve(subject: str, judge: Callable[[], Trial], profile: Profile, artifacts: Artifacts) -> bool:
+    """Try what a valid proof has not tried yet, and add the result to `artifacts` and to the workspace."""
+    earlier = artifacts.verdict.get(subject)
+    if not artifacts.proof_identity or (earlier and earlier.outcome == "passed"):
+        return True
+    try:
+        trial = artifacts.verdict[subject] = judge()
+    except RuntimeError as error:
+        if not is_transient(describe(error)):
+            raise
+        log.warning("This run is unproved, because %s could not be tried now (%s).", subject, describe(error))
+        return True
+    path = profile.paths.proof
+    if proof.identity(path) == artifacts.proof_identity:
+        with suppress(OSError):  # in a read-only workspace, the next start tries it again
+            proof.write_verdict(path, proof.read_verdict(path) | {subject: trial})
+    return trial.outcome != "rejected"
+
+
+def try_fast_vae(profile: Profile, weights: Weights, device: torch.device) -> Trial:
+    vae = load_vae(weights, device)
+    encode, decode = vae_functions(vae, fast=True)
+    if decode == vae.decode:
+        return Trial("unavailable", "Its kernels failed their check on a small clip.")
+    return judge_vae(vae, encode, decode, profile)
+
+
+def load_pipeline(
+    profile: Profile, runtime: Runtime, weights: Weights, device: torch.device, on_block: OnBlock | None = None
+) -> DevicePipeline:
+    source = open_prepared(runtime.prepared) if runtime.prepared else open_profile_checkpoint(weights, profile)
+    return assemble_pipeline(profile, runtime, weights, source, device, on_block)
+
+
+def assemble_pipeline(
+    profile: Profile,
+    runtime: Runtime,
+    weights: Weights,
+    source: Checkpoint | Prepared,
+    device: torch.device,
+    on_block: OnBlock | None = None,
+) -> DevicePipeline:
+    """The encoders load on another thread, while this one reads the DiT from `source`."""
+    fp8 = replace(runtime, backend="fp8", engines=None)
+    with ThreadPoolExecutor(1) as pool:
+        encoders = pool.submit(load_encoders, weights, device)
+
+        def after_block(done: int, total: int) -> None:
+            if encoders.done():
+                encoders.result()  # so that a bad file shows early
+            if on_block:
+                on_block(done, total)
+
+        vae = load_vae(weights, device)
         try:
-            dit = engine_dit(engines, source, device, attention_named(profile.attention, device), on_block)
-        except Exception as error:  # whatever ails TensorRT, `auto` serves
-            if asked == "tensorrt":
+            dit = load_dit(runtime, source, device, after_block)
+        except Exception as error:  # whatever is wrong with TensorRT, `auto` serves
+            if runtime.backend != "tensorrt" or profile.backend != "auto":
                 raise
             log.warning("Running the fp8 backend, because the engines did not load: %s", str(error))
-    if dit:
-        load_fp8 = partial(load_dit, profile, source, device) if asked == "auto" else None
-        return EnginePipeline(profile, device, encoders, dit, *coders, checkpoint_for, load_fp8)
-    dit = load_dit(profile, source, device, on_block)
-    return DevicePipeline(profile, device, encoders, dit, *coders, checkpoint_for)
+            dit = None
+    if dit is None:  # outside the handler, whose traceback keeps the engines' memory
+        runtime, dit = fp8, load_dit(fp8, source, device, on_block)
+    encode, decode = vae_functions(vae, runtime.fast_vae)
+    runtime = replace(runtime, fast_vae=decode != vae.decode)
+    parts = profile, device, encoders.result(), dit, encode, decode, partial(_adapter_source, weights, profile, source)
+    if runtime.backend != "tensorrt":
+        return DevicePipeline(*parts, runtime=runtime)
+    load_fp8 = partial(load_dit, fp8, source, device) if profile.backend == "auto" else None
+    return EnginePipeline(*parts, load_fp8, runtime=runtime)
+
+
+def open_weights(profile: Profile, device: torch.device) -> Weights:
+    if profile.weights is None and (profile.tiny or profile.stand_in):
+        return StandIn("tiny" if profile.tiny else "published", device)
+    return WeightsFolder(profile.weights_folder)
+
+
+def open_profile_checkpoint(weights: Weights, profile: Profile, speakers: int = 1) -> Checkpoint:
+    loras = [(weights.tensors(layout.LORA), profile.lora_scale)] if profile.lora_scale else []
+    loras += [open_lora(path, strength) for path, strength in profile.extra_loras]
+    return open_checkpoint(weights, loras, layout.SINGLE_ADAPTER if speakers == 1 else layout.MULTI_ADAPTER)
+
+
+def _adapter_source(
+    weights: Weights, profile: Profile, source: Checkpoint | Prepared, speakers: int
+) -> Checkpoint | Prepared:
+    """Beside prepared weights no shard is opened, nor the distillation LoRA, which changes no audio layer."""
+    if not isinstance(source, Prepared):
+        return open_profile_checkpoint(weights, profile, speakers)
+    if speakers == 1:
+        return source
+    loras = [open_lora(path, strength) for path, strength in profile.extra_loras]
+    adapter = weights.tensors(layout.MULTI_ADAPTER)
+    return open_adapter(adapter, loras, source.stem_sizes, source.block_sizes, source.blocks)
+
+
+def load_dit(
+    runtime: Runtime, source: Checkpoint | Prepared, device: torch.device, on_block: OnBlock | None = None
+) -> Dit:
+    attention = attention_named(runtime.attention, device)
+    if runtime.engines:
+        return engine_dit(runtime.engines, source, device, attention, on_block)
+    if runtime.backend == "fp8":
+        return fp8_dit(
+            source, device, attention, ops.COMPILED if runtime.compile else ops.PLAIN, on_block, runtime.plan
+        )
+    assert isinstance(source, Checkpoint)
+    return reference_dit(source, device, compute_dtype(device, torch.bfloat16), attention, on_block, runtime.plan)
 
 
 def load_encoders(weights: Weights, device: torch.device) -> Encoders:
@@ -89,9 +199,9 @@ def load_vae(weights: Weights, device: torch.device) -> Vae:
     return fill(vae, tensors, device, torch.float32)
 
 
-def vae_functions(vae: Vae, profile: Profile) -> tuple[Coder, Coder]:
-    """The encoder and the decoder of a settled profile."""
-    if profile.compile and profile.backend != "reference":
+def vae_functions(vae: Vae, fast: bool) -> tuple[Coder, Coder]:
+    """The encoder and the decoder."""
+    if fast:
         try:
             return _checked(vae, fast_vae.fast_encoder(vae), fast_vae.fast_decoder(vae))
         except Exception as error:  # whatever Triton raises on a GPU that the kernels were not written for

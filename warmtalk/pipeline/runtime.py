@@ -1,25 +1,108 @@
-"""What a profile comes to on this machine: device, backend, attention and weights. A fallback is announced."""
+"""What a profile comes to on this machine. `select_runtime` alone decides it, and announces every fallback."""
 
 import logging
-from dataclasses import replace
-from typing import cast
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import torch
 
-from warmtalk.backends.attention import attention_named, fastest_attention
-from warmtalk.backends.build import OnBlock, fp8_dit, reference_dit
-from warmtalk.backends.dit import Dit
-from warmtalk.config.profile import FIRST_WITH_FP8, AttentionName, Profile
+from warmtalk.backends.attention import attention_named
+from warmtalk.config.profile import FIRST_WITH_FP8, AttentionName, BackendName, Profile
 from warmtalk.errors import UnavailableError
 from warmtalk.kernels.fused import ops
 from warmtalk.weights import layout
-from warmtalk.weights.checkpoint import Checkpoint, open_checkpoint
-from warmtalk.weights.lora import open_lora
-from warmtalk.weights.prepared import Prepared
-from warmtalk.weights.stand_in import StandIn
-from warmtalk.weights.tensors import Weights, WeightsFolder
+from warmtalk.weights.derived.artifacts import Artifacts
+from warmtalk.weights.derived.plan import ALL_EIGHT_BIT, PrecisionPlan
+from warmtalk.weights.derived.verdict import Capabilities, Way, allowed_ways, engines_won, failed_trial, vae_rejection
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The answer to a `Profile`, with no `auto` left."""
+
+    backend: BackendName
+    attention: AttentionName
+    compile: bool = False  # our kernels in the DiT
+    fast_vae: bool = False
+    plan: PrecisionPlan = ALL_EIGHT_BIT
+    prepared: Path | None = None  # where the DiT is read from, if not from the published files
+    engines: Path | None = None
+
+    @property
+    def way(self) -> Way:
+        return Way(self.backend, self.attention, self.compile)
+
+    @classmethod
+    def of(cls, way: Way, artifacts: Artifacts) -> "Runtime":
+        if way.backend == "reference":
+            return cls(way.backend, way.attention, plan=PrecisionPlan(attentions=artifacts.plan.attentions))
+        fast_vae = way.compile and not vae_rejection(artifacts.verdict)
+        engines = artifacts.engines if way.backend == "tensorrt" else None
+        return cls(*way, fast_vae, artifacts.plan, artifacts.prepared, engines)
+
+
+def select_runtime(profile: Profile, device: torch.device, artifacts: Artifacts | None = None) -> Runtime:
+    """The fastest way that the profile allows, that the restore did not reject, and whose kernels work here.
+
+    What was asked for by name runs, or is an `UnavailableError`.
+    """
+    artifacts, on_gpu = artifacts or Artifacts(), device.type == "cuda"
+    has_fp8 = on_gpu and torch.cuda.get_device_capability(device) >= FIRST_WITH_FP8
+    lack = f"{torch.cuda.get_device_name(device)} has no FP8" if on_gpu else "there is no CUDA GPU"
+    may_emulate = profile.backend == "fp8" and profile.tiny and not on_gpu
+    if profile.backend in ("fp8", "tensorrt") and not (has_fp8 or may_emulate):
+        raise UnavailableError(f"The {profile.backend} backend cannot run, because {lack}; --backend reference can.")
+    if profile.backend == "tensorrt" and not artifacts.engines:
+        raise UnavailableError(
+            "The tensorrt backend needs engines, which `warmtalk restore --backend tensorrt` builds."
+        )
+
+    offered = Capabilities(on_gpu, has_fp8, artifacts.has_checkpoint, artifacts.engines is not None)
+    way = _first_working(allowed_ways(profile, offered), profile, device, artifacts)
+    if way.backend == "fp8" and not has_fp8:
+        log.warning("The fp8 backend's arithmetic is emulated on the CPU, because %s.", lack)
+    elif profile.backend == "auto" and not has_fp8:
+        log.warning("Running the reference backend on the %s, because %s.", "GPU" if on_gpu else "CPU", lack)
+    prefers_engines = engines_won(artifacts.verdict, way) or not artifacts.engines_fingerprint
+    if profile.backend == "auto" and way.backend == "fp8" and artifacts.engines and prefers_engines:
+        way = way.on("tensorrt")
+    if way.compile and (trial := vae_rejection(artifacts.verdict)):
+        log.warning("Running the plain VAE, which is slower. The restore rejected the fast one: %s", trial.reason)
+    return Runtime.of(way, artifacts)
+
+
+def _first_working(ways: list[Way], profile: Profile, device: torch.device, artifacts: Artifacts) -> Way:
+    @cache  # many ways share the fused kernels, or an attention
+    def fault(way: Way) -> str | None:
+        try:
+            check_kernels(way, profile, device)
+        except UnavailableError as reason:
+            return str(reason)
+        return None
+
+    problems: list[str] = []
+    for way in ways:
+        trial = failed_trial(artifacts.verdict, way)
+        if trial and trial.outcome == "rejected":  # one that was only unavailable may have been installed since
+            problems.append(f"The restore rejected {way} on this machine: {trial.reason}")
+        elif problem := fault(Way("fp8", "sdpa", way.compile)) or fault(Way("fp8", way.attention, False)):
+            problems.append(problem)
+        else:
+            for problem in dict.fromkeys(problems):
+                log.warning("%s Falling back to %s, which is slower.", problem, way)
+            return way
+    raise UnavailableError(problems[0])
+
+
+def check_kernels(way: Way, profile: Profile, device: torch.device) -> None:
+    """Compile the DiT's kernels and compare each with a known answer. Raises `UnavailableError` with the reason."""
+    if way.compile:
+        config = layout.layout("tiny" if profile.tiny else "published")[layout.DIT_CONFIG]["content"]
+        ops.check(device, config["dim"], config["ffn_dim"])
+    attention_named(way.attention, device)
 
 
 def choose_device(profile: Profile) -> torch.device:
@@ -36,59 +119,6 @@ def choose_device(profile: Profile) -> torch.device:
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(profile.gpu_memory_gb * 1e9 / total, 1.0), device)
     return device
-
-
-def select_runtime(profile: Profile, device: torch.device) -> Profile:
-    """The profile as it will run here, with no `auto` left. What was asked for by name runs, or is an error."""
-    on_gpu = device.type == "cuda"
-    has_fp8 = on_gpu and torch.cuda.get_device_capability(device) >= FIRST_WITH_FP8
-    lack = f"{torch.cuda.get_device_name(device)} has no FP8" if on_gpu else "there is no CUDA GPU"
-    backend, compiled = profile.backend, profile.compile and on_gpu
-    if backend == "auto":
-        backend = "fp8" if has_fp8 else "reference"
-        if not has_fp8:
-            log.warning("Running the reference backend on the %s, because %s.", "GPU" if on_gpu else "CPU", lack)
-    elif backend == "fp8" and not has_fp8:
-        if on_gpu or not profile.tiny:
-            raise UnavailableError(f"The fp8 backend cannot run, because {lack}; --backend reference can.")
-        log.warning("The fp8 backend's arithmetic is emulated on the CPU, because %s.", lack)
-    elif backend == "tensorrt" and not has_fp8:
-        raise UnavailableError(f"The tensorrt backend cannot run, because {lack}; --backend reference can.")
-    if compiled and backend != "reference":
-        config = layout.layout("tiny" if profile.tiny else "published")[layout.DIT_CONFIG]["content"]
-        try:
-            ops.check(device, config["dim"], config["ffn_dim"])
-        except UnavailableError as reason:
-            log.warning("%s Falling back to plain PyTorch in place of our kernels, which is slower.", reason)
-            compiled = False
-    attention = profile.attention
-    if attention == "auto":
-        attention = cast(AttentionName, fastest_attention(device, eight_bit=compiled and backend != "reference").name)
-    attention_named(attention, device)
-    return replace(profile, backend=backend, attention=attention, compile=compiled)
-
-
-def open_weights(profile: Profile, device: torch.device) -> Weights:
-    if profile.weights is None and (profile.tiny or profile.stand_in):
-        return StandIn("tiny" if profile.tiny else "published", device)
-    return WeightsFolder(profile.weights_folder)
-
-
-def open_profile_checkpoint(weights: Weights, profile: Profile, speakers: int = 1) -> Checkpoint:
-    loras = [(weights.tensors(layout.LORA), profile.lora_scale)] if profile.lora_scale else []
-    loras += [open_lora(path, strength) for path, strength in profile.extra_loras]
-    return open_checkpoint(weights, loras, layout.SINGLE_ADAPTER if speakers == 1 else layout.MULTI_ADAPTER)
-
-
-def load_dit(
-    profile: Profile, source: Checkpoint | Prepared, device: torch.device, on_block: OnBlock | None = None
-) -> Dit:
-    """The DiT of a settled profile."""
-    attention = attention_named(profile.attention, device)
-    if profile.backend == "fp8":
-        return fp8_dit(source, device, attention, ops.COMPILED if profile.compile else ops.PLAIN, on_block)
-    assert isinstance(source, Checkpoint)
-    return reference_dit(source, device, compute_dtype(device, torch.bfloat16), attention, on_block)
 
 
 def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:

@@ -1,7 +1,7 @@
 """The DiT's weights as one model: the base shards, an audio adapter on top, and LoRAs merged in as they are read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from warmtalk.weights import layout
 from warmtalk.weights.layout import Shapes
 from warmtalk.weights.lora import Lora, match_lora
 from warmtalk.weights.tensors import Tensors, Weights, overlay, read_all, shapes_of
-from warmtalk.weights.transfer import upload
 
 State = dict[str, Tensor]
 
@@ -30,12 +29,13 @@ class Checkpoint:
     blocks: int
     stem_names: list[str]
     block_names: list[str]
+    shapes: Shapes  # of the whole model, under the published names
 
     def read(self, name: str, device: torch.device) -> Tensor:
         """One of the model's tensors, merged, in fp32."""
         if len(parts := _published_names(name)) > 1:
             return torch.cat([self.read(part, device) for part in parts])
-        value = upload(self.tensors.read(name), device).float()
+        value = self.tensors.load(name, device).float()
         for lora in self.loras:
             if name in lora.changes:
                 value = lora.merge(name, value)
@@ -73,15 +73,25 @@ def open_checkpoint(
         audio_width=audio_width,
         audio_tokens=adapter.shape("audio_proj.proj3.weight")[0] // audio_width,
     )
+    checkpoint = open_adapter(adapter, loras, stem_sizes, block_sizes, blocks)
+    base.require({name: shape for name, shape in checkpoint.shapes.items() if not in_adapter(name)})
+    return replace(checkpoint, tensors=overlay(base.file, base, adapter))
+
+
+def open_adapter(
+    adapter: Tensors,
+    loras: Sequence[tuple[Tensors, float]],
+    stem_sizes: StemSizes,
+    block_sizes: BlockSizes,
+    blocks: int,
+) -> Checkpoint:
+    """A checkpoint with no base model under it, from which only the adapter's layers can be read."""
     with torch.device("meta"):
         stem, block = shapes_of(Stem(stem_sizes).state_dict()), shapes_of(Block(block_sizes).state_dict())
-
-    expected = stem | {f"blocks.{i}.{name}": shape for i in range(blocks) for name, shape in _split(block).items()}
-    adapted = {name: shape for name, shape in expected.items() if in_adapter(name) or name in adapter.shapes}
-    adapter.require(adapted)
-    base.require({name: shape for name, shape in expected.items() if not in_adapter(name)})
-    matched = [match_lora(tensors, strength, expected) for tensors, strength in loras]
-    return Checkpoint(overlay(base.file, base, adapter), matched, stem_sizes, block_sizes, blocks, [*stem], [*block])
+    shapes = stem | {f"blocks.{i}.{name}": shape for i in range(blocks) for name, shape in _split(block).items()}
+    adapter.require({name: shape for name, shape in shapes.items() if in_adapter(name) or name in adapter.shapes})
+    matched = [match_lora(tensors, strength, shapes) for tensors, strength in loras]
+    return Checkpoint(adapter, matched, stem_sizes, block_sizes, blocks, [*stem], [*block], shapes)
 
 
 def in_adapter(name: str) -> bool:

@@ -1,20 +1,21 @@
-"""The merged, quantised DiT as a folder, so that a restart maps 22 GB where it would read and merge 75."""
+"""The merged, quantised DiT as a folder, so that a restart reads 22 GB where it would read and merge 75."""
 
 import json
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from torch import Tensor
 
-from warmtalk.backends.fp8 import PrecisionPlan, quantise_block
 from warmtalk.model.block import BlockSizes
 from warmtalk.model.stem import StemSizes
 from warmtalk.weights.checkpoint import Checkpoint, State
+from warmtalk.weights.derived.plan import PrecisionPlan
+from warmtalk.weights.derived.prepared import MODEL, read_plan
 from warmtalk.weights.tensors import open_tensors, read_all
-from warmtalk.weights.transfer import upload
+
+STEM = "stem.safetensors"
 
 
 @dataclass(frozen=True)
@@ -25,39 +26,30 @@ class Prepared:
     blocks: int
     plan: PrecisionPlan
 
+    def read(self, name: str, device: torch.device) -> Tensor:
+        """One tensor as it is stored, by its name in the whole model."""
+        if in_block := re.fullmatch(r"blocks\.(\d+)\.(.+)", name):
+            return open_tensors(block_path(self.folder, int(in_block[1]))).load(in_block[2], device)
+        return open_tensors(self.folder / STEM).load(name, device)
+
     def read_stem(self, device: torch.device) -> State:
-        return _read(self.folder / "stem.safetensors", device)
+        return _read_file(self.folder / STEM, device)
 
     def read_block(self, index: int, device: torch.device) -> State:
-        return _read(self.folder / f"block{index}.safetensors", device)
+        return _read_file(block_path(self.folder, index), device)
 
 
-def _read(path: Path, device: torch.device) -> State:
-    tensors = open_tensors(path)
-    return read_all(tensors.shapes, lambda name: upload(tensors.read(name), device))
+def block_path(folder: Path, index: int) -> Path:
+    return folder / f"block{index}.safetensors"
 
 
 def open_prepared(folder: Path) -> Prepared:
-    model = json.loads((folder / "model.json").read_bytes())
-    plan = PrecisionPlan(frozenset(model["linears_in_16_bits"]), frozenset(model["attentions_in_16_bits"]))
-    return Prepared(folder, StemSizes(**model["stem"]), BlockSizes(**model["block"]), model["blocks"], plan)
+    model = json.loads((folder / MODEL).read_bytes())
+    stem, block = StemSizes(**model["stem"]), BlockSizes(**model["block"])
+    return Prepared(folder, stem, block, model["blocks"], read_plan(folder))
 
 
-def write_prepared(
-    folder: Path,
-    checkpoint: Checkpoint,
-    plan: PrecisionPlan,
-    device: torch.device,
-    on_block: Callable[[int, int], None],
-) -> None:
-    def write_block(index: int) -> None:
-        state = quantise_block(checkpoint.read_block(index, device), plan.fp8_linears(index))
-        save_file(state, folder / f"block{index}.safetensors")
-
-    save_file(checkpoint.read_stem(device), folder / "stem.safetensors")
-    with ThreadPoolExecutor(4) as pool:  # so that reading and writing overlap
-        for done, _ in enumerate(pool.map(write_block, range(checkpoint.blocks)), 1):
-            on_block(done, checkpoint.blocks)
+def write_description(folder: Path, checkpoint: Checkpoint, plan: PrecisionPlan) -> None:
     model = {
         "stem": asdict(checkpoint.stem_sizes),
         "block": asdict(checkpoint.block_sizes),
@@ -65,4 +57,9 @@ def write_prepared(
         "linears_in_16_bits": sorted(plan.linears),
         "attentions_in_16_bits": sorted(plan.attentions),
     }
-    (folder / "model.json").write_text(json.dumps(model, indent=1) + "\n")
+    (folder / MODEL).write_text(json.dumps(model, indent=1) + "\n")
+
+
+def _read_file(path: Path, device: torch.device) -> State:
+    tensors = open_tensors(path)
+    return read_all(tensors.shapes, lambda name: tensors.load(name, device))

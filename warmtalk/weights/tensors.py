@@ -2,30 +2,33 @@
 
 import json
 import logging
-import math
 import pickle
 import re
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.weights import layout
 from warmtalk.weights.layout import Shapes
-from warmtalk.weights.transfer import upload
+from warmtalk.weights.transfer import read_bytes, upload
 
 log = logging.getLogger(__name__)
 
 READERS = 8
-FEW_VALUES = 2**20
+LARGE_BYTES = 2**22
+
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -37,6 +40,10 @@ class Tensors:
     file: str
     shapes: Shapes
     read: Callable[[str], Tensor]
+    read_onto: Callable[[str, torch.device], Tensor] | None = None  # where that is faster than by way of `read`
+
+    def load(self, name: str, device: torch.device) -> Tensor:
+        return self.read_onto(name, device) if self.read_onto else upload(self.read(name), device)
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self.shapes:
@@ -44,7 +51,7 @@ class Tensors:
         return self.shapes[name]
 
     def count(self, prefix: str) -> int:
-        """How many numbered layers lie under `prefix`."""
+        """How many numbered layers there are under `prefix`."""
         numbers = (re.match(rf"{re.escape(prefix)}\.(\d+)\.", name) for name in self.shapes)
         return max((int(number[1]) + 1 for number in numbers if number), default=1)
 
@@ -58,7 +65,7 @@ class Tensors:
         if unknown := [
             name for name in self.shapes if name not in expected and not (unused and re.match(unused, name))
         ]:
-            log.warning("%s holds the unknown tensor %s, which is left unused.", self.file, abbreviate(unknown))
+            log.warning("%s has the unknown tensor %s, which is left unused.", self.file, abbreviate(unknown))
 
 
 class Weights(Protocol):
@@ -96,7 +103,8 @@ def open_tensors(path: Path) -> Tensors:
             return overlay(str(path), *(open_tensors(path.parent / shard) for shard in shards))
         if is_safetensors(path):
             return _open_safetensors(path)
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        # The format from before torch 1.6 is no zip file, and cannot be mapped.
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return Tensors(str(path), shapes_of(state), state.__getitem__)
 
 
@@ -107,22 +115,25 @@ def is_safetensors(path: Path) -> bool:
 
 
 def _open_safetensors(path: Path) -> Tensors:
-    kept = safe_open(path, "pt", backend="pread")
-    shapes = {name: tuple(kept.get_slice(name).get_shape()) for name in kept.offset_keys()}
+    """Nothing is mapped: on a network volume, page faults are many times slower than large reads."""
+    file = safe_open(path, "pt", backend="pread")  # which validates the header
+    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+    with path.open("rb") as raw:
+        header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+        data_start = raw.tell()
 
-    def read(name: str) -> Tensor:
-        with _reading(path):
-            if math.prod(shapes[name]) < FEW_VALUES:  # a LoRA has 1,749 of these, and its header takes 3 ms to parse
-                return kept.get_tensor(name)
-            # Mapped anew for each tensor: a lasting map would keep every page read so far in this process's memory.
-            with safe_open(path, "pt") as file:
-                return file.get_tensor(name)
+    def load(name: str, device: torch.device) -> Tensor:
+        dtype, (start, end) = _DTYPES.get(header[name]["dtype"]), header[name]["data_offsets"]
+        with _reading(path, only=(OSError, SafetensorError)):
+            if dtype is None or end - start < LARGE_BYTES or device.type == "meta":
+                return file.get_tensor(name).to(device)
+            return read_bytes(path, data_start + start, end - start, device).view(dtype).view(shapes[name])
 
-    return Tensors(str(path), shapes, read)
+    return Tensors(str(path), shapes, partial(load, device=torch.device("cpu")), load)
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[Path]:
+def _reading(path: Path, only: tuple[type[Exception], ...] = (Exception,)) -> Iterator[Path]:
     if not path.is_file():
         raise WeightsError(f"{path.absolute()} is missing: name the weights' folder or workspace, or restore them.")
     try:
@@ -130,15 +141,16 @@ def _reading(path: Path) -> Iterator[Path]:
     except WeightsError:
         raise
     except pickle.UnpicklingError as error:
-        raise WeightsError(f"{path} is damaged or holds more than tensors, and is not safe to load.") from error
-    except Exception as error:  # each reader has exceptions of its own, and the tokenizer's is a bare one
+        raise WeightsError(f"{path} is damaged or contains more than tensors, and is not safe to load.") from error
+    except only as error:  # each reader has exceptions of its own, and the tokenizer's is a bare one
         raise WeightsError(f"{path} cannot be read, and may be damaged ({str(error).partition('.')[0]}).") from error
 
 
 def overlay(file: str, *parts: Tensors) -> Tensors:
-    """Several files as one. Where two hold the same name, the later wins."""
-    holder = {name: part for part in parts for name in part.shapes}
-    return Tensors(file, {name: part.shapes[name] for name, part in holder.items()}, lambda n: holder[n].read(n))
+    """Several files as one. Where two have the same name, the later wins."""
+    owner = {name: part for part in parts for name in part.shapes}
+    shapes = {name: part.shapes[name] for name, part in owner.items()}
+    return Tensors(file, shapes, lambda name: owner[name].read(name), lambda name, to: owner[name].load(name, to))
 
 
 def read_all(names: Iterable[str], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
@@ -177,5 +189,5 @@ def fill(
     wanted = shapes_of(module.state_dict())
     source = {name: respell(name, spelling or {}) for name in wanted}
     tensors.require({source[name]: shape for name, shape in wanted.items()}, unused)
-    values = read_all(source.values(), lambda name: upload(tensors.read(name), device).to(dtype))
+    values = read_all(source.values(), lambda name: tensors.load(name, device).to(dtype))
     return assign(module, {name: values[source[name]] for name in wanted})

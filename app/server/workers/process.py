@@ -15,7 +15,7 @@ import torch
 from app.server.workers.messages import Emit, Notice, SpentWorkerError, WorkerProgress, WorkRequest
 from app.server.workers.render import render
 from app.server.workers.warmup import warm
-from bootstrap.restored import load
+from warmtalk import load
 from warmtalk.errors import GenerationError, UnavailableError, WarmtalkError
 from warmtalk.pipeline.core import Pipeline
 

@@ -1,76 +1,61 @@
-"""The `calibrate` step: run the 16-bit model on a sample, and decide which layers cannot go to 8 bits."""
+"""The `calibrate` step: run the 16-bit model on a sample, and decide which layers cannot go to 8 bits.
+
+It is the one step that has to read all of the DiT, so it does the work of `prepare` in the same pass.
+"""
 
 import json
-from contextlib import suppress
-from typing import Any
+from contextlib import ExitStack
 
-from bootstrap.restore.derived import Derived
-from bootstrap.restore.sources import model_sources, without_gpu
 from bootstrap.restore.step import CheckResult, StepContext
-from bootstrap.restore.worker import from_worker
-from bootstrap.steps.calibrate.sample import DRAWN, FETCHED, FILES, keep, kept, place_sample
-from warmtalk.errors import WeightsError, abbreviate
+from bootstrap.restore.worker import run_worker, start_worker
+from bootstrap.steps.calibrate.sample import choose_sample
+from warmtalk.errors import abbreviate
+from warmtalk.system.machine import Gpu
+from warmtalk.weights.derived import calibration, engines, prepared
+from warmtalk.weights.derived.calibration import MAX_LAYER_ERROR
+from warmtalk.weights.derived.inventory import Inventory
 
-FORMAT = 2
-REPORT, PROBE, ANSWER = "calibration.json", "probe.safetensors", "answer.safetensors"
-LARGEST_ERROR = 0.10
-
-
-def derived(context: StepContext) -> Derived:
-    profile = context.profile
-    shape = {"the first size": str(profile.default_sizes[0]), "the window": profile.window}
-    return Derived(context, profile.paths.calibration, FORMAT, model_sources(context) | shape)
-
-
-def report(context: StepContext) -> dict[str, Any]:
-    return json.loads((context.profile.paths.calibration / REPORT).read_bytes())
-
-
-def plan(context: StepContext) -> tuple[list[str], list[int]]:
-    """The linears, and the blocks' attentions, that stay in 16 bits."""
-    found = report(context)
-    linears, attentions = (
-        [name for name, error in found[errors].items() if not error <= LARGEST_ERROR]
-        for errors in ("linear_errors", "attention_errors")
-    )
-    return linears, list(map(int, attentions))
+WORKER = "bootstrap.steps.calibrate.gpu"
 
 
 def check(context: StepContext) -> CheckResult:
-    if skipped := without_gpu(context):
-        return skipped
-    made = derived(context)
-    if why := made.why_stale():
+    inventory = context.inventory
+    if why := inventory.cannot_run_model:
+        return CheckResult("skipped", why)
+    if why := calibration.why_stale(inventory) or _why_outdated(inventory):
         return CheckResult("needed", why)
-    given = context.calibrate_with  # when none is given, whichever sample was used last time stands
-    if given and context.sha256(*given) != context.sha256(*(made.folder / name for name in FILES)):
-        return CheckResult("needed", "the sample changed")
-    linears, attentions = plan(context)
-    wide = linears + [f"block {index}'s attention" for index in attentions]
-    outcome = f"{abbreviate(wide)} kept in 16 bits" if wide else f"every layer is within {LARGEST_ERROR:.0%} in 8 bits"
-    return CheckResult("ok", f"on {report(context)['sample']}, {outcome}")
+    report = calibration.read_report(context.profile)
+    plan = calibration.plan_from(report)
+    kept = sorted(plan.linears) + [f"block {index}'s attention" for index in sorted(plan.attentions)]
+    outcome = (
+        f"{abbreviate(kept)} kept in 16 bits" if kept else f"every layer is within {MAX_LAYER_ERROR:.0%} in 8 bits"
+    )
+    return CheckResult("ok", f"on {report['sample']}, {outcome}")
 
 
 def run(context: StepContext) -> None:
     # A file that cannot be read must not cost the calibration that is there.
-    for path, _ in context.profile.extra_loras:
-        if not path.is_file():
-            raise WeightsError(f"The LoRA {path} is not a file that exists.")
-    if given := context.calibrate_with:
-        from warmtalk.pipeline.inputs import read_inputs
-
-        read_inputs(*given, profile=context.profile)
-        keep(context, given, " and ".join(path.name for path in given))
-    elif not kept(context).folder.exists():
-        _rescue_sample(context)
-    with derived(context).building() as folder:
-        sample = place_sample(context, folder)
-        (found,) = from_worker(context, "bootstrap.steps.calibrate.gpu:work", folder)
-        (folder / REPORT).write_text(json.dumps({"sample": sample} | found, indent=1) + "\n")
+    inventory = context.inventory
+    inventory.require_checkpoint()
+    sample = choose_sample(context)
+    has_fp8, to_prepare = not inventory.lacks_fp8, prepared.folder(inventory)
+    with ExitStack() as stack:
+        if has_fp8 and isinstance(inventory.gpu, Gpu) and context.profile.compile:
+            stack.enter_context(start_worker(context, f"{WORKER}:precompile"))
+        prepared_folder = stack.enter_context(to_prepare.building()) if has_fp8 and to_prepare.why_stale() else None
+        folder = stack.enter_context(calibration.new_folder(inventory).building())
+        sample.write(folder)
+        (measured,) = run_worker(context, f"{WORKER}:calibrate_and_prepare", folder, prepared_folder)
+        (folder / calibration.REPORT).write_text(json.dumps({"sample": sample.name} | measured, indent=1) + "\n")
 
 
-def _rescue_sample(context: StepContext) -> None:
-    """A user's sample may be left in the calibration alone, which is about to be replaced."""
-    with suppress(FileNotFoundError, ValueError, KeyError):
-        if (name := report(context)["sample"]) not in (FETCHED, DRAWN):
-            keep(context, (context.profile.paths.calibration / file for file in FILES), name)
+def _why_outdated(inventory: Inventory) -> str | None:
+    """Why a valid calibration is worth redoing. Only engines that were asked for by name are worth a download."""
+    profile, has_checkpoint = inventory.profile, not inventory.missing_checkpoint_files()
+    if has_checkpoint and calibration.folder(inventory).version != calibration.FORMAT:
+        return "an earlier release made it, and this one judges attention head by head"
+    wants_engines = profile.backend == "tensorrt" or (has_checkpoint and engines.were_built(profile))
+    can_have_engines = not (engines.not_applicable(inventory) or engines.obstacle(inventory))
+    if wants_engines and can_have_engines and not calibration.fits_engines(profile):
+        return "the size or window changed, and engines are calibrated for one"
+    return None

@@ -1,32 +1,62 @@
-"""Measure the layers, and keep one forward with its 16-bit answer."""
+"""Measure the layers, and keep the 16-bit model's window and one forward pass with its answer."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, replace
+from logging import getLogger
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 
-from bootstrap.restore.worker import StepChannel
-from bootstrap.steps.calibrate import ANSWER, PROBE
-from bootstrap.steps.prove.window import sample_inputs
+from bootstrap.restore.worker import progress_sender
 from warmtalk.config.profile import Profile
-from warmtalk.errors import WeightsError
-from warmtalk.model.layers import relative_error
+from warmtalk.errors import GenerationError, WeightsError
 from warmtalk.pipeline.calibration import calibrate
-from warmtalk.pipeline.loading import load_on_device
+from warmtalk.pipeline.judging import measure_errors, sample_inputs
+from warmtalk.pipeline.loading import assemble_pipeline, load_vae, open_profile_checkpoint, vae_functions
+from warmtalk.pipeline.preparation import apply_plan, preparing
+from warmtalk.pipeline.runtime import choose_device, select_runtime
+from warmtalk.system.process import Parent
+from warmtalk.weights.derived.calibration import ANSWER, FRAMES, PROBE, plan_from
+from warmtalk.weights.derived.plan import ALL_EIGHT_BIT
+from warmtalk.weights.tensors import WeightsFolder
+
+NOT_FINITE = "The 16-bit model gives values that are not finite, so a weights file or a LoRA is at fault."
 
 
-def work(voice: StepChannel, profile: Profile, folder: Path) -> None:
-    inputs = sample_inputs(folder, profile)
+def calibrate_and_prepare(parent: Parent, profile: Profile, folder: Path, prepared: Path | None) -> None:
+    """Sends the report. The plan is known only at the end, so `prepared` is written all in FP8 and then corrected."""
+    inputs = sample_inputs(profile, profile.default_sizes[0], profile.window, folder)
     profile = replace(profile, backend="reference", attention="auto")
-    pipeline = load_on_device(profile, on_block=voice.progress("load the 16-bit model", "blocks"))
-    measurements, probe = calibrate(pipeline, inputs, voice.progress("run every preset", "forwards"))
-    velocity, _ = probe.run(pipeline.dit)
-    if not velocity.isfinite().all():
-        raise WeightsError(
-            "The 16-bit model gives values that are not finite, so a weights file or a LoRA is at fault."
-        )
-    # How far apart two equally right 16-bit runs lie: nudge the input by one rounding, and the rest fall differently.
+    device, weights = choose_device(profile), WeightsFolder(profile.weights_folder)
+    runtime, checkpoint = select_runtime(profile, device), open_profile_checkpoint(weights, profile)
+    on_block = progress_sender(parent, "load the 16-bit model" + " and write it in FP8" * bool(prepared), "blocks")
+    with preparing(prepared, checkpoint, ALL_EIGHT_BIT) if prepared else nullcontext(checkpoint) as source:
+        pipeline = assemble_pipeline(profile, runtime, weights, source, device, on_block)
+        try:
+            measurements, frames, probe, answer = calibrate(
+                pipeline, inputs, progress_sender(parent, "measure the layers", "forward passes")
+            )
+        except GenerationError as error:
+            raise WeightsError(NOT_FINITE) from error
+    if not answer.isfinite().all():
+        raise WeightsError(NOT_FINITE)
+
+    # How far apart two equally right 16-bit runs are: nudge the input by one rounding, and the rest fall differently.
     nudged, _ = replace(probe, latent=probe.latent.bfloat16().float()).run(pipeline.dit)
+    overall, region = measure_errors(nudged, answer)
+    report = asdict(measurements) | {"rounding_error": overall, "rounding_region_error": region}
+    if prepared:
+        apply_plan(prepared, checkpoint, plan_from(report), pipeline.dit.blocks)
     probe.save(folder / PROBE)
-    save_file({"velocity": velocity.contiguous()}, folder / ANSWER)
-    voice.send(asdict(measurements) | {"rounding_error": relative_error(nudged, velocity).item()})
+    save_file({"velocity": answer.contiguous()}, folder / ANSWER)
+    save_file({"frames": torch.from_numpy(frames)}, folder / FRAMES)
+    parent.send(report)
+
+
+def precompile(parent: Parent, profile: Profile) -> None:
+    """Fill the kernel cache while the calibration, which uses no kernel of ours, runs. `prove` reports any fault."""
+    getLogger("warmtalk").handlers.clear()
+    device = choose_device(profile)
+    select_runtime(replace(profile, backend="fp8"), device)
+    vae_functions(load_vae(WeightsFolder(profile.weights_folder), device), fast=True)

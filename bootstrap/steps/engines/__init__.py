@@ -1,235 +1,211 @@
 """The `engines` step: build the TensorRT plans that are missing or bad, and check them on each new machine.
 
-Under `auto`, whatever goes wrong here ends as a skipped step with its reason, and `fp8` serves.
+Under `auto`, one engine is first timed beside `fp8`. If it loses, or anything goes wrong, the step ends as skipped
+with its reason, and `fp8` serves.
 """
 
-import hashlib
-import json
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib import metadata
-from pathlib import Path
-from typing import Any
 
-from bootstrap.restore.sources import dit_sources
 from bootstrap.restore.step import CheckResult, StepContext
-from bootstrap.restore.worker import WorkerError, describe, from_worker
-from bootstrap.steps import calibrate, stack
-from bootstrap.steps.engines.store import EngineStore
-from bootstrap.steps.prepare import FIRST_WITH_FP8
-from warmtalk.backends.tensorrt import library
-from warmtalk.backends.tensorrt.recipe import GRAPH, RECIPE, TIMING_CACHE, Recipe
-from warmtalk.config.engine_spec import EngineSpec
-from warmtalk.errors import UnavailableError, WarmtalkError
+from bootstrap.restore.worker import run_worker
+from bootstrap.steps import stack
+from warmtalk.errors import UnavailableError, WarmtalkError, describe
 from warmtalk.system import machine
-from warmtalk.system.machine import GB, Gpu, bytes_under, find_gpu, gigabytes
+from warmtalk.system.atomic import write_atomically
+from warmtalk.system.machine import GB, bytes_under, gigabytes
+from warmtalk.system.process import ChildError
+from warmtalk.weights.derived import calibration, engines
+from warmtalk.weights.derived.engines import BlockTimes, EngineStore
+from warmtalk.weights.derived.recipe import GRAPH, RECIPE, TIMING_CACHE, Recipe, installed_tensorrt
+from warmtalk.weights.derived.verdict import is_transient
 
-WORK = "bootstrap.steps.engines.gpu"
-PATIENCE = 10 * 60  # seconds for one plan
+WORKER = "bootstrap.steps.engines.gpu"
+PLAN_TIMEOUT = 10 * 60  # seconds
 SPARE_DISK = 2 * GB  # left for the proof and the first jobs
-RETRY = "`warmtalk restore --backend tensorrt` tries again"
+BUILD_ANYWAY = "`warmtalk restore --backend tensorrt` builds them"
 
 
 def check(context: StepContext) -> CheckResult:
-    profile, gpu = context.profile, find_gpu()
-    if profile.backend not in ("auto", "tensorrt"):
-        return CheckResult("skipped", f"the {profile.backend} backend uses no engines")
-    if profile.gpus > 1:
-        return CheckResult("skipped", f"engines take a whole window, and {profile.gpus} GPUs each take a part")
-    if not isinstance(gpu, Gpu):
-        return CheckResult("skipped", f"it needs a GPU, but {gpu}")
-    optional = profile.backend == "auto"
-    if why := _obstacle(context, gpu):
+    inventory, optional = context.inventory, context.profile.backend == "auto"
+    if why := engines.not_applicable(inventory):
+        return CheckResult("skipped", why)
+    if why := _obstacle(context):
         return CheckResult("skipped" if optional else "needed", why)
-    if calibrate.derived(context).why_stale():
-        why = _plans(context, gpu, None).why_stale(partly_known=True)
-        return CheckResult("needed", f"{why}, and " * bool(why) + "they follow calibrate, which does not hold")
-
-    recipe = recipe_of(context)
-    plans = _plans(context, gpu, recipe)
-    if optional and not plans.why_stale() and plans.failure:
-        return CheckResult("skipped", f"{plans.failure.rstrip('.')}; {RETRY}")
-    if why := _why_needed(plans, recipe):
-        if optional and (short := _no_room(plans)):
-            return CheckResult("skipped", short)
+    why, store = engines.why_unusable(inventory), EngineStore(inventory)
+    if why and optional and not calibration.why_stale(inventory) and (reason := _reason_to_skip(context, store)):
+        return CheckResult("skipped", f"{reason.rstrip('.')}; {BUILD_ANYWAY}")
+    if why:
         return CheckResult("needed", why)
-    scales = "" if plans.per_channel else ", with one scale for each weight matrix"
+    recipe = store.recipe()
+    scales = "" if recipe.per_channel else ", with one scale for each weight matrix"
+    times = f"; {store.block_times}" if store.block_times else ""
     return CheckResult(
         "ok",
-        f"{recipe.blocks} engines for {recipe.fit.window} frames of {recipe.fit.size}, built by {library.installed()}"
-        f"{scales}: {gigabytes(bytes_under(plans.folder))} in {plans.folder}",
+        f"{recipe.blocks} engines for {recipe.spec.window} frames of {recipe.spec.size}, built by "
+        f"{installed_tensorrt()}{scales}: {gigabytes(bytes_under(store.path))} in {store.path}{times}",
     )
 
 
-def run(context: StepContext) -> None:
-    gpu = find_gpu()
-    assert isinstance(gpu, Gpu)
-    if why := _obstacle(context, gpu):
+def run(context: StepContext) -> CheckResult | None:
+    if why := _obstacle(context):
         raise UnavailableError(f"No engines can be built, because {why}.")
-    if why := calibrate.derived(context).why_stale():
-        raise WarmtalkError(f"engines needs calibrate to run first: {why}.")
-    recipe = recipe_of(context)
-    plans = _plans(context, gpu, recipe)
-    if short := _no_room(plans):
+    store = EngineStore(context.inventory)
+    if not store.is_calibrated:
+        raise WarmtalkError("engines needs calibrate to run first.")
+    if short := _no_room(context, store):
         raise UnavailableError(short)
-    if plans.why_stale():
-        plans.start_over()
-    plans.note_failure(None)
+    if store.needs_building():
+        context.inventory.require_checkpoint()
+    if store.why_stale():
+        store.clear()
+    store.set_failure(None)
     try:
-        _mend(context, gpu, plans, recipe)
+        _complete(context, store)
     except Exception as error:
-        (plans.folder / TIMING_CACHE).unlink(missing_ok=True)  # it may be the cause
-        if context.profile.backend == "tensorrt":
-            raise
+        (store.path / TIMING_CACHE).unlink(missing_ok=True)  # it may be the cause
         reason = str(error) if isinstance(error, WarmtalkError) else describe(error)
+        # A network volume shows the whole cluster's free space, so only the error tells of a quota.
+        if disk_full := machine.is_disk_full(error) or machine.free_bytes(store.path) < SPARE_DISK:
+            store.clear()
+            reason = f"The disk is full, so the half-built engines were deleted. {_space_needed(context)}"
+        if context.profile.backend == "tensorrt":
+            raise UnavailableError(reason) from error
         context.warn(f"Carrying on without engines, on the fp8 backend: {reason}")
-        if machine.free_bytes(plans.folder) < SPARE_DISK:
-            plans.start_over()
-        plans.note_failure(reason)
+        if is_transient(reason) and not disk_full:
+            return CheckResult("skipped", f"{reason.rstrip('.')}; the next restore tries again")
+        store.set_failure(reason)
+    return None
 
 
-def fingerprint(context: StepContext) -> str | None:
-    """A hash of the plans, if the step holds."""
-    if check(context).status != "ok" or not isinstance(gpu := find_gpu(), Gpu):
-        return None
-    return _plans(context, gpu, recipe_of(context)).fingerprint()
+def _obstacle(context: StepContext) -> str | None:
+    fault = stack.rejected(context.profile).get("tensorrt")
+    return f"TensorRT does not work here ({fault})" if fault else engines.obstacle(context.inventory)
 
 
-def recipe_of(context: StepContext) -> Recipe:
-    """Only for a calibration that holds."""
-    found, (linears, attentions) = calibrate.report(context), calibrate.plan(context)
-    scales = {
-        name: scale
-        for name, scale in found["static_scales"].items()
-        if name not in linears and found["static_errors"][name] <= calibrate.LARGEST_ERROR
-    }
-    fit = replace(EngineSpec.of(context.profile), timesteps=found["timesteps"])
-    return Recipe(fit, len(found["attention_errors"]), scales, attentions)
+def _reason_to_skip(context: StepContext, store: EngineStore) -> str | None:
+    """Why `auto` does without engines that it could build or repair."""
+    if not store.is_calibrated:
+        return "the calibration was made at another size or window"
+    if not store.why_stale():
+        if store.failure:
+            return store.failure
+        if (times := store.block_times) and not times.engine_wins and not engines.were_built(context.profile):
+            return f"{times}, so the other {store.recipe().blocks} were not built"
+    if store.needs_building() and context.inventory.missing_checkpoint_files():
+        return "they are not worth fetching the 16-bit model for"
+    return _no_room(context, store)
 
 
-def _plans(context: StepContext, gpu: Gpu, recipe: Recipe | None) -> EngineStore:
-    fit = EngineSpec.of(context.profile)
-    made_from: dict[str, Any] = dit_sources(context) | {
-        "the GPU model": gpu.name,
-        "TensorRT's version": library.installed(),
-        "the size or window": [fit.frame_tokens, fit.window],
-        "the graph's version": GRAPH,
-    }
-    if recipe:
-        scales = calibrate.report(context)["static_scales"]
-        made_from["the calibration"] = hashlib.sha256(json.dumps(scales, sort_keys=True).encode()).hexdigest()
-        made_from["the layers kept in 16 bits"] = sorted(scales.keys() - recipe.scales.keys())
-    return EngineStore(context, made_from, f"{gpu.machine}, driver {gpu.driver}")
-
-
-def _obstacle(context: StepContext, gpu: Gpu) -> str | None:
-    profile = context.profile
-    if gpu.capability and gpu.capability < FIRST_WITH_FP8:
-        return f"the {gpu.name} has no FP8"
-    if (profile.first_window or profile.window) < profile.window:
-        return "the profile's shorter first_window would fit no engine"
-    if fault := stack.rejected(profile).get("tensorrt"):
-        return f"TensorRT does not work here ({fault})"
-    return None if library.installed() else "TensorRT is not installed"
-
-
-def _no_room(plans: EngineStore) -> str | None:
-    """The engines hold the same weights as the prepared folder, and are about its size."""
-    if not machine.is_writable(plans.folder):
-        return f"{plans.folder} cannot be written."
-    to_write = bytes_under(plans.folder.with_name("prepared")) - bytes_under(plans.folder)
+def _no_room(context: StepContext, store: EngineStore) -> str | None:
+    """The engines have the same weights as the prepared folder, and are about its size."""
+    if not machine.is_writable(store.path):
+        return f"{store.path} cannot be written."
+    to_write = bytes_under(context.profile.paths.prepared) - bytes_under(store.path)
     if to_write < SPARE_DISK:  # they are small, or all but there
         return None
-    return next(iter(machine.disk_problems({plans.folder: to_write + SPARE_DISK})), None)
+    return next(iter(machine.disk_problems({store.path: to_write + SPARE_DISK})), None)
 
 
-def _why_needed(plans: EngineStore, recipe: Recipe) -> str | None:
-    if why := plans.why_stale():
-        return why
-    if damaged := plans.damaged(recipe.plans):
-        return f"{plans.names(damaged)} missing or damaged"
-    if unvalidated := plans.unvalidated(recipe.plans):
-        return f"{plans.names(unvalidated)} not yet checked on this GPU and driver"
-    path, wanted = plans.folder / RECIPE, replace(recipe, per_channel=bool(plans.per_channel)).to_json()
-    return None if path.is_file() and path.read_bytes() == wanted.encode() else f"{RECIPE} missing or damaged"
+def _space_needed(context: StepContext) -> str:
+    profile = context.profile
+    to_add, in_use = bytes_under(profile.paths.prepared) + SPARE_DISK, bytes_under(profile.home)
+    return f"They take {gigabytes(to_add)}, so the workspace needs {gigabytes(in_use + to_add)} in all."
 
 
-def _mend(context: StepContext, gpu: Gpu, plans: EngineStore, recipe: Recipe) -> None:
-    if plans.per_channel is None:
-        _try_one(context, plans, recipe)
-    recipe = replace(recipe, per_channel=bool(plans.per_channel))
-    bad = plans.damaged(recipe.plans)
-    inherited = [plan for plan in plans.unvalidated(recipe.plans) if plan not in bad]
-    for plan, fault in _faults(context, plans, recipe, inherited):
-        context.warn(f"{plans.names([plan])} will be rebuilt: {fault}")
+def _complete(context: StepContext, store: EngineStore) -> None:
+    must_win = context.profile.backend == "auto" and not engines.were_built(context.profile)
+    if store.per_channel is None or (must_win and not store.block_times):
+        plan, times = _build_trial(context, store, timed=must_win)
+        if times and not times.engine_wins:
+            store.discard(plan)
+            return
+        if times:
+            context.info(f"{str(times).capitalize()}, so the other {store.recipe().blocks} are built.")
+        _require_valid(context, store, [plan])
+
+    bad = store.damaged()
+    for plan, fault in _validate(context, store, [plan for plan in store.unvalidated() if plan not in bad]):
+        context.warn(f"{store.names([plan])} will be rebuilt: {fault}")
+        store.discard(plan)
         bad.append(plan)
-    build(context, plans, recipe, sorted(bad))
-    _require_sound(context, plans, recipe, sorted(bad))
-    _replace_text(plans.folder / RECIPE, recipe.to_json())
-    versions = {"TensorRT": library.installed(), "GPU": gpu.name, "driver": gpu.driver}
-    versions |= {"torch": metadata.version("torch"), "graph": str(GRAPH)}
-    if bad or not (plans.folder / "VERSIONS.txt").exists():
-        _replace_text(plans.folder / "VERSIONS.txt", "".join(f"{name:<12}{it}\n" for name, it in versions.items()))
+    build(context, store, sorted(bad))
+    _require_valid(context, store, sorted(bad))
+    write_atomically(store.path / RECIPE, store.recipe().to_json())
+    if bad or not (store.path / "VERSIONS.txt").exists():
+        versions = {"TensorRT": installed_tensorrt(), "GPU": store.gpu.name, "driver": store.gpu.driver}
+        versions |= {"torch": metadata.version("torch"), "graph": str(GRAPH)}
+        write_atomically(store.path / "VERSIONS.txt", "".join(f"{name:<12}{it}\n" for name, it in versions.items()))
 
 
-def _try_one(context: StepContext, plans: EngineStore, recipe: Recipe) -> None:
-    """Before minutes go into the rest, see that one block builds, has FP8 products and gives the right answer."""
-    plan = max(range(recipe.blocks), key=lambda block: len(recipe.scales_of(block)))
-    for per_channel in (True, False):
+def _build_trial(context: StepContext, store: EngineStore, timed: bool) -> tuple[int, BlockTimes | None]:
+    """Before minutes go into the rest, build one plan, and find the weight scales with which it is all FP8."""
+    context.inventory.require_checkpoint()
+    # Engines that were asked for by name are built even if neither kind gives FP8.
+    for per_channel, last_resort in [(True, False), (False, False), *[(True, True)] * (not timed)]:
+        recipe = store.recipe(per_channel)
+        plan = _trial_plan(recipe)
         context.progress("try one engine", 0, 1, "plans")
-        trial = replace(recipe, per_channel=per_channel)
         try:
-            (products,) = from_worker(context, f"{WORK}:try_one", plans.folder, trial, plan, patience=PATIENCE)
-        except WorkerError as error:
+            ((is_fp8, times),) = run_worker(
+                context, f"{WORKER}:build_trial", store.path, recipe, plan, timed, timeout=PLAN_TIMEOUT
+            )
+        except (ChildError, UnavailableError) as error:
+            if last_resort or is_transient(str(error)):
+                raise
             fault = str(error)
         else:
-            if products is None:
+            if is_fp8 is None:
                 context.warn("TensorRT does not say which of its products are in FP8, so only their speed will tell.")
-            if products != 0 or not recipe.scales:
-                plans.built(plan)
-                _require_sound(context, plans, trial, [plan])
+            if is_fp8 is not False or last_resort:
+                store.set_trial_result(per_channel, times)
+                store.mark_built(plan)
                 context.progress("try one engine", 1, 1, "plans")
-                return plans.settle_scales(per_channel)
-            fault = "TensorRT did not make FP8 products of the linears."
+                return plan, times
+            fault = "TensorRT did not run all of the large products in FP8."
         if per_channel:
             context.warn(f"With a weight scale for each channel: {fault} Trying one for each matrix.")
+        elif not timed:
+            context.warn(f"With one for each matrix: {fault} Building them with one for each channel all the same.")
     raise UnavailableError(fault)
 
 
-def build(context: StepContext, plans: EngineStore, recipe: Recipe, which: list[int]) -> None:
-    if which:
-        context.progress("build engines", 0, len(which), "plans")
-        made = from_worker(context, f"{WORK}:build", plans.folder, recipe, which, patience=PATIENCE)
-        for done, plan in enumerate(made, 1):
-            plans.built(plan)
-            context.progress("build engines", done, len(which), "plans")
+def _trial_plan(recipe: Recipe) -> int:
+    """The one that has the most in FP8, of those that span a whole block's work."""
+    return max(range(max(recipe.blocks - 1, 1)), key=lambda plan: len(recipe.scales_of(plan)))
 
 
-def _require_sound(context: StepContext, plans: EngineStore, recipe: Recipe, which: list[int]) -> None:
-    for plan, fault in _faults(context, plans, recipe, which):
-        raise UnavailableError(f"{plans.names([plan])} is newly built, and yet fails its check: {fault}")
+def build(context: StepContext, store: EngineStore, plans: list[int]) -> None:
+    if plans:
+        context.inventory.require_checkpoint()
+        context.progress("build engines", 0, len(plans), "plans")
+        built = run_worker(context, f"{WORKER}:build", store.path, store.recipe(), plans, timeout=PLAN_TIMEOUT)
+        for done, plan in enumerate(built, 1):
+            store.mark_built(plan)
+            context.progress("build engines", done, len(plans), "plans")
 
 
-def _faults(context: StepContext, plans: EngineStore, recipe: Recipe, which: list[int]) -> Iterator[tuple[int, str]]:
-    """One worker runs them in order. When it dies, the plan in hand is at fault, and another takes the rest."""
-    left = list(which)
+def _require_valid(context: StepContext, store: EngineStore, plans: list[int]) -> None:
+    for plan, fault in _validate(context, store, plans):
+        raise UnavailableError(f"{store.names([plan])} is newly built, and yet fails its check: {fault}")
+
+
+def _validate(context: StepContext, store: EngineStore, plans: list[int]) -> Iterator[tuple[int, str]]:
+    """Yields those that fail. One worker runs them in order; when it dies, another takes the rest."""
+    left = list(plans)
     while left:
-        faults = from_worker(context, f"{WORK}:validate", plans.folder, recipe, left, patience=PATIENCE)
+        faults = run_worker(context, f"{WORKER}:validate", store.path, store.recipe(), left, timeout=PLAN_TIMEOUT)
         next(faults)  # a worker that cannot even start says nothing of any plan
         try:
             for fault in faults:
                 plan = left.pop(0)
-                context.progress("check engines", len(which) - len(left), len(which), "plans")
+                context.progress("check engines", len(plans) - len(left), len(plans), "plans")
                 if fault:
                     yield plan, fault
                 else:
-                    plans.validated(plan)
-        except WorkerError as error:
+                    store.mark_validated(plan)
+        except (ChildError, UnavailableError) as error:
+            if is_transient(str(error)):
+                raise
             if left:
                 yield left.pop(0), str(error)
-
-
-def _replace_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text)
-    partial.replace(path)

@@ -1,52 +1,76 @@
-"""Build plans, look inside one, and run them. TensorRT may crash or hang in any of these."""
+"""Build plans, look inside one, time it, and run them. TensorRT may crash or hang in any of these."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
-from bootstrap.restore.worker import StepChannel
-from warmtalk.backends.tensorrt.answers import Question
-from warmtalk.backends.tensorrt.building import build_plans, fp8_products
-from warmtalk.backends.tensorrt.recipe import Recipe, answer_path, plan_path
-from warmtalk.backends.tensorrt.running import Engine, Shared
+from warmtalk.backends import fp8
+from warmtalk.backends.attention import attention_named
+from warmtalk.backends.tensorrt.answers import KnownInput
+from warmtalk.backends.tensorrt.building import build_plans, fp8_output_width, is_all_fp8
+from warmtalk.backends.tensorrt.running import Engine, EngineResources
+from warmtalk.backends.tensorrt.timing import time_block
 from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError
-from warmtalk.pipeline.runtime import choose_device, open_profile_checkpoint, open_weights
+from warmtalk.kernels.fused import ops
+from warmtalk.pipeline.loading import open_profile_checkpoint, open_weights
+from warmtalk.pipeline.runtime import choose_device, select_runtime
+from warmtalk.system.process import Parent
 from warmtalk.weights.checkpoint import Checkpoint
+from warmtalk.weights.derived import calibration, prepared
+from warmtalk.weights.derived.recipe import Recipe, answer_path, plan_path
+from warmtalk.weights.derived.verdict import is_transient
+from warmtalk.weights.prepared import open_prepared
 
 
-def build(voice: StepChannel, profile: Profile, folder: Path, recipe: Recipe, plans: list[int]) -> None:
+def build(parent: Parent, profile: Profile, folder: Path, recipe: Recipe, plans: list[int]) -> None:
     device = choose_device(profile)
     for plan in build_plans(folder, _checkpoint(profile, device), recipe, plans, device):
-        voice.send(plan)
+        parent.send(plan)
 
 
-def try_one(voice: StepChannel, profile: Profile, folder: Path, recipe: Recipe, plan: int) -> None:
-    """Build it, and send how many of its products came out in FP8."""
+def build_trial(parent: Parent, profile: Profile, folder: Path, recipe: Recipe, plan: int, timed: bool) -> None:
+    """Sends whether its large products are all in FP8 and, if `timed`, its `BlockTimes`."""
     device = choose_device(profile)
-    list(build_plans(folder, _checkpoint(profile, device), recipe, [plan], device))
-    layers = Engine(plan_path(folder, plan), Shared(device)).layers()
-    (folder / "layers.json").write_text(layers)
-    voice.send(fp8_products(layers))
+    resources, checkpoint = EngineResources(device), _checkpoint(profile, device)
+    list(build_plans(folder, checkpoint, recipe, [plan], device))
+    engine = Engine(plan_path(folder, plan), resources)
+    (folder / "layers.json").write_text(layers := engine.layers())
+    is_fp8 = is_all_fp8(layers, recipe.spec.tokens, fp8_output_width(recipe, plan, checkpoint.block_sizes))
+    times = None
+    if timed and is_fp8 is not False:
+        runtime = select_runtime(replace(profile, backend="fp8"), device)
+        state = fp8.quantise_block(
+            checkpoint.read_block(plan, device), calibration.read_plan(profile).fp8_linears(plan)
+        )
+        block = fp8.make_block(checkpoint.block_sizes, state, ops.COMPILED if runtime.compile else ops.PLAIN)
+        inputs = KnownInput.draw(checkpoint.stem_sizes, recipe.spec, device).expanded()
+        times = time_block(engine, block, attention_named(runtime.attention, device), inputs)
+    parent.send((is_fp8, times))
 
 
-def validate(voice: StepChannel, profile: Profile, folder: Path, recipe: Recipe, plans: list[int]) -> None:
+def validate(parent: Parent, profile: Profile, folder: Path, recipe: Recipe, plans: list[int]) -> None:
     """Sends None once it is set up, and then what is wrong with each plan, or None."""
-    device = choose_device(profile)
-    shared = Shared(device)
-    question = Question.draw(_checkpoint(profile, device).stem_sizes, recipe.fit, device)
-    inputs = question.inputs()
-    voice.send(None)
+    device, prepared_folder = choose_device(profile), profile.paths.prepared
+    resources = EngineResources(device)
+    is_prepared = (prepared_folder / prepared.MODEL).exists()
+    sizes = (open_prepared(prepared_folder) if is_prepared else _checkpoint(profile, device)).stem_sizes
+    known = KnownInput.draw(sizes, recipe.spec, device)
+    inputs = known.expanded()
+    parent.send(None)
     for plan in plans:
         try:
-            engine = Engine(plan_path(folder, plan), shared)
+            engine = Engine(plan_path(folder, plan), resources)
         except UnavailableError as reason:
-            voice.send(str(reason))
+            if is_transient(str(reason)):
+                raise
+            parent.send(str(reason))
             continue
         answer = load_file(answer_path(folder, plan), str(device))
-        error = question.error(engine(inputs, shared.scratch()), answer)
-        voice.send(None if error <= answer["allowed"].item() else f"It is {error:.0%} off its known answer.")
+        error = known.error(engine(inputs, resources.scratch()), answer)
+        parent.send(None if error <= answer["allowed"].item() else f"It is {error:.0%} off its known answer.")
 
 
 def _checkpoint(profile: Profile, device: torch.device) -> Checkpoint:

@@ -1,38 +1,29 @@
-"""The `prepare` step: merge and quantise the DiT once, by the calibration's plan."""
+"""The `prepare` step: merge and quantise the DiT once, by the calibration's plan.
 
-from bootstrap.restore.derived import Derived
-from bootstrap.restore.sources import dit_sources, without_gpu
+`calibrate` usually leaves nothing to do here. This step runs when only prepared/ is damaged, or the plan changed.
+"""
+
 from bootstrap.restore.step import CheckResult, StepContext
-from bootstrap.restore.worker import from_worker
-from bootstrap.steps import calibrate
-from warmtalk.config.profile import FIRST_WITH_FP8
+from bootstrap.restore.worker import run_worker
 from warmtalk.errors import WarmtalkError
-from warmtalk.system.machine import Gpu, bytes_under, find_gpu, gigabytes
-
-FORMAT = 1
-
-
-def derived(context: StepContext) -> Derived:
-    """Only for a calibration that holds."""
-    made_from = dit_sources(context) | {"the layers kept in 16 bits": calibrate.plan(context)}
-    return Derived(context, context.profile.paths.prepared, FORMAT, made_from)
+from warmtalk.system.machine import bytes_under, gigabytes
+from warmtalk.weights.derived import calibration, prepared
 
 
 def check(context: StepContext) -> CheckResult:
-    if skipped := without_gpu(context):
-        return skipped
-    if isinstance(gpu := find_gpu(), Gpu) and gpu.capability and gpu.capability < FIRST_WITH_FP8:
-        return CheckResult("skipped", f"the {gpu.name} has no FP8")
-    if calibrate.derived(context).why_stale():
-        return CheckResult("needed", "it follows calibrate, which does not hold")
-    made = derived(context)
-    if why := made.why_stale():
+    inventory, folder = context.inventory, context.profile.paths.prepared
+    if why := inventory.cannot_run_model or inventory.lacks_fp8:
+        return CheckResult("skipped", why)
+    if calibration.why_stale(inventory):
+        return CheckResult("needed", "it follows calibrate, which has to run")
+    if why := prepared.why_stale(inventory):
         return CheckResult("needed", why)
-    return CheckResult("ok", f"the DiT, merged and in FP8: {gigabytes(bytes_under(made.folder))} in {made.folder}")
+    return CheckResult("ok", f"the DiT, merged and in FP8: {gigabytes(bytes_under(folder))} in {folder}")
 
 
 def run(context: StepContext) -> None:
-    if why := calibrate.derived(context).why_stale():
+    if why := calibration.why_stale(context.inventory):
         raise WarmtalkError(f"prepare needs calibrate to run first: {why}.")
-    with derived(context).building() as folder:
-        list(from_worker(context, "bootstrap.steps.prepare.gpu:work", folder, *calibrate.plan(context)))
+    context.inventory.require_checkpoint()
+    with prepared.folder(context.inventory).building() as folder:
+        list(run_worker(context, "bootstrap.steps.prepare.gpu:prepare", folder))

@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
-from bootstrap.restore.worker import StepChannel
-from warmtalk.backends.fp8 import PrecisionPlan
+from bootstrap.restore.worker import progress_sender
 from warmtalk.config.profile import Profile
-from warmtalk.pipeline.runtime import choose_device, open_profile_checkpoint
-from warmtalk.weights.prepared import write_prepared
+from warmtalk.pipeline.loading import open_profile_checkpoint
+from warmtalk.pipeline.preparation import write_prepared
+from warmtalk.pipeline.runtime import choose_device
+from warmtalk.system.process import Parent
+from warmtalk.weights.derived.calibration import read_plan
 from warmtalk.weights.tensors import WeightsFolder
 
 
-def work(voice: StepChannel, profile: Profile, folder: Path, linears: list[str], attentions: list[int]) -> None:
+def prepare(parent: Parent, profile: Profile, folder: Path) -> None:
     checkpoint = open_profile_checkpoint(WeightsFolder(profile.weights_folder), profile)
-    plan = PrecisionPlan(frozenset(linears), frozenset(attentions))
-    write_prepared(folder, checkpoint, plan, choose_device(profile), voice.progress("merge and quantise", "blocks"))
+    on_block = progress_sender(parent, "merge and quantise", "blocks")
+    write_prepared(folder, checkpoint, read_plan(profile), choose_device(profile), on_block)

@@ -42,7 +42,7 @@ def check(context: StepContext) -> CheckResult:
 
 
 def run(context: StepContext) -> None:
-    environment = Environment(ROOT, context.say)
+    environment = Environment(ROOT, context.info)
     if drift := environment.drift(*SERVING):
         if environment.is_sealed():
             raise UnavailableError(

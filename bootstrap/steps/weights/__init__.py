@@ -64,7 +64,7 @@ def run(context: StepContext) -> None:
         raise WeightsError(f"{folder} lacks a good copy of {names}, and cannot be written.")
 
     # Other workspaces may share this folder.
-    with locked(folder / ".download.lock", lambda: context.say(f"Waiting for another download into {folder}.")):
+    with locked(folder / ".download.lock", lambda: context.info(f"Waiting for another download into {folder}.")):
         to_fetch = {file: listing for file, listing in to_fetch.items() if not _adopt(context, file, listing)}
         if problems := machine.disk_problems(_by_disk(profile, {file: it.size for file, it in to_fetch.items()})):
             raise WeightsError(" ".join(problems))
@@ -190,7 +190,7 @@ def _check_headers(context: StepContext, hub: Hub, to_fetch: list[PublishedFile]
     for model in sorted(models):
         own = [shapes for file, shapes in headers.items() if manifest.tensors_of(file) == model]
         if None in own:
-            context.say(f"The hub gave no header for {model}, so its tensors are checked when it is loaded.")
+            context.info(f"The hub gave no header for {model}, so its tensors are checked when it is loaded.")
             continue
         found = {name: shape for shapes in own for name, shape in (shapes or {}).items() if not UNUSED.match(name)}
         needed = {

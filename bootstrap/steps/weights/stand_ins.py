@@ -39,7 +39,7 @@ def check(context: StepContext) -> CheckResult:
 def run(context: StepContext) -> None:
     profile, folder = context.profile, context.profile.weights_folder
     name = _layout_name(profile)
-    with locked(folder / f".{MARKER}.lock", lambda: context.say(f"Waiting for another restore of {folder}.")):
+    with locked(folder / f".{MARKER}.lock", lambda: context.info(f"Waiting for another restore of {folder}.")):
         hashes = read_record(folder / MARKER, FORMAT).get("files", {})
         write_record(folder / MARKER, FORMAT, {"layout": name, "files": hashes})
         unwritten = _unwritten(context)

@@ -57,7 +57,7 @@ def generate(capsys, monkeypatch):
 def loads(monkeypatch, tiny_pipeline):
     """The profiles that were loaded. They share one real pipeline, to save the loading time."""
     profiles = []
-    monkeypatch.setattr("bootstrap.restored.load", lambda profile, **_: profiles.append(profile) or tiny_pipeline())
+    monkeypatch.setattr("warmtalk.load", lambda profile, **_: profiles.append(profile) or tiny_pipeline())
     return profiles
 
 
@@ -335,7 +335,7 @@ def test_a_full_gpu_is_one_sentence(generate, monkeypatch):
     def load(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
-    monkeypatch.setattr("bootstrap.restored.load", load)
+    monkeypatch.setattr("warmtalk.load", load)
     status, lines = generate("face.png", "speech.wav", "-o", "x.mp4", *QUICK)
     assert status == 1 and lines[-1].startswith("The GPU ran out of memory: ")
 

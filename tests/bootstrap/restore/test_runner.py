@@ -12,11 +12,11 @@ from types import SimpleNamespace
 import pytest
 
 from bootstrap.restore import runner
-from bootstrap.restore.derived import Derived
 from bootstrap.restore.step import CheckResult, StepState
 from tests.support.restore import flip_a_byte, snapshot
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WeightsError
+from warmtalk.weights.derived.folder import DerivedFolder
 
 
 class DerivingStep:
@@ -26,7 +26,7 @@ class DerivingStep:
         self.name, self.inputs, self.version, self.midway = name, inputs, 1, lambda: None
 
     def derived(self, context):
-        return Derived(context, context.profile.home / self.name, self.version, self.inputs(context))
+        return DerivedFolder(context.inventory, context.profile.home / self.name, self.version, self.inputs(context))
 
     def check(self, context):
         why = self.derived(context).why_stale()

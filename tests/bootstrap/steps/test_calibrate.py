@@ -3,22 +3,29 @@
 import hashlib
 import json
 import shutil
+from collections import Counter
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from bootstrap import restored
+import warmtalk
 from bootstrap.restore.step import StepContext
 from bootstrap.steps.calibrate import sample
-from tests.support.reference import PORTRAIT, SPEECH
+from bootstrap.steps.calibrate.gpu import calibrate_and_prepare
+from tests.support.engines import context_of
+from tests.support.reference import CPU, PORTRAIT, SPEECH
 from tests.support.restore import flip_a_byte, restore_tiny, run_step, serving, small_profile, statuses
 from warmtalk import Profile
-from warmtalk.backends.fp8 import LINEARS, Fp8Linear
+from warmtalk.backends.fp8 import Fp8Linear
 from warmtalk.system.digests import Digests
 from warmtalk.weights import layout
+from warmtalk.weights.derived.plan import LINEARS
+from warmtalk.weights.prepared import open_prepared
+from warmtalk.weights.tensors import Tensors
 
 
 def test_every_layer_is_measured_at_every_presets_timesteps(prepared):
@@ -51,10 +58,16 @@ def test_planted_outliers_stay_in_16_bits(tiny_folder, tmp_path):
     state, _ = run_step("calibrate", profile, calibrate_with=(PORTRAIT, SPEECH))
     assert state.detail == "on portrait.png and speech_37.wav, blocks.1.ffn.2, block 2's attention kept in 16 bits"
 
-    restore_tiny(profile, "prepare")
-    dit = restored.load(profile).dit
+    assert run_step("prepare", profile, check=True)[0].status == "ok"
+    pipeline = warmtalk.load(profile)
+    dit, written = pipeline.dit, (profile.paths.prepared / "block1.safetensors").read_bytes()
     assert dit.blocks[1].ffn[2].weight.dtype == torch.bfloat16 and isinstance(dit.blocks[0].ffn[2], Fp8Linear)
-    assert dit.attentions[2].name != "hopper"
+    assert pipeline.runtime.plan.attentions == {2}
+
+    shutil.rmtree(profile.paths.prepared)  # the plan is followed without it, and writing by the plan gives the same
+    assert warmtalk.load(profile).dit.blocks[1].ffn[2].weight.dtype == torch.bfloat16
+    restore_tiny(profile, "prepare")
+    assert (profile.paths.prepared / "block1.safetensors").read_bytes() == written
 
 
 def test_another_sample_is_needed_and_a_bad_file_costs_nothing(prepared, tmp_path):
@@ -68,8 +81,8 @@ def test_another_sample_is_needed_and_a_bad_file_costs_nothing(prepared, tmp_pat
     assert statuses(prepared)[:2] == ["ok", "ok"]
 
 
-def test_a_users_sample_stands_through_later_calibrations(prepared, monkeypatch):
-    monkeypatch.setattr("bootstrap.steps.calibrate.from_worker", lambda *_: [measured])
+def test_a_users_sample_is_kept_through_later_calibrations(prepared, monkeypatch):
+    monkeypatch.setattr("bootstrap.steps.calibrate.run_worker", lambda *_: [measured])
     measured = json.loads((prepared.home / "calibration/calibration.json").read_text())
     del measured["sample"]
     run_step("calibrate", prepared, calibrate_with=(PORTRAIT, SPEECH))
@@ -85,7 +98,7 @@ def test_a_users_sample_stands_through_later_calibrations(prepared, monkeypatch)
 
 
 @pytest.mark.parametrize(("served", "used"), [(b"published", "InfiniteTalk's"), (b"other", "drawn"), (None, "drawn")])
-def test_the_published_sample_is_checked_or_replaced_out_loud(tmp_path, monkeypatch, served, used):
+def test_the_published_sample_is_checked_or_replaced_with_a_warning(tmp_path, monkeypatch, served, used):
     class Host(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(200 if served else 404)
@@ -99,6 +112,32 @@ def test_the_published_sample_is_checked_or_replaced_out_loud(tmp_path, monkeypa
     )
     with serving(Host) as address:
         monkeypatch.setattr(sample, "PUBLISHED", address)
-        assert used in sample.place_sample(context, tmp_path)
+        chosen = sample.choose_sample(context)
+    assert used in chosen.name
     assert [note.warning for note in notes] == [True] * (used == "drawn")
-    assert ((tmp_path / sample.PICTURE).read_bytes() == b"published") == (used != "drawn")
+    assert (chosen.picture == b"published") == (used != "drawn")
+
+    if used != "drawn":  # the host is gone now, and the next calibration takes this one's copy
+        context.profile.paths.calibration.mkdir()
+        chosen.write(context.profile.paths.calibration)
+        assert sample.choose_sample(context) == chosen
+
+
+def test_another_size_or_window_redoes_neither_calibration_nor_preparation(prepared):
+    assert statuses(replace(prepared, sizes=("64x64",), window=9))[:2] == ["ok", "ok"]
+
+
+def test_calibrating_and_preparing_read_each_tensor_once(tiny_folder, tmp_path, monkeypatch):
+    profile, read, load = small_profile(tmp_path, weights=tiny_folder), Counter(), Tensors.load
+
+    def counted(tensors, name, device):
+        read[tensors.file, name] += 1
+        return load(tensors, name, device)
+
+    monkeypatch.setattr(Tensors, "load", counted)
+    sample.choose_sample(context_of(profile)).write(tmp_path)
+    (tmp_path / "prepared").mkdir()
+    calibrate_and_prepare(Mock(), profile, tmp_path, tmp_path / "prepared")
+    from_shards = {name: count for (file, name), count in read.items() if "-of-00007" in file}
+    assert from_shards == dict.fromkeys(layout.shapes("tiny", layout.DIT), 1)
+    assert open_prepared(tmp_path / "prepared").read_block(2, CPU)["ffn.0.weight"].dtype == torch.float8_e4m3fn

@@ -5,17 +5,16 @@ from dataclasses import replace
 import torch
 
 import warmtalk
-from bootstrap import restored
 from tests.support.restore import flip_a_byte, restore_tiny, run_step, small_profile, snapshot, statuses
 from warmtalk.weights import layout
 
 
 def test_a_restart_reads_no_shard_and_gets_the_same_model(prepared, monkeypatch):
     profile = replace(prepared, backend="fp8")
-    direct = warmtalk.load(profile).dit
+    direct = warmtalk.load(replace(profile, workspace=profile.workspace / "none")).dit
     monkeypatch.delattr("warmtalk.weights.checkpoint.Checkpoint.read")
-    mapped = restored.load(profile).dit
-    for ours, theirs in zip([mapped.stem, *mapped.blocks], [direct.stem, *direct.blocks], strict=True):
+    restored = warmtalk.load(profile).dit
+    for ours, theirs in zip([restored.stem, *restored.blocks], [direct.stem, *direct.blocks], strict=True):
         as_float = ({name: value.float() for name, value in module.state_dict().items()} for module in (ours, theirs))
         torch.testing.assert_close(*as_float, rtol=0, atol=0)
 
@@ -41,7 +40,8 @@ def test_another_lora_strength_is_never_served_from_the_old_files(prepared, capl
     assert run_step("weights", changed)[0].status == "ok"
     assert run_step("calibrate", changed, check=True)[0].detail == "the LoRA's strength changed"
     assert statuses(changed) == ["needed"] * 3
-    biases = [load(changed).dit.blocks[0].ffn[0].bias for load in (restored.load, warmtalk.load)]
+    unrestored = replace(changed, workspace=changed.workspace / "none")
+    biases = [warmtalk.load(profile).dit.blocks[0].ffn[0].bias for profile in (changed, unrestored)]
     assert torch.equal(*biases) and "merged anew" in caplog.text
 
 

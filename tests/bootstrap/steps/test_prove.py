@@ -1,61 +1,119 @@
 """`prove` lets through only what is right on this machine, and loading follows its verdict."""
 
-import os
 import shutil
 from dataclasses import replace
-from unittest.mock import Mock
+from pathlib import Path
 
 import av
+import numpy as np
 import pytest
-from safetensors.torch import load_file, save_file
+from safetensors.numpy import load_file
 
-from bootstrap import process, restored
-from bootstrap.install.pins import ROOT
-from bootstrap.steps.prove import window
-from bootstrap.steps.prove.gpu import try_each
-from tests.support.restore import run_step, snapshot, statuses
+import warmtalk
+from tests.support.restore import delete_checkpoint, restore_tiny, run_step, snapshot, statuses
 from warmtalk import UnavailableError
-from warmtalk.weights.verdict import Trial, read_verdict
+from warmtalk.backends.dit import Dit
+from warmtalk.system.process import ChildError
+from warmtalk.weights.derived.proof import read_verdict, write_verdict
+from warmtalk.weights.derived.verdict import Way
+
+FP8, REFERENCE = "fp8 with sdpa, no kernels", "reference with sdpa"
 
 
 def plant(tmp_path, monkeypatch, file, right, wrong):
-    """The restore's subprocesses now run a copy of the project, with one line changed."""
-    copy = tmp_path / "project"
-    for package in ("warmtalk", "bootstrap"):
-        shutil.copytree(ROOT / package, copy / package)
+    """The restore's child processes now run a copy of the library, with one line changed."""
+    copy = shutil.copytree(Path(warmtalk.__file__).parent, tmp_path / "project/warmtalk")
+    (copy.parent / "bootstrap").symlink_to(Path(warmtalk.__file__).parents[1] / "bootstrap")
     source = (copy / file).read_text()
     assert right in source
     (copy / file).write_text(source.replace(right, wrong))
-    monkeypatch.setattr(process, "ROOT", copy)
-    monkeypatch.setenv("PYTHONPATH", str(copy), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(copy.parent)
 
 
 def outcomes(profile):
-    return {(trial.backend, trial.attention, trial.compile): trial for trial in read_verdict(profile.home / "proof")}
+    return {subject: trial.outcome for subject, trial in read_verdict(profile.paths.proof).items()}
 
 
-def test_it_ends_with_a_window_and_then_holds(prepared, monkeypatch, caplog):
-    state, warnings = run_step("prove", prepared)
-    assert state.status == "done" and "REJECTED" not in warnings + state.detail
-    passed = [trial for trial in outcomes(prepared).values() if trial.outcome == "passed"]
-    assert {trial.backend for trial in passed} == {"fp8", "reference"}
-    with av.open(prepared.home / "proof/window.mp4") as video:
-        assert len(list(video.decode(video=0))) == 17
-    assert restored.load(prepared).dit.backend == passed[0].backend
+def forget(profile, subject):
+    verdict = read_verdict(profile.paths.proof)
+    del verdict[subject]
+    write_verdict(profile.paths.proof, verdict)
 
-    assert run_step("prove", replace(prepared, backend="fp8"))[0].detail.startswith("fp8 with")
-    state, _ = run_step("prove", replace(prepared, attention="flash-attn"))
-    assert state.status == "failed" and "flash-attn" in state.detail
 
-    absent = [Trial("fp8", name, True, "unavailable", reason=f"No {name}.") for name in ("hopper", "xformers")]
-    monkeypatch.setattr(restored, "read_verdict", lambda folder: [*read_verdict(folder), *absent])
-    restored.load(replace(prepared, backend="fp8"))
-    assert "which is slower. No hopper." in caplog.text and "No xformers." not in caplog.text
+def test_it_ends_up_to_date_until_a_library_changes(proved, monkeypatch):
+    assert outcomes(proved) == {REFERENCE: "passed", FP8: "passed"}
+    before = snapshot(proved.paths.proof)
+    assert run_step("prove", proved)[0].detail.startswith(REFERENCE)
+    assert run_step("prove", replace(proved, backend="fp8"))[0].detail.startswith(FP8)
+    assert warmtalk.load(proved).runtime.backend == "reference" and snapshot(proved.paths.proof) == before
+    monkeypatch.setattr("warmtalk.weights.derived.proof.LIBRARIES", ("torch",))
+    assert statuses(proved) == ["ok", "ok", "needed"]
 
-    before = snapshot(prepared.home / "proof")
-    assert run_step("prove", prepared)[0].status == "ok" and snapshot(prepared.home / "proof") == before
-    monkeypatch.setattr("bootstrap.steps.prove._LIBRARIES", ("torch",))
-    assert statuses(prepared) == ["ok", "ok", "needed"]
+
+def test_the_video_has_both_models_side_by_side_with_sound(proved):
+    with av.open(proved.paths.proof / "window.mp4") as video:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]).astype(float)
+        assert len(video.streams.audio) == 1
+    reference = load_file(proved.paths.calibration / "frames.safetensors")["frames"]
+    assert len(frames) == 17 and frames.shape[2] == 2 * 48
+    for half in np.split(frames[:, :32], 2, axis=2):  # on a CPU the 16-bit model also serves
+        assert np.corrcoef(half.mean(-1).ravel(), reference.mean(-1).ravel())[0, 1] > 0.95
+
+
+def test_a_new_machine_is_proved_without_the_checkpoint_and_stops_at_the_first_way(prepared):
+    delete_checkpoint(prepared)
+    restore_tiny(prepared, "prove")
+    assert outcomes(prepared) == {FP8: "passed"} and (prepared.paths.proof / "window.mp4").exists()
+
+
+def test_another_way_is_proved_when_it_is_first_loaded(proved, monkeypatch, caplog):
+    forget(proved, FP8)
+    profile = replace(proved, backend="fp8")
+    assert run_step("prove", profile, check=True)[0].detail == f"{FP8} has not been tried"
+    warmtalk.load(profile)
+    assert outcomes(proved)[FP8] == "passed" and statuses(profile) == ["ok"] * 3 and "unproved" not in caplog.text
+    monkeypatch.delattr("warmtalk.backends.probe.Probe.run")
+    warmtalk.load(profile)
+
+
+def test_a_fault_in_two_percent_of_the_picture_is_rejected(proved, monkeypatch):
+    """At 48x32 a latent has 24 positions, so the fault is in half the frames of one of them."""
+
+    def faulty(dit, *arguments):
+        result = velocity(dit, *arguments)
+        if dit.backend == "fp8":
+            result[:, 1:3, 2, 3] *= 0.5
+        return result
+
+    velocity = Dit.velocity
+    monkeypatch.setattr(Dit, "velocity", faulty)
+    forget(proved, FP8)
+    with pytest.raises(UnavailableError, match=f"rejected {FP8} on this machine: one region of its result"):
+        warmtalk.load(replace(proved, backend="fp8"))
+    assert outcomes(proved)[FP8] == "rejected"
+
+
+def test_a_full_gpu_is_not_stored_as_a_rejection(proved, monkeypatch, caplog):
+    def out_of_memory(*_):
+        yield Way("fp8", "sdpa", False), None
+        raise ChildError("The worker stopped: OutOfMemoryError: CUDA out of memory.")
+
+    def no_room(*_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    forget(proved, FP8)
+    monkeypatch.setattr("bootstrap.steps.prove.run_worker", out_of_memory)
+    state, _ = run_step("prove", proved)
+    assert state.status == "failed" and "Nothing was rejected" in state.detail
+    monkeypatch.setattr("warmtalk.backends.probe.Probe.run", no_room)
+    warmtalk.load(replace(proved, backend="fp8"))
+    assert "unproved, because fp8" in caplog.text and outcomes(proved) == {REFERENCE: "passed"}
+
+
+def test_an_absent_attention_fails_the_step_and_is_not_remembered(proved):
+    state, _ = run_step("prove", replace(proved, attention="flash-attn"))
+    assert state.status == "failed" and "flash-attn is unavailable" in state.detail
+    assert set(outcomes(proved).values()) == {"passed"}
 
 
 @pytest.mark.parametrize(
@@ -63,48 +121,27 @@ def test_it_ends_with_a_window_and_then_holds(prepared, monkeypatch, caplog):
     [("logits.softmax(dim=-1)", "further from the 16-bit"), ("__import__('ctypes').string_at(0)", "SIGSEGV")],
     ids=["a softmax over the wrong axis", "a crash"],
 )
-def test_a_planted_fault_is_rejected_out_loud(prepared, tmp_path, monkeypatch, caplog, wrong, reason):
-    right = "self.ops.audio_softmax(logits, audio.bias)"
-    plant(tmp_path, monkeypatch, "warmtalk/backends/fp8.py", right, wrong)
-    state, warnings = run_step("prove", prepared)
-    assert state.status == "done" and state.detail.startswith("reference") and "REJECTED: fp8" in state.detail
+def test_a_planted_fault_is_rejected_with_a_warning(proved, tmp_path, monkeypatch, wrong, reason):
+    forget(proved, FP8)
+    plant(tmp_path, monkeypatch, "backends/fp8.py", "self.ops.audio_softmax(logits, audio.bias)", wrong)
+    state, warnings = run_step("prove", proved)
+    assert state.status == "done", state.detail
+    assert state.detail.startswith("reference") and "REJECTED: fp8" in state.detail
     assert reason in warnings
-    assert restored.load(prepared).dit.backend == "reference" and "rejected fp8" in caplog.text
     for lora_scale in (1.0, 0.5):  # the second was not restored, and is no reason to trust the fault
         with pytest.raises(UnavailableError, match=reason):
-            restored.load(replace(prepared, backend="fp8", lora_scale=lora_scale))
-    state, _ = run_step("prove", replace(prepared, backend="fp8"))
+            warmtalk.load(replace(proved, backend="fp8", lora_scale=lora_scale))
+    state, _ = run_step("prove", replace(proved, backend="fp8"))
     assert state.status == "failed" and reason in state.detail
-    shutil.rmtree(prepared.home / "calibration")  # as a restore that was killed there leaves it
+    shutil.rmtree(proved.paths.calibration)  # as a restore that was killed there leaves it
     with pytest.raises(UnavailableError, match=reason):
-        restored.load(replace(prepared, backend="fp8"))
-
-
-def test_kernels_that_loading_replaces_make_no_window(prepared, tmp_path, monkeypatch):
-    monkeypatch.setattr("warmtalk.kernels.fused.ops.check", Mock(side_effect=UnavailableError("No compiler.")))
-    with pytest.raises(UnavailableError, match="kernels failed their check"):
-        window.work(Mock(), prepared, Trial("fp8", "sdpa", compile=True), tmp_path / "window.mp4")
-
-
-def test_wrong_prepared_weights_do_not_excuse_themselves(prepared):
-    for path in (prepared.home / "prepared").glob("block*"):
-        state = load_file(path)
-        save_file({name: value * 3 if "scale" in name else value.clone() for name, value in state.items()}, path)
-    voice = Mock()
-    try_each(voice, prepared, [Trial("fp8", "sdpa", compile=False)], [])
-    assert voice.send.call_args.args[0].outcome == "rejected"
+        warmtalk.load(replace(proved, backend="fp8"))
 
 
 @pytest.mark.gpu
 def test_a_planted_fault_in_the_attention_kernel_falls_back_to_another(prepared, tmp_path, monkeypatch):
-    plant(
-        tmp_path,
-        monkeypatch,
-        "warmtalk/kernels/attention/hopper_attend.cu",
-        "scale = weight * v_scale",
-        "scale = v_scale / 256",
-    )
+    plant(tmp_path, monkeypatch, "kernels/attention/hopper_attend.cu", "by = weight * v_scale", "by = v_scale / 256")
     state, warnings = run_step("prove", prepared)
     assert state.status == "done" and "fp8 with hopper is REJECTED" in warnings
-    assert outcomes(prepared)["fp8", "cudnn", True].outcome == "passed"
-    assert "hopper" not in restored.load(prepared).dit.attention
+    assert outcomes(prepared)["fp8 with cudnn"] == "passed"
+    assert "hopper" not in warmtalk.load(prepared).dit.attention

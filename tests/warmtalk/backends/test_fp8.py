@@ -18,7 +18,7 @@ from warmtalk.kernels.fused import ops
 from warmtalk.model.block import BlockContext
 from warmtalk.model.layers import attend
 from warmtalk.model.stem import grid_rope
-from warmtalk.pipeline.runtime import open_profile_checkpoint
+from warmtalk.pipeline.loading import open_profile_checkpoint
 from warmtalk.weights.stand_in import StandIn
 
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,13 +14,14 @@ from tests.support.engines import measure, random_inputs, scales_for, simulated
 from tests.support.reference import CPU, PORTRAIT, SPEECH, relative_error
 from warmtalk import InputError, Profile, Settings, UnavailableError
 from warmtalk.backends import fp8
-from warmtalk.backends.tensorrt import quantisation
-from warmtalk.backends.tensorrt.answers import Question
-from warmtalk.backends.tensorrt.building import fp8_products
-from warmtalk.backends.tensorrt.network import Baked
-from warmtalk.backends.tensorrt.recipe import Recipe
+from warmtalk.backends.tensorrt import quantisation, timing
+from warmtalk.backends.tensorrt.answers import KnownInput
+from warmtalk.backends.tensorrt.building import fp8_output_width, is_all_fp8
+from warmtalk.backends.tensorrt.network import QuantisedBlock
 from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.config.settings import PRESETS, Size
+from warmtalk.model.block import BlockSizes
+from warmtalk.weights.derived.recipe import Recipe
 
 ENGINES = Profile(backend="tensorrt")
 
@@ -58,20 +60,24 @@ def test_one_huge_token_makes_a_layer_too_sensitive_for_a_static_scale_alone(tin
         found = measure(pipeline, Profile(tiny=True, window=5, motion_frames=1))
     assert [name for name, error in found["static_errors"].items() if error > 0.1] == [layer]
     assert found["linear_errors"][layer] < 0.1
+    assert found["per_matrix_errors"].keys() == found["static_errors"].keys()
+    assert found["per_matrix_errors"] != found["static_errors"]
     assert found["timesteps"] == EngineSpec.of(ENGINES).timesteps
 
 
 def test_a_known_answer_tells_one_block_from_another_and_sees_every_token(tiny_pipeline):
     checkpoint, scales = tiny_pipeline().checkpoint_for(1), dict.fromkeys(fp8.LINEARS, 2**-5)
-    question = Question.draw(checkpoint.stem_sizes, EngineSpec("64x48", 17, []), CPU)
-    blocks = [Baked(quantisation.quantise_block(checkpoint.read_block(i, CPU), scales, True), scales) for i in (0, 1)]
-    right, other = (question.answer(checkpoint.block_sizes, block, None) for block in blocks)
-    y, allowed = right["y"][question.spread], right["allowed"]
-    assert question.error({"y": y}, right) == 0
-    assert question.error({"y": other["y"][question.spread]}, right) > allowed
-    assert question.error({"y": question.inputs()["x"]}, right) > allowed
+    known = KnownInput.draw(checkpoint.stem_sizes, EngineSpec("64x48", 17, []), CPU)
+    blocks = [
+        QuantisedBlock(quantisation.quantise_block(checkpoint.read_block(i, CPU), scales, True), scales) for i in (0, 1)
+    ]
+    right, other = (known.answer(checkpoint.block_sizes, block, None) for block in blocks)
+    y, allowed = right["y"][known.index], right["allowed"]
+    assert known.error({"y": y}, right) == 0
+    assert known.error({"y": other["y"][known.index]}, right) > allowed
+    assert known.error({"y": known.expanded()["x"]}, right) > allowed
     y[-1, -1] = torch.nan
-    assert not question.error({"y": y}, right) <= allowed
+    assert not known.error({"y": y}, right) <= allowed
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -106,22 +112,49 @@ def test_with_no_gpu_the_backend_is_refused(tiny_pipeline):
         tiny_pipeline(backend="tensorrt")
 
 
-def test_fp8_products_are_told_from_others():
-    def layer(kind, datatype, tactic=""):
-        return {"Name": "", "LayerType": kind, "Inputs": [{"Format/Datatype": datatype}], "TacticName": tactic}
+def test_a_plan_counts_as_fp8_only_if_all_its_large_products_are():
+    scales = {f"blocks.{block}.{name}": 1.0 for block in (0, 1) for name in fp8.LINEARS}
+    recipe, sizes = Recipe(EngineSpec.of(ENGINES), 2, scales, []), BlockSizes(5120, 13824, 768)
+    tokens = recipe.spec.tokens
 
-    def count(*layers):
-        return fp8_products(json.dumps({"Layers": layers}))
+    def layer(datatype, *shape, kind="gemm", tactic=""):
+        inputs, outputs = [{"Format/Datatype": datatype}], [{"Dimensions": shape}]
+        return {"Name": "", "LayerType": kind, "Inputs": inputs, "Outputs": outputs, "TacticName": tactic}
 
-    widening, wide = layer("kgen", "FP8", "__myl_CastMul"), layer("gemm", "BFloat16", "sm90_xmma_gemm_bf16bf16")
-    assert count(widening, wide) == 0
-    assert count(wide, layer("gemm", "FP8"), layer("fusion", "", "sm90_xmma_gemm_e4m3bf16_e4m3f32")) == 2
-    assert count("names only") is count(widening) is None
+    def judge(*layers):
+        return is_all_fp8(json.dumps({"Layers": layers}), tokens, fp8_output_width(recipe, 0, sizes))
+
+    keys, audio = [layer("FP8", 512, 5120)] * 4, layer("BFloat16", 21, 1456, 5120)
+    widening, fused_qkv = layer("FP8", tokens, 13824, kind="kgen"), layer("FP8", 3, tokens, 5120)
+    all_but_one = [*keys, audio, widening, fused_qkv, *[layer("FP8", tokens, 5120)] * 4]
+    assert judge(*all_but_one, layer("BFloat16", tokens, 13824)) is False
+    assert judge(*all_but_one, layer("FP8", tokens, 13824)) is True
+    assert judge(*all_but_one, layer("", tokens, 13824, kind="fusion", tactic="sm90_xmma_gemm_e4m3bf16")) is True
+    assert judge("names only") is judge(widening) is None
+
+
+def test_an_engine_is_timed_beside_the_same_block_on_fp8(tiny_pipeline, monkeypatch):
+    class SlowEngine:
+        resources = SimpleNamespace(scratch=lambda: torch.empty(1))
+
+        def __call__(self, inputs, scratch):
+            clock[0] += 0.05
+            return dict.fromkeys("qkv", inputs["x"])
+
+    pipeline, clock = tiny_pipeline(backend="fp8"), [0.0]
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(timing, "REPEATS", 2)
+    inputs = KnownInput.draw(pipeline.checkpoint_for(1).stem_sizes, EngineSpec("32x32", 5, []), CPU).expanded()
+    block = pipeline.dit.blocks[0]
+    with block.register_forward_hook(lambda *_: clock.__setitem__(0, clock[0] + 0.04)):
+        times = timing.time_block(SlowEngine(), block, pipeline.dit.attentions[0], inputs)
+    assert times == pytest.approx((0.05, 0.04)) and not times.engine_wins
 
 
 def test_a_check_imports_no_torch_and_only_an_engine_imports_tensorrt():
     code = (
-        "import sys, bootstrap.restored; print('torch' in sys.modules); import bootstrap.steps.engines.gpu;"
+        "import sys, bootstrap.steps.engines, bootstrap.steps.prove, bootstrap.steps.calibrate;"
+        "import warmtalk.weights.derived.needs; print('torch' in sys.modules); import bootstrap.steps.engines.gpu;"
         "print(any(name.startswith('tensorrt') for name in sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "False"]

@@ -1,4 +1,4 @@
-"""Engines on a GPU lose no more than the same rounding does in plain PyTorch, and a restore mends them in time."""
+"""Engines on a GPU lose no more than the same rounding does in plain PyTorch, and a restore repairs them in time."""
 
 import gc
 import time
@@ -26,21 +26,21 @@ from tests.support.reference import CASES, all_frames, assert_as_good_as, psnr, 
 from tests.support.restore import run_step, small_profile, snapshot
 from warmtalk import InputError, Profile
 from warmtalk.backends import fp8, reference
-from warmtalk.backends.tensorrt import library, quantisation
-from warmtalk.backends.tensorrt.building import build_plans, fp8_products
+from warmtalk.backends.tensorrt import quantisation
+from warmtalk.backends.tensorrt.building import build_plans, fp8_output_width, is_all_fp8
 from warmtalk.backends.tensorrt.network import input_types
-from warmtalk.backends.tensorrt.recipe import RECIPE, Recipe, plan_path
-from warmtalk.backends.tensorrt.running import Engine, Shared, engine_dit
+from warmtalk.backends.tensorrt.running import Engine, EngineResources, engine_dit
 from warmtalk.config.engine_spec import EngineSpec, timesteps
 from warmtalk.config.settings import Size
 from warmtalk.config.windows import latent_frames
 from warmtalk.model.block import BlockContext
 from warmtalk.model.layers import attend, split_heads
 from warmtalk.model.stem import grid_rope
-from warmtalk.pipeline.runtime import open_profile_checkpoint
+from warmtalk.pipeline.loading import open_profile_checkpoint
+from warmtalk.weights.derived.recipe import RECIPE, Recipe, installed_tensorrt, plan_path
 from warmtalk.weights.stand_in import StandIn
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not library.installed(), reason="needs TensorRT or TensorRT-RTX")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not installed_tensorrt(), reason="needs TensorRT or TensorRT-RTX")]
 CUDA = torch.device("cuda", 0)
 
 
@@ -74,15 +74,16 @@ def test_a_block(tmp_path, layout, size, window, per_channel):
     expected = relative_error(added_by(rounded, torch.bfloat16), exact)
 
     recipe = Recipe(fit, 1, {f"blocks.0.{name}": scale for name, scale in scales.items()}, [], per_channel)
-    shared = Shared(CUDA)
+    shared = EngineResources(CUDA)
     built = build_plans(tmp_path, checkpoint, recipe, recipe.plans, CUDA)
     before, after = (Engine(plan_path(tmp_path, plan), shared) for plan in built)
     made = before(given, scratch := shared.scratch())
     y = after(given | {"attended": attend(*(split_heads(made[name]) for name in "qkv")).flatten(1)}, scratch)["y"]
-    error, products = relative_error(y.float() - given["x"], exact), fp8_products(after.layers())
-    print(f"error {error:.4f}, simulated {expected:.4f}; {products} FP8 products; scratch {len(scratch):,}")
+    error = relative_error(y.float() - given["x"], exact)
+    all_fp8 = is_all_fp8(after.layers(), fit.tokens, fp8_output_width(recipe, 0, sizes))
+    print(f"error {error:.4f}, simulated {expected:.4f}; all in FP8: {all_fp8}; scratch {len(scratch):,}")
     assert error <= 1.15 * expected
-    assert products is None or products >= 5, after.layers()
+    assert all_fp8 is not False, after.layers()
 
 
 @cache
@@ -163,11 +164,11 @@ def make_a_window(profile, folder):
     print(f"{pipeline.describe()}: {window.seconds}; PyTorch reserved {window.memory.peak / 1e9:.1f} GB", flush=True)
     assert len(window.frames) == profile.window and window.frames.std() > 0
     assert len(pipeline.dit.blocks) == (3 if profile.tiny else 40)
-    assert {engine.shared for engine in pipeline.dit.blocks} == {pipeline.dit.entry.shared}
+    assert {engine.resources for engine in pipeline.dit.blocks} == {pipeline.dit.entry.resources}
 
 
 def peak_of(work, *arguments):
-    """The most that it takes of the card, as `nvidia-smi` would show it, in a process that holds nothing else."""
+    """The most that it takes of the card, as `nvidia-smi` would show it, in a process that has nothing else."""
     least_free = free = torch.cuda.mem_get_info()[0]
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         job = pool.submit(work, *arguments)
@@ -217,6 +218,6 @@ def test_a_restore(tmp_path, monkeypatch, size):
     validating = timed(restore)
     print(f"validation {validating:.0f} s")
     assert all(snapshot(folder)[path] == after[path] for path in folder.glob("*.plan"))
-    minutes = 7 if "RTX" in library.installed() else 18
+    minutes = 7 if "RTX" in installed_tensorrt() else 18
     if size == "full":  # the peak is that of the whole card, so nothing else may be running on it
         assert (peak <= 48e9, calibrating + building <= 60 * minutes, validating <= 60) == (True, True, True)

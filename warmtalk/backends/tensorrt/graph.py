@@ -23,7 +23,7 @@ class Graph:
         self.trt = library.module()
         self.builder = self.trt.Builder(library.logger())
         self.network = self.builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        self._constants: list[Tensor] = []  # TensorRT holds only their addresses
+        self._constants: list[Tensor] = []  # TensorRT has only their addresses
 
     def input(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> "Value":
         return Value(self, library.checked(self.network.add_input(name, trt_type(dtype), shape), f"add {name}"))
@@ -33,9 +33,9 @@ class Graph:
         self.network.mark_output(value.tensor)
 
     def constant(self, tensor: Tensor) -> "Value":
-        self._constants.append(held := tensor.cpu().contiguous())
-        weights = self.trt.Weights(trt_type(held.dtype), held.data_ptr(), held.numel())
-        return self.add("constant", tuple(held.shape), weights)
+        self._constants.append(kept := tensor.cpu().contiguous())
+        weights = self.trt.Weights(trt_type(kept.dtype), kept.data_ptr(), kept.numel())
+        return self.add("constant", tuple(kept.shape), weights)
 
     def add(self, kind: str, *arguments: Any, **attributes: Any) -> "Value":
         """The output of `network.add_<kind>(*arguments)`."""
@@ -66,7 +66,7 @@ class Value:
     __sub__ = partialmethod(_combine, "SUB")
     __mul__ = partialmethod(_combine, "PROD")
 
-    def times(self, other: "Value", transposed: bool = False) -> "Value":
+    def matmul(self, other: "Value", transposed: bool = False) -> "Value":
         how = self.graph.trt.MatrixOperation
         return self.graph.add("matrix_multiply", self, how.NONE, other, how.TRANSPOSE if transposed else how.NONE)
 

@@ -2,39 +2,22 @@
 
 import logging
 from collections import deque
-from contextlib import suppress
 from functools import cache
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any
 
 from warmtalk.errors import UnavailableError
+from warmtalk.weights.derived.recipe import RTX, installed_tensorrt
 
 log = logging.getLogger(__name__)
 
-_RTX = "TensorRT-RTX"
-_DISTRIBUTIONS = {
-    "tensorrt-cu12": "TensorRT",
-    "tensorrt-cu13": "TensorRT",
-    "tensorrt": "TensorRT",
-    "tensorrt-rtx-cu12-bindings": _RTX,
-    "tensorrt-rtx-cu13-bindings": _RTX,
-}
-
-_complaints: deque[str] = deque(maxlen=100)
-_compiled: list[Any] = []  # TensorRT-RTX's cache of kernels, then what it came from
-
-
-def installed() -> str | None:
-    """The name and exact version of what `module` would import, found without importing it."""
-    for distribution, name in _DISTRIBUTIONS.items():
-        with suppress(metadata.PackageNotFoundError):
-            return f"{name} {metadata.version(distribution)}"
-    return None
+_errors: deque[str] = deque(maxlen=100)
+_runtime_cache: list[Any] = []  # TensorRT-RTX's cache of kernels, then what it came from
 
 
 @cache
 def module() -> Any:
-    if installed() is None:
+    if installed_tensorrt() is None:
         raise UnavailableError("TensorRT is not installed; `python3 -m bootstrap restore` installs it.")
     try:
         if not _is_rtx():
@@ -42,34 +25,34 @@ def module() -> Any:
         import_module("tensorrt_rtx_libs")
         return import_module("tensorrt_rtx_bindings")
     except (ImportError, OSError) as error:
-        raise UnavailableError(f"{installed()} cannot be imported: {error}.") from error
+        raise UnavailableError(f"{installed_tensorrt()} cannot be imported: {error}.") from error
 
 
 @cache
 def logger() -> Any:
-    """TensorRT answers None or False when it fails, and tells only its logger why."""
+    """TensorRT returns None or False when it fails, and gives the reason only to its logger."""
     base: Any = module().ILogger
 
     class Logger(base):
         def log(self, severity: Any, message: str) -> None:
             if severity in (base.Severity.INTERNAL_ERROR, base.Severity.ERROR):
-                _complaints.append(" ".join(message.split()))
+                _errors.append(" ".join(message.split()))
             elif severity == base.Severity.WARNING:
                 log.info("%s", message)
 
     return Logger()
 
 
-def checked(answer: Any, doing: str) -> Any:
-    """What a call to TensorRT answered, unless that means failure."""
-    reason = _complaints[0].rstrip(".") if _complaints else "it gave no reason"
-    _complaints.clear()
-    if answer is None or answer is False:
-        raise UnavailableError(f"{installed()} could not {doing}: {reason}.")
-    return answer
+def checked(result: Any, doing: str) -> Any:
+    """What a call to TensorRT returned, unless that means failure."""
+    reason = _errors[0].rstrip(".") if _errors else "it gave no reason"
+    _errors.clear()
+    if result is None or result is False:
+        raise UnavailableError(f"{installed_tensorrt()} could not {doing}: {reason}.")
+    return result
 
 
-def aim(config: Any, has_gpu: bool) -> None:
+def set_target(config: Any, has_gpu: bool) -> None:
     """Build for the GPU at hand. TensorRT always does; TensorRT-RTX must be told, and can also build with none."""
     if _is_rtx():
         targets = module().ComputeCapability
@@ -85,12 +68,12 @@ def new_context(engine: Any) -> tuple[Any, Any]:
     # TensorRT-RTX compiles its kernels here, and every block has the same ones.
     config = engine.create_runtime_config()
     config.set_execution_context_allocation_strategy(borrowed)
-    if not _compiled:
-        _compiled.extend([config.create_runtime_cache(), config, engine])
-    if (kernels := _compiled[0]) is not None:
+    if not _runtime_cache:
+        _runtime_cache.extend([config.create_runtime_cache(), config, engine])
+    if (kernels := _runtime_cache[0]) is not None:
         config.set_runtime_cache(kernels)
     return engine.create_execution_context(config), config
 
 
 def _is_rtx() -> bool:
-    return (installed() or "").startswith(_RTX)
+    return (installed_tensorrt() or "").startswith(RTX)

@@ -22,16 +22,16 @@ from warmtalk.weights.checkpoint import State
 IMAGE_ROWS = 257
 
 
-class Baked(NamedTuple):
+class QuantisedBlock(NamedTuple):
     """One block, as it goes into the engines."""
 
-    state: State  # from `static.quantise_block`
+    state: State  # from `quantisation.quantise_block`
     scales: Mapping[str, float]
 
 
-def input_types(sizes: StemSizes, fit: EngineSpec) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
-    frames = latent_frames(fit.window)
-    tokens = frames * fit.frame_tokens
+def input_types(sizes: StemSizes, spec: EngineSpec) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    frames = latent_frames(spec.window)
+    tokens = frames * spec.frame_tokens
     return {
         "x": (torch.bfloat16, (tokens, sizes.width)),
         "time": (torch.float32, (6, sizes.width)),
@@ -44,21 +44,21 @@ def input_types(sizes: StemSizes, fit: EngineSpec) -> dict[str, tuple[torch.dtyp
 
 
 def define(
-    sizes: StemSizes, fit: EngineSpec, ending: Baked | None, beginning: Baked | None, per_channel: bool
+    sizes: StemSizes, spec: EngineSpec, post: QuantisedBlock | None, pre: QuantisedBlock | None, per_channel: bool
 ) -> Graph:
-    """From one self-attention to the next: `y` is what one block ends on, and `q`, `k` and `v` begin the next."""
-    graph, types = Graph(), input_types(sizes, fit)
+    """From one self-attention to the next: `post`'s second half gives `y`, and `pre`'s first gives q, k and v."""
+    graph, types = Graph(), input_types(sizes, spec)
 
-    def given(names: str) -> list[Value]:
+    def inputs(names: str) -> list[Value]:
         return [graph.input(name, *types[name]) for name in names.split()]
 
-    x, time = given("x time")
-    if ending:
-        x = _Block(graph, *ending, per_channel).post_attention(x, time, *given("attended text image audio"))
+    x, time = inputs("x time")
+    if post:
+        x = _Block(graph, *post, per_channel).post_attention(x, time, *inputs("attended text image audio"))
         graph.output("y", x)
-    if beginning:
+    if pre:
         for name, value in zip(
-            "qkv", _Block(graph, *beginning, per_channel).pre_attention(x, time, *given("rope")), strict=True
+            "qkv", _Block(graph, *pre, per_channel).pre_attention(x, time, *inputs("rope")), strict=True
         ):
             graph.output(name, value)
     return graph
@@ -105,7 +105,7 @@ class _Block:
         def fold(rows: Value, weight: Tensor) -> Value:
             """[frames, keys, width] times each head's [128, width], as [heads, frames, keys, width]."""
             by_head = rows.reshape(frames * keys, heads, HEAD_WIDTH).permute(1, 0, 2)
-            folded = by_head.times(self.graph.constant(weight.reshape(heads, HEAD_WIDTH, width)))
+            folded = by_head.matmul(self.graph.constant(weight.reshape(heads, HEAD_WIDTH, width)))
             return folded.reshape(heads, frames, keys, width)
 
         k, v = self._linears(f"{name}.kv_linear", audio.reshape(frames * keys, -1), parts=2)
@@ -116,9 +116,9 @@ class _Block:
 
         to_logits = fold(k.bf16(), self.state[f"{name}.q_linear.weight"]).permute(1, 3, 0, 2).reshape(frames, width, -1)
         to_output = fold(v, self.state[f"{name}.proj.weight"].T).permute(1, 0, 2, 3).reshape(frames, -1, width)
-        logits = x.reshape(frames, -1, width).times(to_logits)
+        logits = x.reshape(frames, -1, width).matmul(to_logits)
         weights = (logits.reshape(frames, -1, heads, keys).fp32() + bias.permute(0, 3, 2, 1)).softmax(3).bf16()
-        attended = weights.reshape(frames, -1, heads * keys).times(to_output)
+        attended = weights.reshape(frames, -1, heads * keys).matmul(to_output)
         return attended.reshape(*x.shape) + self._row(f"{name}.proj.bias")
 
     def _linear(self, name: str, x: Value) -> Value:
@@ -135,7 +135,7 @@ class _Block:
             scales = by_row if self.per_channel else by_row[:, 0]
             weights = [weight.dequantise(constant(each)) for weight, each in zip(weights, scales, strict=True)]
         biases = self.state[f"{name}.bias"].view(parts, 1, -1)
-        return [x.times(weight, True) + constant(bias) for weight, bias in zip(weights, biases, strict=True)]
+        return [x.matmul(weight, True) + constant(bias) for weight, bias in zip(weights, biases, strict=True)]
 
     def _rms_norm(self, name: str, x: Value) -> Value:
         return _normalise(x.fp32()) * self._row(f"{name}.weight")

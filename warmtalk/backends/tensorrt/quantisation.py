@@ -36,7 +36,7 @@ def quantise_weight(weight: Tensor, per_channel: bool = True) -> Quantised:
 
 
 def quantise_block(state: State, scales: Mapping[str, float], per_channel: bool) -> State:
-    """A block's merged fp32 tensors as its engines hold them. The linears that have a scale go to FP8."""
+    """A block's merged fp32 tensors as its engines store them. The linears that have a scale go to FP8."""
     quantised: State = {}
     for name in scales:
         values, scale = quantise_weight(state[f"{name}.weight"], per_channel)
@@ -45,7 +45,7 @@ def quantise_block(state: State, scales: Mapping[str, float], per_channel: bool)
 
 
 def make_simulated_block(sizes: BlockSizes, state: State, scales: Mapping[str, float]) -> Block:
-    """The plain block with the engines' rounding: the yardstick for them."""
+    """The plain block with the engines' rounding: what they are compared with."""
     with torch.device("meta"):
         block = Block(sizes)
         for name, scale in scales.items():

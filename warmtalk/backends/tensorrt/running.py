@@ -14,21 +14,21 @@ from torch import Tensor
 from warmtalk.backends.attention import AttentionKernel
 from warmtalk.backends.build import OnBlock, load_stem, planned_attentions
 from warmtalk.backends.dit import Dit
-from warmtalk.backends.fp8 import PrecisionPlan
 from warmtalk.backends.tensorrt import library
-from warmtalk.backends.tensorrt.answers import Question
+from warmtalk.backends.tensorrt.answers import KnownInput
 from warmtalk.backends.tensorrt.graph import trt_type
-from warmtalk.backends.tensorrt.recipe import Recipe, plan_path
 from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.errors import UnavailableError
 from warmtalk.model.block import KV, BlockContext
 from warmtalk.model.layers import split_heads
 from warmtalk.model.stem import TEXT_ROWS, TimeEmbedding
 from warmtalk.weights.checkpoint import Checkpoint, State
+from warmtalk.weights.derived.plan import PrecisionPlan
+from warmtalk.weights.derived.recipe import Recipe, plan_path
 from warmtalk.weights.prepared import Prepared
 
 
-class Shared:
+class EngineResources:
     """What all engines share, as they run one after another: a stream and one scratch buffer."""
 
     def __init__(self, device: torch.device) -> None:
@@ -43,13 +43,13 @@ class Shared:
 
 
 class Engine:
-    def __init__(self, path: Path, shared: Shared) -> None:
-        self.name, self.bytes, self.shared = path.name, path.stat().st_size, shared
+    def __init__(self, path: Path, resources: EngineResources) -> None:
+        self.name, self.bytes, self.resources = path.name, path.stat().st_size, resources
         self._engine = engine = _deserialise(path)
         self._context, self._config = library.new_context(engine)
         library.checked(self._context, f"set up {path}")
-        shared.scratch_bytes = max(shared.scratch_bytes, engine.device_memory_size_v2)
-        self._lent = (0, 0)
+        resources.scratch_bytes = max(resources.scratch_bytes, engine.device_memory_size_v2)
+        self._bound_scratch = (0, 0)
         self._inputs: dict[str, tuple[Any, tuple[int, ...]]] = {}
         self._outputs: dict[str, tuple[int, ...]] = {}
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
@@ -58,17 +58,19 @@ class Engine:
             else:
                 self._outputs[name] = tuple(engine.get_tensor_shape(name))
 
-    def __call__(self, given: State, scratch: Tensor) -> State:
-        """Queue a run on those of `given` that this engine takes. The host does not wait for it."""
-        stream = self.shared.stream
-        inputs = {name: given[name].contiguous() for name in self._inputs}
+    def __call__(self, available: State, scratch: Tensor) -> State:
+        """Queue a run on those of `available` that this engine takes. The host does not wait for it."""
+        stream = self.resources.stream
+        inputs = {name: available[name].contiguous() for name in self._inputs}
         for name, x in inputs.items():  # TensorRT sees only addresses, so a wrong shape would read other memory
             if (trt_type(x.dtype), tuple(x.shape)) != self._inputs[name] or x.device != scratch.device:
                 raise ValueError(f"{self.name} takes {name} as {self._inputs[name]}, not {x.dtype} {list(x.shape)}.")
         outputs = {name: scratch.new_empty(shape, dtype=torch.bfloat16) for name, shape in self._outputs.items()}
-        if (lent := (scratch.data_ptr(), len(scratch))) != self._lent:  # PyTorch mostly hands out the same block again
-            self._context.set_device_memory(*lent)
-            self._lent = lent
+        if (
+            memory := (scratch.data_ptr(), len(scratch))
+        ) != self._bound_scratch:  # PyTorch mostly hands out the same block again
+            self._context.set_device_memory(*memory)
+            self._bound_scratch = memory
         for name, x in (inputs | outputs).items():
             library.checked(self._context.set_tensor_address(name, x.data_ptr()), f"bind {name} of {self.name}")
         # Each stream waits for the other, so PyTorch may reuse any of this memory as if there were only its own.
@@ -92,7 +94,7 @@ class EngineDit(Dit):
 
     blocks: Sequence[Any]
     entry: Engine
-    fit: EngineSpec
+    spec: EngineSpec
 
     def text_kv(self, encoded: Tensor) -> list[KV]:
         return self._for_each_block(
@@ -115,7 +117,7 @@ class EngineDit(Dit):
         contexts: Sequence[BlockContext],
         after_block: Callable[[], None] = lambda: None,
     ) -> Tensor:
-        constants, scratch = {"time": time.blocks, "rope": rope}, self.entry.shared.scratch()
+        constants, scratch = {"time": time.blocks, "rope": rope}, self.entry.resources.scratch()
 
         def run_block(engine: Engine, previous: State, attention: AttentionKernel, context: BlockContext) -> State:
             attended = attention(*(split_heads(previous.pop(name)) for name in "qkv")).flatten(1)
@@ -128,7 +130,7 @@ class EngineDit(Dit):
 
     @property
     def bytes(self) -> int:
-        """About what the engines hold on the GPU, which PyTorch does not count."""
+        """About what the engines take on the GPU, which PyTorch does not count."""
         return sum(engine.bytes for engine in (self.entry, *self.blocks))
 
     def _for_each_block(self, rows: Tensor) -> list[KV]:
@@ -144,27 +146,28 @@ def engine_dit(
     on_block: OnBlock | None = None,
 ) -> EngineDit:
     """Only the stem is read from `source`."""
-    recipe, shared, engines = Recipe.read(folder), Shared(device), []
+    recipe, resources, engines = Recipe.read(folder), EngineResources(device), []
     stem = load_stem(source, device)  # first, or it would settle in the scratch buffer's memory and split it
     torch.cuda.empty_cache()  # TensorRT cannot take what PyTorch has freed but kept
-    trial = Question.draw(source.stem_sizes, recipe.fit, device).inputs()
+    warm_up = KnownInput.draw(source.stem_sizes, recipe.spec, device).expanded()
     for plan in recipe.plans:
-        engines.append(Engine(plan_path(folder, plan), shared))
-        engines[-1](trial, shared.scratch())  # a first run loads its kernels, which no job should wait for
+        engines.append(Engine(plan_path(folder, plan), resources))
+        engines[-1](warm_up, resources.scratch())  # a first run loads its kernels, which no job should wait for
         if on_block and plan >= 0:
             on_block(plan + 1, recipe.blocks)
     attentions = planned_attentions(
         attention, PrecisionPlan(attentions=frozenset(recipe.attentions)), recipe.blocks, device
     )
     entry, *blocks = engines
-    return EngineDit("tensorrt", stem, blocks, attentions, torch.bfloat16, entry, recipe.fit)
+    return EngineDit("tensorrt", stem, blocks, attentions, torch.bfloat16, entry, recipe.spec)
 
 
 def _deserialise(path: Path) -> Any:
     """From a map, since reading a plan into fresh memory takes longer than loading it."""
     if not path.stat().st_size:
         raise UnavailableError(f"{path} is empty.")
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as plan:
+    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE  # read in one go, and not a page fault at a time
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ) as plan:
         return library.checked(_runtime().deserialize_cuda_engine(plan), f"load {path}")
 
 

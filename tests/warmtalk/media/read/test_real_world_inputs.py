@@ -68,7 +68,7 @@ def test_accepted(name, tiny_pipeline, tmp_path):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_refused(name, capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr("bootstrap.restored.load", None)
+    monkeypatch.setattr("warmtalk.load", None)
     given = ["--job", name] if EXPECTED[name]["role"] == "job" else pair(name)
     assert main.run(["generate", *given, "--tiny", "-o", str(tmp_path / "out.mp4")]) == 2
     said = capsys.readouterr().err

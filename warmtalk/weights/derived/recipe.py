@@ -1,7 +1,9 @@
 """All that engines are built from beside the weights, and how their files are named."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib import metadata
 from pathlib import Path
 
 from warmtalk.config.engine_spec import EngineSpec
@@ -11,10 +13,19 @@ GRAPH = 1  # raise it when the same weights and recipe should give other plans, 
 RECIPE, TIMING_CACHE = "calibration.json", "timing.cache"
 ENTRY = -1  # the plan before block 0's
 
+RTX = "TensorRT-RTX"
+DISTRIBUTIONS = {
+    "tensorrt-cu12": "TensorRT",
+    "tensorrt-cu13": "TensorRT",
+    "tensorrt": "TensorRT",
+    "tensorrt-rtx-cu12-bindings": RTX,
+    "tensorrt-rtx-cu13-bindings": RTX,
+}
+
 
 @dataclass(frozen=True)
 class Recipe:
-    fit: EngineSpec
+    spec: EngineSpec
     blocks: int
     scales: dict[str, float]  # of each FP8 linear's input, such as "blocks.3.ffn.2"; the rest stay in bf16
     attentions: list[int]  # the blocks whose self-attention stays in 16 bits
@@ -22,7 +33,7 @@ class Recipe:
 
     @property
     def plans(self) -> range:
-        """Plan k holds block k's `post_attention` and block k + 1's `pre_attention`."""
+        """Plan k has block k's `post_attention` and block k + 1's `pre_attention`."""
         return range(ENTRY, self.blocks)
 
     def scales_of(self, block: int) -> dict[str, float]:
@@ -30,7 +41,8 @@ class Recipe:
         return {name.removeprefix(prefix): scale for name, scale in self.scales.items() if name.startswith(prefix)}
 
     def to_json(self) -> str:
-        return json.dumps({"format": GRAPH} | asdict(self), indent=1) + "\n"
+        stored = asdict(self)
+        return json.dumps({"format": GRAPH, "fit": stored.pop("spec")} | stored, indent=1) + "\n"
 
     @classmethod
     def read(cls, folder: Path) -> "Recipe":
@@ -40,7 +52,7 @@ class Recipe:
             stored = {}
         if stored.pop("format", None) != GRAPH:
             raise UnavailableError(f"{folder} has no engines of this release; `warmtalk restore` builds them.")
-        return cls(**stored | {"fit": EngineSpec(**stored["fit"])})
+        return cls(EngineSpec(**stored.pop("fit")), **stored)
 
 
 def plan_path(folder: Path, plan: int) -> Path:
@@ -49,3 +61,11 @@ def plan_path(folder: Path, plan: int) -> Path:
 
 def answer_path(folder: Path, plan: int) -> Path:
     return plan_path(folder, plan).with_suffix(".answer")
+
+
+def installed_tensorrt() -> str | None:
+    """The name and exact version of TensorRT, or else of TensorRT-RTX, found without importing it."""
+    for distribution, name in DISTRIBUTIONS.items():
+        with suppress(metadata.PackageNotFoundError):
+            return f"{name} {metadata.version(distribution)}"
+    return None

@@ -1,0 +1,122 @@
+"""Whether a way of running the DiT, or the fast VAE, gives the right result. docs/concepts/proof.md has the bounds."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor
+
+from warmtalk.backends.attention import fastest_attention
+from warmtalk.backends.build import simulated
+from warmtalk.backends.dit import Dit
+from warmtalk.backends.probe import Probe
+from warmtalk.config.geometry import Size
+from warmtalk.config.profile import Profile
+from warmtalk.config.settings import Settings
+from warmtalk.model.vae import Vae
+from warmtalk.pipeline.core import DevicePipeline
+from warmtalk.pipeline.inputs import Inputs, read_inputs
+from warmtalk.weights.derived import calibration
+from warmtalk.weights.derived.artifacts import Artifacts
+from warmtalk.weights.derived.verdict import Trial
+
+Errors = tuple[float, float]  # over the whole result, and in its worst region
+
+MARGINS = (1.5, 2.0)  # over the errors of the same rounding in plain PyTorch. A maximum varies more than a mean
+CEILINGS = (0.4, 0.8)  # a fault in the prepared weights, or a model that 8 bits ruin, would raise its own baseline
+VAE_BOUNDS = (0.05, 0.1)  # bf16 costs about a fifth of these
+REGIONS_PER_SIDE = 10
+
+
+def measure_errors(actual: Tensor, expected: Tensor) -> Errors:
+    """Relative RMS errors of [channels, frames, height, width].
+
+    A region is one whole frame, or a patch of a tenth of each side through all frames: about the size of a mouth.
+    """
+    expected = expected.float()
+    squared = (actual.float() - expected).square().mean(0) / expected.square().mean()
+    patch = [max(1, round(side / REGIONS_PER_SIDE)) for side in squared.shape[1:]]
+    patches = F.avg_pool2d(squared.mean(0, keepdim=True), patch, [max(1, side // 4) for side in patch], ceil_mode=True)
+    worst = torch.maximum(patches.max(), squared.mean((1, 2)).max())
+    return squared.mean().sqrt().item(), worst.sqrt().item()
+
+
+def judge_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> Trial:
+    """Run the calibration's forward pass, and compare it with the 16-bit model's answer."""
+    folder, way = pipeline.profile.paths.calibration, pipeline.runtime.way
+    probe = Probe.load(folder / calibration.PROBE, pipeline.device)
+    answer = load_file(folder / calibration.ANSWER, str(pipeline.device))["velocity"]
+    report = calibration.read_report(pipeline.profile)
+    noise = report["rounding_error"], report.get("rounding_region_error", MARGINS[1] * report["rounding_error"])
+
+    velocity, seconds = probe.run(pipeline.dit)
+    errors, on_engines = measure_errors(velocity, answer), way.backend == "tensorrt"
+    if on_engines:
+        baselines = iter([artifacts.verdict[str(way.on("fp8"))].errors or noise])
+    else:
+        baselines = _baselines(pipeline.dit, probe, answer)
+    for baseline in baselines:
+        overall, region = (
+            min(ceiling, margin * max(floor, error))
+            for ceiling, margin, floor, error in zip(CEILINGS, MARGINS, noise, baseline, strict=True)
+        )
+        trial = _trial(errors, (overall, region), "the 16-bit model's")
+        if trial.outcome == "passed":
+            break
+    return replace(trial, seconds=seconds, engines=artifacts.engines_fingerprint if on_engines else None)
+
+
+def _baselines(dit: Dit, probe: Probe, answer: Tensor) -> Iterator[Errors]:
+    """The errors of the same rounding in plain PyTorch.
+
+    Simulating 8-bit attention takes half a minute, so the stricter baseline that leaves it out comes first.
+    """
+    if dit.backend == "reference":
+        yield 0.0, 0.0
+    else:
+        sixteen_bit = fastest_attention(answer.device, eight_bit=False)
+        yield measure_errors(_simulate(probe, replace(dit, attentions=[sixteen_bit] * len(dit.blocks))), answer)
+    if any(attention.bits == 8 for attention in dit.attentions):
+        yield measure_errors(_simulate(probe, dit), answer)
+
+
+def _simulate(probe: Probe, dit: Dit) -> Tensor:
+    """With TF32 products, which halve its time, and whose rounding is lost under that of 8 bits."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if probe.latent.is_cuda else precision)
+    try:
+        return probe.run(simulated(dit))[0]
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
+@torch.no_grad()
+def judge_vae(vae: Vae, encode: Callable[..., Tensor], decode: Callable[..., Tensor], profile: Profile) -> Trial:
+    """Compare both halves with the plain VAE, on a whole window at the largest size: a pan across the sample."""
+    pixels = sample_inputs(profile, profile.largest_size, profile.window).picture(0)
+    picture = torch.tensor(pixels, device=vae.conv1.weight.device).permute(2, 0, 1) / 127.5 - 1
+    frames = torch.stack([picture.roll(shift, dims=-1) for shift in range(profile.window)], dim=1)
+    latent = vae.encode(frames)
+    both = [measure_errors(encode(frames), latent), measure_errors(decode(latent), vae.decode(latent))]
+    overall, region = torch.tensor(both).amax(0).tolist()
+    return _trial((overall, region), VAE_BOUNDS, "the plain VAE's")
+
+
+def _trial(errors: Errors, allowed: Errors, standard: str) -> Trial:
+    for error, bound, where in zip(errors, allowed, ("its result", "one region of its result"), strict=True):
+        if not error <= bound:
+            reason = f"{where} is further from {standard} than it should be ({error:.1%}, against {bound:.1%})."
+            return Trial("rejected", reason, errors=errors, allowed=allowed)
+    return Trial("passed", errors=errors, allowed=allowed)
+
+
+def sample_inputs(profile: Profile, size: Size, window: int, folder: Path | None = None) -> Inputs:
+    """The first window of the calibration's sample, under the standard preset."""
+    folder = folder or profile.paths.calibration
+    plain = Profile(tiny=profile.tiny, window=window, motion_frames=1, limits=profile.limits)
+    settings = Settings(size=str(size), preset="standard", seed=0)
+    inputs = read_inputs(folder / calibration.PICTURE, folder / calibration.SPEECH, settings, plain)
+    return replace(inputs, frames=min(inputs.frames, window))

@@ -1,0 +1,82 @@
+"""Writing the prepared weights, as a side effect of reading the checkpoint."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from warmtalk.backends.build import OnBlock
+from warmtalk.backends.fp8 import quantise_block
+from warmtalk.model.block import Block
+from warmtalk.weights.checkpoint import Checkpoint, State
+from warmtalk.weights.derived.plan import PrecisionPlan
+from warmtalk.weights.prepared import STEM, block_path, open_prepared, write_description
+
+WRITERS = 6  # each keeps one quantised block, 0.5 GB, on the GPU and in pinned memory
+
+
+@contextmanager
+def preparing(folder: Path, checkpoint: Checkpoint, plan: PrecisionPlan) -> Iterator[Checkpoint]:
+    """`checkpoint`, but each part that is read from it is also quantised and saved, on other threads."""
+    free_writers, saves = threading.Semaphore(WRITERS), list[Future[None]]()
+
+    def save(state: State, path: Path) -> None:
+        free_writers.acquire()
+        for earlier in saves:
+            if earlier.done():
+                earlier.result()  # a full disk stops the reading too
+        saves.append(pool.submit(_save, dict(state), path))
+        saves[-1].add_done_callback(lambda _: free_writers.release())
+
+    class SavingCheckpoint(Checkpoint):
+        def read_stem(self, device: torch.device) -> State:
+            save(state := super().read_stem(device), folder / STEM)
+            return state
+
+        def read_block(self, index: int, device: torch.device) -> State:
+            state = super().read_block(index, device)
+            save(quantise_block(state, plan.fp8_linears(index)), block_path(folder, index))
+            return state
+
+    with ThreadPoolExecutor(WRITERS) as pool:
+        yield SavingCheckpoint(**vars(checkpoint))
+        for each in saves:
+            each.result()
+    write_description(folder, checkpoint, plan)
+
+
+def write_prepared(
+    folder: Path, checkpoint: Checkpoint, plan: PrecisionPlan, device: torch.device, on_block: OnBlock
+) -> None:
+    with preparing(folder, checkpoint, plan) as source:
+        source.read_stem(device)
+        for index in range(source.blocks):
+            source.read_block(index, device)
+            on_block(index + 1, source.blocks)
+
+
+def apply_plan(folder: Path, checkpoint: Checkpoint, plan: PrecisionPlan, blocks: Sequence[Block]) -> None:
+    """Put the plan's linears back to 16 bits in a folder that was written all in 8. They come from the loaded model."""
+    prepared = open_prepared(folder)
+    for index, block in enumerate(blocks):
+        prefix = f"blocks.{index}."
+        if names := [name.removeprefix(prefix) for name in plan.linears if name.startswith(prefix)]:
+            state = prepared.read_block(index, torch.device("cpu"))
+            for name in names:
+                state[f"{name}.weight"] = block.get_parameter(f"{name}.weight").to("cpu", torch.bfloat16)
+                del state[f"{name}.weight_scale"]
+            save_file(state, block_path(folder, index))
+    write_description(folder, checkpoint, plan)
+
+
+def _save(state: State, path: Path) -> None:
+    """By way of pinned memory, which the GPU fills many times faster, and without making other threads wait."""
+    on_host = {
+        name: torch.empty_like(value, device="cpu", pin_memory=True).copy_(value) if value.is_cuda else value
+        for name, value in state.items()
+    }
+    save_file(on_host, path)

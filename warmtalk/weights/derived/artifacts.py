@@ -1,0 +1,83 @@
+"""What loading can take from a workspace's restore."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from warmtalk.config.profile import Profile
+from warmtalk.errors import UnavailableError
+from warmtalk.system.digests import Digests
+from warmtalk.weights.derived import calibration, engines, prepared, proof
+from warmtalk.weights.derived.inventory import Inventory
+from warmtalk.weights.derived.plan import ALL_EIGHT_BIT, PrecisionPlan
+from warmtalk.weights.derived.verdict import Verdict, allowed_ways, engines_won
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    """The default is a workspace that was never restored."""
+
+    plan: PrecisionPlan = ALL_EIGHT_BIT
+    prepared: Path | None = None
+    engines: Path | None = None
+    engines_fingerprint: str | None = None  # None for engines that the caller named: those are used unproved
+    has_checkpoint: bool = True
+    verdict: Verdict = field(default_factory=dict)
+    proof_identity: str | None = None  # if the proof is valid, so that further trials can be added to it
+
+
+def is_restored(profile: Profile) -> bool:
+    paths = profile.paths
+    return any(path.exists() for path in (paths.calibration, paths.prepared, paths.proof))
+
+
+def named_artifacts(prepared_folder: Path | None, engines_folder: Path | None) -> Artifacts:
+    """Folders that a caller names are taken on trust."""
+    plan = prepared.read_plan(prepared_folder) if prepared_folder else ALL_EIGHT_BIT
+    return Artifacts(plan, prepared_folder, engines_folder)
+
+
+def find_artifacts(profile: Profile) -> Artifacts:
+    """Those that are still valid. Anything that is not is announced."""
+    if not is_restored(profile):
+        return Artifacts()
+    inventory, paths = Inventory(profile, Digests(profile.home, remember=False)), profile.paths
+    built = engines.fingerprint(inventory)
+    if profile.backend == "tensorrt" and not built:
+        hopeless = engines.not_applicable(inventory) or engines.obstacle(inventory)
+        advice = "use --backend auto" if hopeless else "`warmtalk restore --backend tensorrt` builds them"
+        raise UnavailableError(f"The engines cannot be used ({engines.why_unusable(inventory)}); {advice}.")
+
+    has_prepared, plan = not prepared.why_stale(inventory), ALL_EIGHT_BIT
+    if has_prepared:
+        plan = prepared.read_plan(paths.prepared)
+    elif not calibration.why_stale(inventory):
+        plan = calibration.read_plan(profile)
+
+    stale_input = proof.stale_input(inventory)
+    if why := stale_input[1] if stale_input else proof.folder(inventory).why_stale():
+        slowly = "" if has_prepared or inventory.lacks_fp8 else ", and the weights are merged anew"
+        log.warning(
+            "The restore is out of date (%s), so this run is unproved%s; `warmtalk restore` updates it.", why, slowly
+        )
+    elif not built and not engines.not_applicable(inventory):
+        stored, ways = proof.read_verdict(paths.proof), allowed_ways(profile, proof.capabilities(inventory))
+        if any(engines_won(stored, way) for way in ways):
+            log.warning("Running without the engines, which changed since they were proved; a restore repairs them.")
+    return Artifacts(
+        plan=plan,
+        prepared=paths.prepared if has_prepared else None,
+        engines=paths.engines if built else None,
+        engines_fingerprint=built,
+        has_checkpoint=not inventory.missing_checkpoint_files(),
+        verdict=proof.machine_rejections(inventory) if why else proof.current_verdict(inventory),
+        proof_identity=None if why else proof.identity(paths.proof),
+    )
+
+
+def kernel_cache_variables(profile: Profile) -> dict[str, str]:
+    """These keep compiled kernels in the workspace, where they outlive the machine."""
+    cache = profile.paths.kernel_cache.resolve()
+    return {"TRITON_CACHE_DIR": str(cache / "triton"), "WARMTALK_KERNEL_CACHE": str(cache / "cuda")}

@@ -1,0 +1,75 @@
+"""The files and the GPU that a profile finds on this machine: what the derived folders are checked against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from warmtalk.config.profile import FIRST_WITH_FP8, Profile
+from warmtalk.errors import WeightsError, abbreviate
+from warmtalk.system.digests import Digests
+from warmtalk.system.machine import Gpu, find_gpu
+from warmtalk.weights import layout, manifest
+
+# The published files that are merged into the prepared weights, and that serving then has no need of.
+CHECKPOINT_FILES = frozenset({layout.DIT, *manifest.DIT_SHARDS, layout.SINGLE_ADAPTER, layout.LORA})
+
+
+@dataclass(frozen=True)
+class Inventory:
+    profile: Profile
+    digests: Digests
+    on_hash: Callable[[Path, int, int], None] = lambda path, done, total: None
+    sample: tuple[Path, Path] | None = None  # the picture and the recording to calibrate on, if the user names them
+
+    @cached_property
+    def gpu(self) -> Gpu | str:
+        """The GPU, or why there is none."""
+        return find_gpu()
+
+    @property
+    def lacks_fp8(self) -> str | None:
+        """Why the GPU cannot run FP8. With no GPU this is None, since a CPU emulates it."""
+        gpu = self.gpu
+        too_old = isinstance(gpu, Gpu) and gpu.capability and gpu.capability < FIRST_WITH_FP8
+        return f"the {gpu.name} has no FP8" if isinstance(gpu, Gpu) and too_old else None
+
+    @property
+    def cannot_run_model(self) -> str | None:
+        return None if self.profile.tiny or isinstance(self.gpu, Gpu) else f"it needs a GPU, but {self.gpu}"
+
+    def sha256(self, *paths: Path) -> list[str | None]:
+        """Each file's hash, or None if it is missing. Only a file that changed since it was last hashed is read."""
+        return self.digests.of(paths, self.on_hash)
+
+    def fingerprints(self, *names: str) -> dict[str, str | None]:
+        """The hashes of weights files, by their paths in the weights folder."""
+        return dict(zip(names, self.sha256(*(self.profile.weights_folder / name for name in names)), strict=True))
+
+    def dit_sources(self) -> dict[str, Any]:
+        """All that the DiT's merged weights are made from."""
+        profile, extra_loras = self.profile, []
+        for path, strength in profile.extra_loras:
+            if not path.is_file():
+                raise WeightsError(f"The LoRA {path} is not a file: it is missing, or a folder.")
+            extra_loras.append([*self.sha256(path), strength])
+        files = self.fingerprints(layout.DIT_CONFIG, *self._checkpoint_files())
+        return files | {"the LoRA's strength": float(profile.lora_scale), "the extra LoRAs": extra_loras}
+
+    def model_sources(self) -> dict[str, Any]:
+        """Those of the DiT, the encoders and the VAE."""
+        paths = [file.path for file in manifest.files_for(self.profile) if file.path != layout.MULTI_ADAPTER]
+        return self.fingerprints(*paths) | self.dit_sources()
+
+    def missing_checkpoint_files(self) -> list[str]:
+        return [path for path in self._checkpoint_files() if not (self.profile.weights_folder / path).is_file()]
+
+    def require_checkpoint(self) -> None:
+        """Call this before discarding anything that only the 16-bit model can make again."""
+        if missing := self.missing_checkpoint_files():
+            names = abbreviate([Path(path).name for path in missing])
+            raise WeightsError(f"The 16-bit model is needed, with {names} missing; `warmtalk restore` fetches them.")
+
+    def _checkpoint_files(self) -> list[str]:
+        return [file.path for file in manifest.files_for(self.profile) if file.path in CHECKPOINT_FILES]

@@ -1,0 +1,52 @@
+"""Which published files a restore has to have: 17 GB beside valid prepared weights, and otherwise 93."""
+
+from dataclasses import fields
+
+from warmtalk.system.records import read_record
+from warmtalk.weights import layout, manifest
+from warmtalk.weights.derived import calibration, engines, prepared, proof
+from warmtalk.weights.derived.inventory import Inventory
+from warmtalk.weights.derived.verdict import best_way
+from warmtalk.weights.manifest import PublishedFile
+
+
+def needed_files(inventory: Inventory) -> list[PublishedFile]:
+    """Those that serving, or a step that must run, will read; and the others that are there, to be verified.
+
+    The answer can change once they have been fetched, since another encoder makes the calibration stale.
+    """
+    files = manifest.files_for(inventory.profile)
+    missing = inventory.missing_checkpoint_files()
+    if not missing or _needs_checkpoint(_AfterFetching(*(getattr(inventory, each.name) for each in fields(inventory)))):
+        return files
+    return [file for file in files if file.path not in missing]
+
+
+class _AfterFetching(Inventory):
+    """A damaged file counts as missing, since it is about to be replaced: it is no reason to fetch 75 GB."""
+
+    def fingerprints(self, *names: str) -> dict[str, str | None]:
+        expected = {file.path: file.sha256 for file in manifest.FILES}
+        if self.profile.tiny or self.profile.stand_in:
+            expected = read_record(self.profile.weights_folder / layout.STAND_IN_MARKER, 1).get("files", {})
+        else:
+            accepted = read_record(self.profile.paths.accepted_weights, 1).get("accepted", {})
+            expected |= {file.path: accepted[file.origin] for file in manifest.FILES if file.origin in accepted}
+        found = super().fingerprints(*names)
+        return {name: sha256 if sha256 == expected.get(name) else None for name, sha256 in found.items()}
+
+
+def _needs_checkpoint(inventory: Inventory) -> bool:
+    profile = inventory.profile
+    if calibration.why_stale(inventory) or prepared.why_stale(inventory):
+        return True
+    if profile.backend == "reference":
+        return True
+    if inventory.cannot_run_model:  # a volume is being filled for another machine
+        return False
+    if profile.backend == "tensorrt" and not (engines.not_applicable(inventory) or engines.obstacle(inventory)):
+        store = engines.EngineStore(inventory)
+        return not store.is_calibrated or store.needs_building()
+    verdict = {} if proof.folder(inventory).why_stale() else proof.current_verdict(inventory)
+    way = best_way(profile, proof.capabilities(inventory), verdict)
+    return way is not None and way.backend == "reference"

@@ -1,0 +1,95 @@
+"""proof/: the verdict on what has been tried with this GPU, these weights and these libraries, and a video of it."""
+
+import hashlib
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+
+from warmtalk.system.machine import Gpu
+from warmtalk.system.records import read_record, write_record
+from warmtalk.weights.derived import calibration, engines, prepared
+from warmtalk.weights.derived.folder import RECORD, DerivedFolder, describe_changes, hash_json
+from warmtalk.weights.derived.inventory import Inventory
+from warmtalk.weights.derived.verdict import Capabilities, Trial, Verdict
+
+FORMAT = 2
+VERDICT, VIDEO = "verdict.json", "window.mp4"
+LIBRARIES = ("torch", "triton", "transformers", "xformers", "flash-attn", "flash_attn", "cuda-bindings", "nvidia-")
+
+
+def folder(inventory: Inventory) -> DerivedFolder:
+    made_from = {
+        "the calibration": calibration.folder(inventory).fingerprint(),
+        "the prepared weights": prepared.folder(inventory).fingerprint(),
+    }
+    return DerivedFolder(inventory, inventory.profile.paths.proof, FORMAT, made_from | _machine(inventory))
+
+
+def stale_input(inventory: Inventory) -> tuple[str, str] | None:
+    """The first of the steps before `prove` whose folder is not valid, and why."""
+    if why := calibration.why_stale(inventory):
+        return "calibrate", why
+    if not inventory.lacks_fp8 and (why := prepared.why_stale(inventory)):
+        return "prepare", why
+    return None
+
+
+def capabilities(inventory: Inventory) -> Capabilities:
+    gpu = isinstance(inventory.gpu, Gpu)
+    return Capabilities(
+        gpu=gpu,
+        fp8=gpu and not inventory.lacks_fp8,
+        checkpoint=not inventory.missing_checkpoint_files(),
+        engines=engines.fingerprint(inventory) is not None,
+    )
+
+
+def read_verdict(path: Path) -> Verdict:
+    """The verdict grows as further ways are asked for. So the record has no hash of it, and a damaged one is empty."""
+    try:
+        return {subject: Trial(**trial) for subject, trial in read_record(path / VERDICT, FORMAT)["trials"]}
+    except (KeyError, TypeError, ValueError):
+        return {}
+
+
+def current_verdict(inventory: Inventory) -> Verdict:
+    """Without what it says of engines that are no longer the ones here."""
+    built = engines.fingerprint(inventory)
+    verdict = read_verdict(inventory.profile.paths.proof)
+    return {subject: trial for subject, trial in verdict.items() if trial.engines in (None, built)}
+
+
+def machine_rejections(inventory: Inventory) -> Verdict:
+    """What was rejected with this GPU and these libraries, on whichever weights. A wrong kernel stays wrong."""
+    made_from = read_record(inventory.profile.paths.proof / RECORD, FORMAT).get("made_from")
+    if made_from is None or describe_changes(made_from, _machine(inventory)):
+        return {}
+    return {subject: trial for subject, trial in current_verdict(inventory).items() if trial.outcome == "rejected"}
+
+
+def write_verdict(path: Path, verdict: Verdict) -> None:
+    write_record(path / VERDICT, FORMAT, {"trials": [[subject, asdict(trial)] for subject, trial in verdict.items()]})
+
+
+def identity(path: Path) -> str:
+    """Differs once a restore has replaced the proof with one of other inputs."""
+    return hash_json(read_record(path / RECORD, FORMAT).get("made_from"))
+
+
+def _machine(inventory: Inventory) -> dict[str, object]:
+    gpu = inventory.gpu
+    installed = (each for each in metadata.distributions() if (each.name or "").lower().startswith(LIBRARIES))
+    return {
+        "the GPU or its driver": [gpu.name, gpu.driver] if isinstance(gpu, Gpu) else [],
+        "a library": sorted({f"{each.name} {each.version}" for each in installed}),
+        "warmtalk's code": _code_digest(),
+    }
+
+
+def _code_digest() -> str:
+    """Of all that makes a window or judges one, so that an update is proved again."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[2].rglob("*")):
+        if path.suffix in (".py", ".cu", ".cuh"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
