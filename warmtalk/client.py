@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from warmtalk.config.limits import Limits, check_size
 from warmtalk.config.settings import Settings, format_settings
 from warmtalk.errors import GenerationError, InputError, UnavailableError
 from warmtalk.system.atomic import AtomicFile
+from warmtalk.system.server_token import token_from_hint
 
 log = logging.getLogger(__name__)
 
@@ -48,16 +49,34 @@ def generate_on_server(
         _download(server, job["id"], Path(output))
 
 
+class _LocalServerToken(httpx.Auth):
+    """Answers a 401 with the token that a server on this machine keeps in its workspace."""
+
+    _token: str | None = None
+
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        if self._token is None:
+            response = yield request
+            self._token = token_from_hint(response.headers, request.url.host, request.url.port or 80)
+        if self._token:
+            request.headers["Authorization"] = f"Bearer {self._token}"
+            yield request
+
+
 def _connect(url: str) -> httpx.Client:
     token = os.environ.get("WARMTALK_TOKEN", "").strip()
     headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
     try:
-        return httpx.Client(base_url=url if "://" in url else f"http://{url}", headers=headers, timeout=60)
+        base_url = url if "://" in url else f"http://{url}"
+        return httpx.Client(base_url=base_url, headers=headers, auth=None if token else _LocalServerToken(), timeout=60)
     except httpx.InvalidURL as error:
         raise InputError(f"{url} is not a server's address, such as http://localhost:7860.") from error
 
 
 def _submit(server: httpx.Client, paths: dict[str, Path], settings: Settings) -> Any:
+    for path in paths.values():
+        if os.path.exists(path) and not (path.is_file() or path.is_dir()):  # noqa: PTH110  (pathlib's may raise)
+            raise InputError(f"{path} is a pipe or a device, which cannot be uploaded: save it as a file first.")
     with ExitStack() as stack:
         try:
             files = {field: (path.name, stack.enter_context(path.open("rb"))) for field, path in paths.items()}

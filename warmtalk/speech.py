@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import tempfile
@@ -9,6 +10,7 @@ import unicodedata
 import wave
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,10 +25,11 @@ if TYPE_CHECKING:
 PIPER_VOICES = "rhasspy/piper-voices"
 DEFAULT_PIPER_VOICE = "en_US-ljspeech-medium"
 KEY_VARIABLE = "WARMTALK_SPEECH_KEY"
-MOST_CHARACTERS = 50_000  # nearly an hour of speech
-PIPER_PIECE = 500  # characters at once: its memory grows with the square of a sentence's length
-SERVER_PIECE = 4096  # the most that OpenAI's API takes
-SERVER_PATIENCE = 300.0  # seconds
+MAX_CHARACTERS = 50_000  # nearly an hour of speech
+CHARACTERS_PER_SECOND = 15
+PIPER_CHUNK = 500  # characters at once: its memory grows with the square of a sentence's length
+SERVER_CHUNK = 4096  # the most that OpenAI's API takes
+SERVER_TIMEOUT_SECONDS = 300.0
 
 _PIPER_NAME = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>\w+)-(?P<quality>\w+)")
 
@@ -60,60 +63,86 @@ class Voice(Validated):
 
 def speak(text: str, output: Path, voice: Voice) -> None:
     """Write `text`, spoken, as a mono WAV that appears only when whole. Raises `InputError` or `UnavailableError`."""
-    if len(text) > MOST_CHARACTERS:
-        raise InputError(f"The text is too long: {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
-    text = " ".join(re.sub("[\x00-\x1f\ud800-\udfff\ufeff]", " ", text).split())
-    if not any(map(str.isalnum, text)):
-        raise InputError("The text has no words to speak.")
-    blocks = _from_server(text, voice) if voice.url else _from_piper(text, voice.voice or DEFAULT_PIPER_VOICE)
-    if (first := next(blocks, None)) is None:
-        raise InputError("The text has no words that this voice can speak.")
     try:
-        with AtomicFile(Path(output)) as path, path.open("wb") as file, wave.open(file, "wb") as wav:
-            wav.setparams((1, 2, first[0], 0, "NONE", ""))
-            for _, samples in chain([first], blocks):
-                wav.writeframes((samples.clip(-1, 1) * 32767).round().astype("int16").tobytes())
+        write_speech(text, Path(output), voice)
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UnavailableError("The spoken text could not be stored: the disk is full.") from error
         raise InputError(f"{output} cannot be written: {error.strerror}.") from error
 
 
-def _from_piper(text: str, name: str) -> Iterator[tuple[int, Samples]]:
+def check_text(text: str, voice: Voice) -> None:
+    """Raise quickly, without speaking, if this voice cannot speak this text."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(
+            f"The text is too long: {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.", "text"
+        )
+    if not any(map(str.isalnum, text)):
+        raise InputError("The text has no words to speak.", "text")
+    if voice.url:
+        return
+    name = voice.voice or DEFAULT_PIPER_VOICE
     latin = [unicodedata.name(letter, "").startswith("LATIN") for letter in text if letter.isalpha()]
     if Path(name).name.startswith("en_") and 2 * sum(latin) < len(latin):  # it would only name each letter
-        raise InputError(f"The voice {name} cannot read this text's script: name another as speech.voice in a profile.")
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports its use to Microsoft
-    try:
-        import onnxruntime
-        from piper import PiperVoice
-    except ImportError as error:
+        raise InputError(
+            f"The voice {Path(name).name} cannot read this text's script: name another as speech.voice in a profile.",
+            "text",
+        )
+    if not find_spec("piper"):
         raise UnavailableError(
             "Speaking a text needs Piper: run `python3 -m bootstrap install tts`, or install warmtalk[tts] with pip."
-        ) from error
-    model, config = (_piper_file(name, ending) for ending in ("", ".json"))
+        )
+
+
+def estimate_seconds(text: str) -> float:
+    return len(text) / CHARACTERS_PER_SECOND
+
+
+def write_speech(text: str, output: Path, voice: Voice) -> None:
+    """`speak`, for a caller that reports an `OSError` in its own way."""
+    check_text(text, voice)
+    text = " ".join(re.sub("[\x00-\x1f\ud800-\udfff\ufeff]", " ", text).split())
+    blocks = _from_server(text, voice) if voice.url else _from_piper(text, voice.voice or DEFAULT_PIPER_VOICE)
+    if (first := next(blocks, None)) is None:
+        raise InputError("The text has no words that this voice can speak.", "text")
+    with AtomicFile(output) as path, path.open("wb") as file, wave.open(file, "wb") as wav:
+        wav.setparams((1, 2, first[0], 0, "NONE", ""))
+        for _, samples in chain([first], blocks):
+            wav.writeframes((samples.clip(-1, 1) * 32767).round().astype("int16").tobytes())
+
+
+def _from_piper(text: str, name: str) -> Iterator[tuple[int, Samples]]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports its use to Microsoft
+    import onnxruntime
+    from piper import PiperVoice
+
+    model, config = (_piper_file(name, suffix) for suffix in ("", ".json"))
     try:
         onnxruntime.set_seed(0)  # the voice draws noise, yet the same text must give the same video
         piper = PiperVoice.load(model, config)
-        for piece in _pieces(text, PIPER_PIECE):
-            for sentence in piper.synthesize(piece):
+        for chunk in _split_text(text, PIPER_CHUNK):
+            for sentence in piper.synthesize(chunk):
                 yield sentence.sample_rate, sentence.audio_float_array
     except Exception as error:  # ONNX Runtime's exceptions share no other base
         cause = " ".join(str(error).split()).rstrip(".")
         raise UnavailableError(f"The Piper voice {name} cannot speak, and may be damaged ({cause}).") from error
 
 
-def _piper_file(name: str, ending: str) -> Path:
+def _piper_file(name: str, suffix: str) -> Path:
     if not (parts := _PIPER_NAME.fullmatch(name)):
-        if not (path := Path(name + ending).expanduser()).is_file():
+        if not (path := Path(name + suffix).expanduser()).is_file():
             raise UnavailableError(f"The Piper voice's file {path} does not exist.")
         return path
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    file = "{language}/{locale}/{speaker}/{quality}/".format_map(parts) + f"{name}.onnx{ending}"
+    file = "{language}/{locale}/{speaker}/{quality}/".format_map(parts) + f"{name}.onnx{suffix}"
     if isinstance(cached := try_to_load_from_cache(PIPER_VOICES, file), str):  # fetched once, it needs no network
         return Path(cached)
     try:
         return Path(hf_hub_download(PIPER_VOICES, file))
     except Exception as error:  # which ones depends on the client's version, and on its HTTP library
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise
         raise UnavailableError(
             f"The Piper voice {name} could not be fetched from {PIPER_VOICES} ({type(error).__name__}): "
             "check its name and the network, or name a local .onnx file."
@@ -125,12 +154,12 @@ def _from_server(text: str, voice: Voice) -> Iterator[tuple[int, Samples]]:
     from warmtalk.media.read.sound import open_sound, resample
 
     rate = 0
-    for piece in _pieces(text, SERVER_PIECE):
-        with tempfile.NamedTemporaryFile() as answer:
-            answer.write(_ask_server(piece, voice))
-            answer.flush()
+    for chunk in _split_text(text, SERVER_CHUNK):
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(_request_speech(chunk, voice))
+            file.flush()
             try:
-                with open_sound(Path(answer.name), "The speech server's answer") as sound:
+                with open_sound(Path(file.name), "The speech server's answer") as sound:
                     rate = rate or sound.rate
                     mono = (block.mean(axis=1, keepdims=True) for block in sound)
                     yield from ((rate, block) for block in resample(mono, sound.rate, rate, 1))
@@ -138,33 +167,33 @@ def _from_server(text: str, voice: Voice) -> Iterator[tuple[int, Samples]]:
                 raise UnavailableError(str(error)) from error
 
 
-def _ask_server(text: str, voice: Voice) -> bytes:
+def _request_speech(text: str, voice: Voice) -> bytes:
     import httpx
 
     url = f"{str(voice.url).rstrip('/').removesuffix('/audio/speech')}/audio/speech"
     request = {"input": text, "model": voice.model, "voice": voice.voice, "response_format": "wav"}
     key = os.environ.get(KEY_VARIABLE, "").strip()
     try:
-        answer = httpx.post(
+        response = httpx.post(
             url,
             json={name: value for name, value in request.items() if value is not None},
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(SERVER_PATIENCE, connect=10),
+            timeout=httpx.Timeout(SERVER_TIMEOUT_SECONDS, connect=10),
         )
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise UnavailableError(f"The speech server at {url} did not answer ({type(error).__name__}).") from error
-    if answer.status_code in (401, 403):  # without its own words, which may quote the key
-        raise UnavailableError(f"The speech server at {url} answered {answer.status_code}: check {KEY_VARIABLE}.")
-    if not answer.is_success:
-        words = " ".join(answer.text.split())[:300].rstrip(".") or answer.reason_phrase
-        raise UnavailableError(f"The speech server at {url} answered {answer.status_code}: {words}.")
-    return answer.content
+    if response.status_code in (401, 403):  # without its body, which may quote the key
+        raise UnavailableError(f"The speech server at {url} answered {response.status_code}: check {KEY_VARIABLE}.")
+    if not response.is_success:
+        detail = " ".join(response.text.split())[:300].rstrip(".") or response.reason_phrase
+        raise UnavailableError(f"The speech server at {url} answered {response.status_code}: {detail}.")
+    return response.content
 
 
-def _pieces(text: str, most: int) -> Iterator[str]:
-    """At most `most` characters each, cut after a sentence if one ends there, or else after a word."""
-    while len(text) > most:
-        cut = re.match(r".+(?:[.!?]\s|[。！？])|.+\s|.+", text[:most])
+def _split_text(text: str, limit: int) -> Iterator[str]:
+    """At most `limit` characters each, cut after a sentence if one ends there, or else after a word."""
+    while len(text) > limit:
+        cut = re.match(r".+(?:[.!?]\s|[。！？])|.+\s|.+", text[:limit])
         assert cut
         yield cut[0].strip()
         text = text[cut.end() :]

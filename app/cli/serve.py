@@ -3,12 +3,12 @@
 import ipaddress
 import logging
 import os
-import secrets
 import socket
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,6 +22,7 @@ from bootstrap.restore.step import Event
 from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.errors import GenerationError, InputError, UnavailableError
 from warmtalk.speech import Voice
+from warmtalk.system.server_token import load_or_create_token
 
 if TYPE_CHECKING:
     from app.server.service import Restore
@@ -55,7 +56,7 @@ def serve(
 ) -> None:
     """Keep the models warm behind a page and an HTTP API. WARMTALK_TOKEN guards both."""
     serving = _with_cluster(serving, ray, replicas)
-    if not serving.ray:  # each replica looks on its own node
+    if not serving.ray:  # each replica checks its own node
         check_weights_folder(profile)
     _serve(profile, serving, voice, host, port, None)
 
@@ -90,26 +91,30 @@ def _serve(
         from app.server.service import Service
 
         _log_to_terminal()
-        fleet = _join_cluster(profile, serving.ray, serving.replicas) if serving.ray else None
+        fleet = _join_cluster(profile, serving, serving.ray) if serving.ray else None
         with closing(Service(profile, serving, voice, restore, fleet)) as service:
-            token = _announce(listener)
+            _print_address(listener)
+            token, token_file = _choose_token(listener, profile)
             service.start()  # before Gradio's import, which takes seconds
 
-            from app.server.http.app import run
+            from app.page.mount import mount_page
+            from app.server.http.app import build_api, run_server
 
-            run(service, listener, token)
+            app = build_api(service, token, token_file)
+            mount_page(app, service)
+            run_server(app, service, listener)
     if service.failed.is_set():
         raise GenerationError(service.status.detail)
 
 
-def _join_cluster(profile: Profile, address: str, replicas: int | None) -> "Fleet":
+def _join_cluster(profile: Profile, serving: ServerConfig, address: str) -> "Fleet":
     try:
         from app.server.workers.cluster.connection import connect
         from app.server.workers.cluster.fleet import Fleet
     except ModuleNotFoundError as error:
         raise UnavailableError("--ray needs the ray extra: run `python3 -m bootstrap install ray`.") from error
     connect(address)
-    return Fleet(profile, replicas)
+    return Fleet(profile, serving)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -123,24 +128,34 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _announce(listener: socket.socket) -> str | None:
-    """Say where the page is. Returns the token, which is made here if one is needed and none was given."""
+def _print_address(listener: socket.socket) -> None:
     host, port, *_ = listener.getsockname()
     address = ipaddress.ip_address(host)
     shown_host = "localhost" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
     console.print(f"Serving on http://{shown_host}:{port}" + " and every other address" * address.is_unspecified)
+
+
+def _choose_token(listener: socket.socket, profile: Profile) -> tuple[str | None, Path | None]:
+    """The token, and its file if the server made it. Only loopback can do without one."""
     token = os.environ.get("WARMTALK_TOKEN", "").strip() or None
-    if token is None and not address.is_loopback:
-        token = secrets.token_hex(16)
-        console.print(f"Token: {token}\nIt lasts until the server stops. Set WARMTALK_TOKEN to choose your own.")
-    return token
+    if token or ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        return token, None
+    file = profile.paths.server_token
+    try:
+        token = load_or_create_token(file)
+    except OSError as error:
+        raise UnavailableError(f"The token cannot be kept in {file} ({error.strerror}): set WARMTALK_TOKEN.") from error
+    console.print(f"Token: {token}\nIt is kept in {file}. Set WARMTALK_TOKEN to choose your own.")
+    if file.stat().st_mode & 0o077:
+        console.print("That volume ignores permissions, so whoever can read it can read the token.", style="yellow")
+    return token, file
 
 
-def _restore(profile: Profile, calibrate_with: CalibrateWith, tell_page: Callable[[Event], None]) -> None:
+def _restore(profile: Profile, calibrate_with: CalibrateWith, update_status: Callable[[Event], None]) -> None:
     with show_restore(console) as show:
 
         def on_event(event: Event) -> None:
-            tell_page(event)
+            update_status(event)
             show(event)
 
         states = runner.restore(profile, calibrate_with=calibrate_with, on_event=on_event)

@@ -15,7 +15,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.server.http.errors import refusal
+from app.server.http.errors import error_response
 from app.server.service import Service
 
 MOST_EVENT_BYTES = 2**20
@@ -76,7 +76,7 @@ class Fence:
         elif _NEEDED.fullmatch(path) or (path.startswith(_FILE) and self._is_upload(path.removeprefix(_FILE))):
             await self._gradio(scope, receive, send)
         else:
-            await refusal(404, "There is nothing at this address.")(scope, receive, send)
+            await error_response(404, "There is nothing at this address.")(scope, receive, send)
 
     async def _index(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def edit(message: Message) -> None:
@@ -102,7 +102,9 @@ class Fence:
                     raise ValueError
             json.loads(body, object_hook=check)
         except (ValueError, RecursionError):
-            return await refusal(400, "An event is short JSON, and names only uploaded files.")(scope, receive, send)
+            return await error_response(400, "An event is short JSON, and names only uploaded files.")(
+                scope, receive, send
+            )
         pending = [{"type": "http.request", "body": body}]
 
         async def again() -> Message:

@@ -15,8 +15,8 @@ from urllib.parse import quote
 
 from PIL import Image
 
-from app.server.jobs.intake import plain_name, unwarmed
-from app.server.jobs.runner import DISK_ERRORS, describe_disk_error
+from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
+from app.server.jobs.intake import cold_start_notes, display_name
 from app.server.service import Service
 from warmtalk.config.limits import Limits
 from warmtalk.config.settings import FPS, Box, Settings, Size, parse_settings
@@ -69,9 +69,11 @@ class Review:
         if self.sound and resolved and lengths:
             frames = max(1, sum(lengths) if settings.speaking == "in-turn" else max(lengths))
             line = f"{'About ' * bool(self.text)}{frames / FPS:.1f} s of video at {resolved.size}"
-            if seconds := self.service.speed.estimate(resolved, frames):
+            if seconds := self.service.estimator.estimate(resolved, frames):
                 line += f", made in about {_duration(seconds)}"
-            self.said["summary"] = _line(f"{line}.", "estimate") + "".join(map(_line, unwarmed(resolved, profile)))
+            self.said["summary"] = _line(f"{line}.", "estimate") + "".join(
+                map(_line, cold_start_notes(resolved, profile))
+            )
         return settings
 
     def submit(self) -> str:
@@ -113,7 +115,7 @@ class Review:
 def uploaded(value: dict[str, str]) -> Upload:
     """From what Gradio sends for a file."""
     path = Path(value["path"])
-    return Upload(path, plain_name(value.get("orig_name") or "") or path.name)
+    return Upload(path, display_name(value.get("orig_name") or "") or path.name)
 
 
 def _place(upload: Path, target: Path) -> None:

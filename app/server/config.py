@@ -16,3 +16,8 @@ class ServerConfig(Validated):
     replicas: int | None = option(
         None, "How many workers the Ray cluster runs.", minimum=1, when_unset="one for each GPU"
     )
+    unresponsive_seconds: float = option(
+        30.0, "A worker that is frozen, or ignores a cancellation, for this long is replaced.", minimum=1
+    )
+    stall_seconds: float = option(600.0, "A worker whose job makes no progress for this long is replaced.", minimum=1)
+    upload_stall_seconds: float = option(30.0, "A request that stops arriving for this long is dropped.", minimum=1)

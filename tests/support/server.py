@@ -19,6 +19,8 @@ import yaml
 ROOT = Path(__file__).resolve().parents[2]
 PICTURE = ROOT / "tests/data/reference/inputs/portrait.png"
 PATIENCE = 400  # seconds
+# A test may hold the worker still for long. Those of the watchdog set their own limits.
+SERVING = {"unresponsive_seconds": 3 * PATIENCE}
 PROFILE = {"tiny": True, "workspace": "workspace", "sizes": ["32x32"], "window": 17, "motion_frames": 5}
 
 
@@ -61,11 +63,18 @@ def children(pid):
     return [each for each in (int(path.name) for path in Path("/proc").glob("[0-9]*")) if parent(each) == pid]
 
 
+def is_worker(pid):
+    with suppress(OSError):
+        return b"app.server.workers.process" in Path(f"/proc/{pid}/cmdline").read_bytes()
+
+
 class Server:
     def __init__(self, folder, command="serve", token=None, wrapper=(), flags=(), **profile):
         self.folder, self.token, self.port = folder, token, 0
         self.jobs = folder / "workspace/tiny/jobs"
-        (folder / "profile.yaml").write_text(yaml.dump(PROFILE | profile))
+        (folder / "profile.yaml").write_text(
+            yaml.dump(PROFILE | profile | {"server": SERVING | profile.get("server", {})})
+        )
         self._command = [*wrapper, sys.executable, "-m", "app", command, "--profile", folder / "profile.yaml", *flags]
 
     def __enter__(self):
@@ -171,5 +180,5 @@ class Server:
         return self.http.get(f"/v1/videos/{job_id}/content").raise_for_status().content
 
     def worker(self):
-        """The id of the worker process: the only child of the server that we started."""
-        return next(iter(children(self.process.pid)), None)
+        """The worker's process id, or None."""
+        return next((pid for pid in children(self.process.pid) if is_worker(pid)), None)

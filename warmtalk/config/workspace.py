@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from warmtalk.system.server_token import TOKEN_FILE_NAME
+
 MULTI_ADAPTER = "InfiniteTalk/multi/infinitetalk.safetensors"  # for two speakers: the one optional file in weights/
 
 
@@ -22,12 +24,14 @@ class Workspace:
     weights = _Entry("weights")
     jobs = _Entry("jobs")
     calibration_sample = _Entry("calibration-sample")
+    server_token = _Entry(TOKEN_FILE_NAME)
 
     # What a restore derives, and can derive again.
     calibration = _Entry("calibration")
     prepared = _Entry("prepared")
     engines = _Entry("engines")
     proof = _Entry("proof")
+    proof_video = _Entry("proof/window.mp4")
     kernel_cache = _Entry("cache")
 
     # What a restore remembers.

@@ -1,1 +1,1 @@
-"""The HTTP API: the only part of the server that imports FastAPI."""
+"""HTTP: the only part of the server that imports FastAPI."""

@@ -1,4 +1,4 @@
-"""Who may ask. One guard stands before every route, ours and Gradio's alike."""
+"""Access control: one middleware in front of every route, the page's included."""
 
 import hmac
 import ipaddress
@@ -10,7 +10,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.server.http.errors import refusal
+from app.server.http.errors import error_response
+from warmtalk.system.server_token import is_this_machine, token_hint
 
 OPEN_PATHS = ("/health", "/ready")
 COOKIE_SECONDS = 30 * 86400
@@ -22,9 +23,10 @@ _HEADERS = {
 }
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, token: str | None, hosts: tuple[str, ...]) -> None:
+class AccessGuard:
+    def __init__(self, app: ASGIApp, token: str | None, token_file: Path | None, hosts: tuple[str, ...]) -> None:
         self._app, self._token, self._hosts = app, token, {host.lower() for host in hosts}
+        self._token_file = token_file
         # Cookies do not tell ports apart, so the name does. The value cannot be turned back into the token.
         digest = hmac.new((token or "").encode(), b"warmtalk login", "sha512").hexdigest()
         self._cookie, self._session = f"warmtalk-{digest[:8]}", digest[64:]
@@ -40,21 +42,23 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        answer = await self._intercept(Request(scope, receive))
-        return await (answer or self._app)(scope, receive, send_with_headers)
+        response = await self._intercept(Request(scope, receive))
+        return await (response or self._app)(scope, receive, send_with_headers)
 
     async def _intercept(self, request: Request) -> Response | None:
         path = request.scope["path"]
         if path in OPEN_PATHS:
             return None
         if _from_another_site(request):
-            return refusal(403, "Another site's page may not use this server.")
+            return error_response(403, "Another site's page may not use this server.")
         if self._token is None:
             # A site can point its own name at 127.0.0.1, and the browser then takes us for that site.
             name = _host(request.headers.get("host", "localhost"))[0]
             if _is_address(name) or name == "localhost" or name.endswith(".localhost") or name in self._hosts:
                 return None
-            return refusal(403, "To be reached by that name, the server needs a token, or the name in server.hosts.")
+            return error_response(
+                403, "To be reached by that name, the server needs a token, or the name in server.hosts."
+            )
         if path == "/login":
             return await self._log_in(request) if request.method == "POST" else RedirectResponse("./", 303)
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
@@ -65,13 +69,16 @@ class Guard:
         if path == "/":
             return _login_form("")
         message = "The token is missing or wrong: set WARMTALK_TOKEN, or send `Authorization: Bearer TOKEN`."
-        return refusal(401, message, {"WWW-Authenticate": "Bearer"})
+        headers = {"WWW-Authenticate": "Bearer"}
+        if self._token_file and request.client and _is_address(peer := request.client.host) and is_this_machine(peer):
+            headers |= token_hint(self._token_file, self._token, request.scope["server"][1])
+        return error_response(401, message, headers)
 
     async def _log_in(self, request: Request) -> Response:
         body = b""
         async for chunk in request.stream():
             if len(body := body + chunk) > 10_000:
-                return refusal(413, "That is too long for a token.")
+                return error_response(413, "That is too long for a token.")
         given = parse_qs(body.decode(errors="replace")).get("token", [""])[0].strip()
         if not hmac.compare_digest(given.encode(), (self._token or "").encode()):
             return _login_form("That is not this server's token.")

@@ -1,68 +1,83 @@
-"""The service on a socket: the API, the page, and the guard before both."""
+"""The FastAPI application, and running it on a socket."""
 
 import logging
 import socket
 import threading
 import time
+from concurrent.futures import CancelledError
+from pathlib import Path
 
 import uvicorn
+from anyio import CapacityLimiter
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from app.server.http.access import Guard
+from app.server.http.access import AccessGuard
 from app.server.http.api import router
-from app.server.http.errors import refusal
+from app.server.http.errors import error_response
+from app.server.http.limits import ConnectionLimits, LimitedListener, RequestLimiter, idle_timeout_protocol
+from app.server.jobs.disk import DISK_ERRORS, describe_disk_error, is_disk_full
 from app.server.jobs.queue import QueueFullError
-from app.server.jobs.runner import DISK_ERRORS, describe_disk_error
 from app.server.service import Service
 from warmtalk.errors import InputError, WarmtalkError
 
-LAST_WORDS_SECONDS = 3  # for which a server that has failed still answers, so that an open page can say why
+FAILURE_GRACE_SECONDS = 3  # for which a server that has failed still answers, so that an open page can show why
 
 
-def build_api(service: Service, token: str | None) -> FastAPI:
+def build_api(service: Service, token: str | None, token_file: Path | None = None) -> FastAPI:
+    """`token_file` is where the token is stored, if the server made it."""
     app = FastAPI(openapi_url=None)  # whose pages would load scripts from another host
+    limits = ConnectionLimits.for_this_process()
     app.state.service = service
+    app.state.submission_threads = CapacityLimiter(limits.uploads)  # apart from those that answer other requests
     app.include_router(router)
-    app.add_middleware(Guard, token=token, hosts=service.serving.hosts)
+    app.add_middleware(AccessGuard, token=token, token_file=token_file, hosts=service.serving.hosts)
+    app.add_middleware(RequestLimiter, limits=limits, stall_seconds=service.serving.upload_stall_seconds)
 
-    def refuse(_: Request, error: Exception) -> Response:
+    async def to_response(_: Request, error: Exception) -> Response:
         match error:
             case HTTPException():
-                return refusal(error.status_code, error.detail)
+                return error_response(error.status_code, error.detail)
             case RequestValidationError():
-                return refusal(400, f"{error.errors()[0]['loc'][-1]}: {error.errors()[0]['msg']}.")
+                name = str(error.errors()[0]["loc"][-1])
+                return error_response(400, f"{name}: {error.errors()[0]['msg']}.", field=name)
             case QueueFullError():
-                return refusal(429, str(error), {"Retry-After": str(service.retry_after())})
-            case InputError() | ClientDisconnect():
-                return refusal(400, str(error))
+                return error_response(429, str(error), {"Retry-After": str(service.retry_after())})
+            case InputError():
+                return error_response(400, str(error), field=error.field)
+            case ClientDisconnect() | CancelledError():
+                return error_response(400, "The client went away.")
             case WarmtalkError():
-                return refusal(503, str(error))
-        return refusal(507, describe_disk_error(error))
+                return error_response(503, str(error))
+        return error_response(507 if is_disk_full(error) else 503, describe_disk_error(error))
 
-    for kind in (HTTPException, RequestValidationError, ClientDisconnect, WarmtalkError, *DISK_ERRORS):
-        app.add_exception_handler(kind, refuse)
+    for kind in (HTTPException, RequestValidationError, ClientDisconnect, CancelledError, WarmtalkError, *DISK_ERRORS):
+        app.add_exception_handler(kind, to_response)
     return app
 
 
-def run(service: Service, listener: socket.socket, token: str | None) -> None:
-    """Until a signal, or until the service fails."""
-    from app.page.mount import mount_page
-
-    app = build_api(service, token)
-    mount_page(app, service)
-    # Open streams never end by themselves, so they get only a moment.
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1, timeout_keep_alive=75, ws="none")
+def run_server(app: FastAPI, service: Service, listener: socket.socket) -> None:
+    """Until a signal, or until the service fails. Takes over `listener`."""
+    config = uvicorn.Config(
+        app,
+        loop="asyncio",  # uvloop would bypass `LimitedListener.accept`
+        http=idle_timeout_protocol(service.serving.upload_stall_seconds),
+        ws="none",
+        log_level="warning",
+        timeout_graceful_shutdown=1,  # open streams never end by themselves
+        timeout_keep_alive=75,
+    )
     server = uvicorn.Server(config)
-    logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)  # cutting them off is no error
+    logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)  # cutting streams off is no error
 
-    def leave_on_failure() -> None:
+    def exit_on_failure() -> None:
         service.failed.wait()
-        time.sleep(LAST_WORDS_SECONDS)
+        time.sleep(FAILURE_GRACE_SECONDS)
         server.should_exit = True
 
-    threading.Thread(target=leave_on_failure, daemon=True).start()
-    server.run([listener])
+    threading.Thread(target=exit_on_failure, daemon=True).start()
+    with LimitedListener(listener, ConnectionLimits.for_this_process().connections) as limited:
+        server.run([limited])

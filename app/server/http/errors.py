@@ -1,4 +1,4 @@
-"""Every refusal over HTTP, in the shape of OpenAI's errors."""
+"""Error responses, in the shape of OpenAI's."""
 
 from http import HTTPStatus
 
@@ -14,7 +14,15 @@ _CODES = {
 }
 
 
-def refusal(status: int, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
+def error_response(
+    status: int, message: str, headers: dict[str, str] | None = None, field: str | None = None
+) -> JSONResponse:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     code = _CODES.get(status) or HTTPStatus(status).name.lower()
-    return JSONResponse({"error": {"message": message, "type": kind, "param": None, "code": code}}, status, headers)
+    error = {"message": message, "type": kind, "param": http_param(field), "code": code}
+    return JSONResponse({"error": error}, status, headers)
+
+
+def http_param(field: str | None) -> str | None:
+    """An `InputError`'s field, as the API spells it."""
+    return "input_reference" if field == "source" else field

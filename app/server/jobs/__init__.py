@@ -1,1 +1,10 @@
-"""The job queue: each job's life, its row in SQLite, and its files."""
+"""The durable job queue, and the threads that work through it.
+
+record, store, folder       a job, its row in SQLite, and its files
+recovery                    at start-up: migrates an older folder, and recovers what the database has lost
+intake, speech              from a request to a queued job, and from its text to its audio
+queue                       a job's state transitions
+runner                      one attempt at a job on one worker
+dispatch, fleet_dispatch    keep the local worker, or the Ray replicas, busy
+estimates, disk             how long jobs will take; checksums and disk errors
+"""

@@ -1,27 +1,32 @@
-"""How long a job will take, from how long windows have taken on this machine."""
+"""How long jobs will take, from how long windows have taken on this server."""
 
+import heapq
+from collections.abc import Callable
 from typing import NamedTuple
 
-from warmtalk.config.settings import ResolvedSettings, Size
+from app.server.jobs.record import JobRecord
+from app.server.workers.messages import forward_passes
+from warmtalk.config.geometry import Size
+from warmtalk.config.settings import ResolvedSettings
 from warmtalk.config.windows import plan_windows
 
 
 class _Rate(NamedTuple):
     """Seconds for each pixel of a window's frames."""
 
-    forward: float
-    rest: float
+    forward_pass: float
+    other_stages: float
 
 
 class Estimator:
     def __init__(self) -> None:
         self._rates: dict[int, _Rate] = {}  # by a window's pixels
 
-    def measured(self, settings: ResolvedSettings, seconds: dict[str, float]) -> None:
-        """Take in a whole window's seconds by stage."""
+    def record(self, settings: ResolvedSettings, seconds: dict[str, float]) -> None:
+        """Learn from a full-length window's seconds by stage."""
         pixels = _area(settings) * settings.window
-        rest = sum(took for stage, took in seconds.items() if stage not in ("denoise", "compress"))
-        rate = _Rate(seconds["denoise"] / _forwards(settings) / pixels, rest / pixels)
+        other = sum(took for stage, took in seconds.items() if stage not in ("denoise", "compress"))
+        rate = _Rate(seconds["denoise"] / forward_passes(settings) / pixels, other / pixels)
         before = self._rates.get(pixels, rate)
         self._rates = self._rates | {pixels: _Rate(*((a + b) / 2 for a, b in zip(before, rate, strict=True)))}
 
@@ -31,15 +36,31 @@ class Estimator:
         if not rates:
             return None
         nearest = min(rates, key=lambda measured: abs(measured - pixels))
-        attention = (1 + pixels / nearest) / 2  # about half of a forward, and it grows with the square
-        per_pixel = rates[nearest].forward * attention * _forwards(settings) + rates[nearest].rest
+        attention = (1 + pixels / nearest) / 2  # about half of a forward pass, and quadratic in the pixels
+        per_pixel = rates[nearest].forward_pass * attention * forward_passes(settings) + rates[nearest].other_stages
         return per_pixel * _area(settings) * sum(span.length for span in plan_windows(frames, settings))
+
+
+class QueueForecast(NamedTuple):
+    position: int | None  # from 1, among the queued jobs
+    seconds_left: float | None  # until it completes
+
+
+def forecast_queue(
+    jobs: list[JobRecord], progress: Callable[[JobRecord], float], estimator: Estimator, workers: int
+) -> dict[str, QueueForecast]:
+    """By id, for each unfinished job."""
+    forecasts, position = {}, 0
+    free_in = [0.0] * max(1, workers)  # a heap: the seconds until each worker is free
+    for job in sorted((job for job in jobs if not job.finished), key=lambda job: job.status == "queued"):
+        seconds = estimator.estimate(job.settings, job.frames) if workers else None
+        done_in = free_in[0] + (seconds or 0) * (1 - progress(job))
+        heapq.heapreplace(free_in, done_in)
+        position += (queued := job.status == "queued")
+        forecasts[job.id] = QueueForecast(position if queued else None, None if seconds is None else done_in)
+    return forecasts
 
 
 def _area(settings: ResolvedSettings) -> int:
     size = Size.parse(settings.size)
     return size.width * size.height
-
-
-def _forwards(settings: ResolvedSettings) -> int:
-    return settings.steps * (1 + (settings.text_guidance != 1) + (settings.audio_guidance != 1))

@@ -1,17 +1,20 @@
-"""One job's files. We choose every name here; none comes from a user."""
+"""One job's files. No name here comes from a user."""
 
 import os
+import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
-from app.server.jobs.store import JobRecord
+from app.server.jobs.disk import file_checksum
+from app.server.jobs.record import JobRecord, ResumePoint
 from app.server.workers.messages import EncodedWindow, WorkRequest
+from warmtalk.system.atomic import fsync, write_atomically
 
 
 @dataclass(frozen=True)
 class JobFolder:
-    """Beside these, each input lies under its role: source, audio, second_audio."""
-
     path: Path
 
     @property
@@ -27,38 +30,62 @@ class JobFolder:
     def video(self) -> Path:
         return self.path / "video.mp4"
 
-    def order(self, job: JobRecord) -> WorkRequest:
-        carry = self._carry(job.windows_done).read_bytes() if job.windows_done else None
-        return WorkRequest(job.settings, {role: self.path / role for role in job.names}, job.names, carry)
+    def input(self, role: str) -> Path:
+        """`role` is source, audio or second_audio."""
+        return self.path / role
 
-    def keep(self, piece: EncodedWindow, at: int) -> None:
-        """Put a window on the disk, without harm to what the job's row vouches for until it is updated."""
-        with self.stream.open("r+b") as stream:
-            stream.truncate(at)
-            stream.seek(at)
-            stream.write(piece.fragment)
-        if piece.carry:
-            self._carry(piece.index + 1).write_bytes(piece.carry)
-            sync(self._carry(piece.index + 1), self.path)
-        sync(self.stream)
-        self._carry(piece.index - 1).unlink(missing_ok=True)
+    def carry(self, windows_done: int) -> Path:
+        return self.path / f"carry-{windows_done}.safetensors"
 
-    def tidy(self) -> None:
-        """Remove what only an unfinished job needs. Whoever is reading the stream can read on."""
+    def write_record(self, job: JobRecord) -> None:
+        """A copy of the job as it was submitted or as it ended, from which a lost database is rebuilt."""
+        write_atomically(self.path / "job.json", job.to_json())
+
+    def read_record(self) -> JobRecord | None:
+        with suppress(FileNotFoundError):
+            return JobRecord.from_json((self.path / "job.json").read_bytes())
+        return None
+
+    def is_intact(self, job: JobRecord, file: Path) -> bool:
+        """For an input or the video. A job from format 1 has no checksums."""
+        return file.name not in job.checksums or file_checksum(file) == job.checksums[file.name]
+
+    def work_request(self, job: JobRecord) -> WorkRequest:
+        files = {role: self.input(role) for role in job.names}
+        if not job.windows_done:
+            return WorkRequest(job.settings, files, job.names)
+        return WorkRequest(job.settings, files, job.names, self.carry(job.windows_done).read_bytes(), job.model)
+
+    def write_window(self, window: EncodedWindow, offset: int) -> ResumePoint:
+        """Touches nothing before `offset`, so the job's earlier points survive a crash in here."""
+        with self.stream.open("ab") as stream:
+            stream.truncate(offset)
+            stream.write(window.fragment)
+        if window.carry:
+            self.carry(window.index + 1).write_bytes(window.carry)
+            fsync(self.carry(window.index + 1), self.path)
+        fsync(self.stream)
+        carry_checksum = zlib.crc32(window.carry) if window.carry else None
+        return ResumePoint(window.index + 1, offset + len(window.fragment), zlib.crc32(window.fragment), carry_checksum)
+
+    def intact_points(self, job: JobRecord) -> list[ResumePoint]:
+        """The job's resume points, up to the last one from which it can continue."""
+        points: list[ResumePoint] = []
+        with suppress(FileNotFoundError), self.stream.open("rb") as stream:
+            while len(points) < len(job.resume_points) and read_fragment(stream, job, len(points)):
+                points.append(job.resume_points[len(points)])
+        while points and file_checksum(self.carry(points[-1].windows_done)) != points[-1].carry_checksum:
+            points.pop()
+        return points
+
+    def remove_partial_files(self) -> None:
+        """Whoever has the stream open can still read it to its end."""
         for path in (self.stream, *self.path.glob("carry-*")):
             path.unlink(missing_ok=True)
 
-    def _carry(self, windows_done: int) -> Path:
-        return self.path / f"carry-{windows_done}.safetensors"
 
-
-def sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError:
-            if not path.is_dir():  # not every file system can sync a folder
-                raise
-        finally:
-            os.close(descriptor)
+def read_fragment(stream: BinaryIO, job: JobRecord, index: int) -> bytes | None:
+    """The bytes that lead to the job's resume point `index`, or None if they are damaged."""
+    start, point = job.resume_points[index - 1].stream_bytes if index else 0, job.resume_points[index]
+    fragment = os.pread(stream.fileno(), point.stream_bytes - start, start)
+    return fragment if zlib.crc32(fragment) == point.stream_checksum else None

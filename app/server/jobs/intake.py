@@ -1,54 +1,91 @@
-"""From what a user sent to a job. The API and the page both come this way."""
+"""From what a user sent to a job's record. The API and the page both use this."""
 
 import secrets
+import tempfile
+import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
+from app.server.jobs.disk import file_checksum
 from app.server.jobs.folder import JobFolder
-from app.server.jobs.store import JobRecord
+from app.server.jobs.record import JobRecord
+from app.server.workers.samples import write_sample
+from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import ResolvedSettings, Settings, Size
+from warmtalk.config.settings import FPS, ResolvedSettings, Settings
 from warmtalk.config.windows import plan_windows
-from warmtalk.pipeline.inputs import read_inputs
+from warmtalk.pipeline.inputs import check_request
+from warmtalk.speech import estimate_seconds
 
 THUMBNAIL_SIDE = 640
+SPOKEN_TEXT = "the spoken text"  # the name of a text's audio
+
+_reading = threading.Semaphore(4)  # an hour of audio takes a core and some hundreds of MB
 
 
-def plain_name(name: str) -> str:
+def display_name(name: str) -> str:
     """A file's name as it is shown and logged: with no folders, and nothing that cannot be printed."""
     name = name.replace("\\", "/").rpartition("/")[2]
     return "".join(letter if letter.isprintable() else " " for letter in name).strip()[-120:]
 
 
-def check_job(files: Path, names: dict[str, str], settings: Settings, profile: Profile, notes: list[str]) -> JobRecord:
-    """Read the files, each of which lies in `files` under its role, and add a thumbnail. Raises `InputError`."""
-    second = files / "second_audio" if "second_audio" in names else None
-    by_path = {files / role: name for role, name in names.items()}
-    inputs = read_inputs(files / "source", files / "audio", settings, profile, second_audio=second, names=by_path)
-    thumbnail = Image.fromarray(inputs.picture(0))
-    thumbnail.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    thumbnail.save(JobFolder(files).thumbnail, quality=85)
+def create_job(
+    files: Path, names: dict[str, str], settings: Settings, text: str, profile: Profile, notes: Sequence[str] = ()
+) -> JobRecord:
+    """Check the files, each named after its role, and add a thumbnail. Raises `InputError`."""
+    fields = inspect_inputs(JobFolder(files), names, settings, profile, estimate_seconds(text))
+    file_notes = [] if text else fields["notes"]  # some depend on the length, so a text's are added once it is spoken
     return JobRecord(
+        **fields | {"notes": [*notes, *file_notes, *cold_start_notes(fields["settings"], profile)]},
         id=f"video_{secrets.token_hex(12)}",
-        settings=inputs.settings,
-        names=names,
-        frames=inputs.frames,
-        windows=len(plan_windows(inputs.frames, inputs.settings)),
-        notes=[*notes, *inputs.notes, *unwarmed(inputs.settings, profile)],
         created_at=time.time(),
+        requested=settings,
+        text=text.encode(errors="replace").decode() or None,  # a lone surrogate could not be sent back as UTF-8
     )
 
 
-def unwarmed(settings: ResolvedSettings, profile: Profile) -> list[str]:
-    """A sentence if the job's shape is not one that the server warmed."""
+def inspect_inputs(
+    folder: JobFolder, names: dict[str, str], settings: Settings, profile: Profile, text_seconds: float = 0
+) -> dict[str, Any]:
+    """The fields of a job's record that follow from its files. Writes the thumbnail, if there is none yet."""
+    files = {role: folder.input(role) for role in names}
+    with _reading:
+        checked = check_request(files, settings, profile, names=names, text_seconds=text_seconds)
+        assert checked.source and checked.settings
+        if not folder.thumbnail.exists():
+            thumbnail = Image.fromarray(checked.source.frame(0, Size.parse(checked.settings.size)))
+            thumbnail.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+            thumbnail.save(folder.thumbnail, quality=85)
+    frames = max(1, checked.frames)
+    return {
+        "settings": checked.settings,
+        "names": names,
+        "frames": frames,
+        "windows": len(plan_windows(frames, checked.settings)),
+        "notes": [note.text for note in checked.notes],
+        "checksums": {path.name: file_checksum(path) for path in files.values()},
+    }
+
+
+def cold_start_notes(settings: ResolvedSettings, profile: Profile) -> list[str]:
+    """A sentence if the job's shape is not one that the server warmed up."""
     size = Size.parse(settings.size)
     warm = Settings().resolved(profile, size)
     if size not in profile.default_sizes:
-        what = f"The size {size}"
+        subject = f"The size {size}"
     elif {settings.window, settings.first_window} - {warm.window, warm.first_window}:
-        what = "This length of window"
+        subject = "This length of window"
     else:
         return []
-    return [f"{what} was not warmed at start-up, so its first job may wait for kernels to compile."]
+    return [f"{subject} was not warmed at start-up, so its first job may wait for kernels to compile."]
+
+
+def warm_up(scratch: Path, profile: Profile) -> None:
+    """The first submission would otherwise spend a second or two on imports."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        files = write_sample(Path(folder), Size(32, 32), FPS)
+        create_job(Path(folder), {role: role for role in files}, Settings(), "", profile)

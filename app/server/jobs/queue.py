@@ -1,4 +1,4 @@
-"""A job's life: queued, in progress, and then completed, failed or cancelled. Safe to use from any thread."""
+"""A job's state transitions: queued, in progress, and then completed, failed or cancelled. Thread-safe."""
 
 import shutil
 import tempfile
@@ -8,15 +8,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from app.server.config import ServerConfig
-from app.server.jobs.folder import JobFolder, sync
-from app.server.jobs.store import UNFINISHED, JobRecord, JobStatus, JobStore
-from app.server.workers.messages import EncodedWindow
+from app.server.jobs.folder import JobFolder
+from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
+from app.server.jobs.recovery import recover
+from app.server.jobs.store import JobStore
 from warmtalk.errors import UnavailableError, WarmtalkError
+from warmtalk.system.atomic import fsync
 
-MOST_DEATHS_HERE = 3  # at one window
-MOST_DEATHS = 8  # in all
+MAX_CRASHES_AT_A_WINDOW = 3
+MAX_CRASHES = 8
 RUNNING = ("in_progress",)
 
 
@@ -25,150 +28,188 @@ class QueueFullError(WarmtalkError):
 
 
 @dataclass
-class Run:
-    """A job in a worker's hands: what changes too fast to be stored."""
+class JobRun:
+    """One attempt at a job, with the state that changes too often to be stored."""
 
     job: JobRecord
-    fraction: float
+    fraction: float = 0
     stop: threading.Event = field(default_factory=threading.Event)
+    counted_until: float = 0  # the monotonic time up to which `job.run_seconds` counts
 
     @property
     def offered(self) -> bool:
-        """No worker has taken it up yet."""
+        """No worker has accepted it yet."""
         return self.job.status == "queued"
+
+    def run_seconds(self) -> float:
+        return self.job.run_seconds + (0 if self.offered else time.monotonic() - self.counted_until)
 
 
 class JobQueue:
-    def __init__(self, root: Path, serving: ServerConfig, on_finish: Callable[[JobRecord], None]) -> None:
+    def __init__(
+        self,
+        root: Path,
+        serving: ServerConfig,
+        on_finish: Callable[[JobRecord], None],
+        on_note: Callable[[str], None],
+    ) -> None:
         self._root, self._serving, self._on_finish = root.absolute(), serving, on_finish
         self._changed = threading.Condition()
-        self.runs: dict[str, Run] = {}
+        self._runs: dict[str, JobRun] = {}
+        self._being_spoken: set[str] = set()
         self.scratch = self._root / "scratch"  # uploads on their way in, and deleted jobs on their way out
         try:
             root.mkdir(parents=True, exist_ok=True)
-            self.store = JobStore(root / "queue.sqlite")
+            self.store = JobStore(self._root / "queue.sqlite", on_note)
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir(exist_ok=True)
+            recover(self.store, self._root, on_note)
         except OSError as error:
             raise UnavailableError(
                 f"{root} cannot be written ({error.strerror}): choose another place with --workspace."
             ) from error
         for job in self.store.unfinished():
             if job.status == "in_progress":
-                self.interrupted(job, "the server was killed")
+                self.record_crash(job, "the server was killed")
 
     def folder(self, job_id: str) -> JobFolder:
         return JobFolder(self._root / job_id)
 
+    def progress(self, job: JobRecord) -> float:
+        run = self._runs.get(job.id)
+        return max(run.fraction if run else 0, job.windows_done / job.windows)
+
     def incoming(self) -> tempfile.TemporaryDirectory[str]:
-        """Where a job's files are gathered for `add`. Unless they are added, nothing stays."""
-        self.check_room()
+        """A folder in which to gather a job's files for `add`. It is removed unless they are added."""
+        self._check_room()
         return tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True)
 
-    def check_room(self) -> None:
+    def _check_room(self) -> None:
         if len(self.store.unfinished()) >= self._serving.queue:
             raise QueueFullError(f"The queue is full, with {self._serving.queue} jobs: try again when one has ended.")
 
     def add(self, job: JobRecord, files: Path) -> None:
         JobFolder(files).stream.touch()
-        sync(*files.iterdir(), files)
+        fsync(*files.iterdir())
+        JobFolder(files).write_record(job)
         with self._changed:
-            self.check_room()
+            self._check_room()
             folder = files.rename(self.folder(job.id).path)
             try:
-                sync(self._root)
+                fsync(self._root)
                 self.store.add(job)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
-            self._changed.notify()
+            self._changed.notify_all()
 
-    def take(self, timeout: float) -> Run | None:
+    def wake_all(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def take_text(self, closed: threading.Event) -> JobRecord | None:
+        """Wait for a job whose text nobody is speaking, or for `closed`. Hand it to `release_text` afterwards."""
+        with self._changed:
+            while not closed.is_set():
+                for job in self.store.unfinished():
+                    if job.needs_speech and job.id not in self._being_spoken:
+                        self._being_spoken.add(job.id)
+                        return job
+                self._changed.wait()
+        return None
+
+    def release_text(self, job: JobRecord) -> None:
+        with self._changed:
+            self._being_spoken.remove(job.id)
+            self._changed.notify_all()
+
+    def take(self, timeout: float) -> JobRun | None:
         """The next job, for a worker that is free now. Hand it to `release` afterwards."""
         with self._changed:
             if run := self.offer(timeout):
                 self.begin(run)
             return run
 
-    def offer(self, timeout: float) -> Run | None:
-        """The next job, for whichever worker is free first. Until `begin` it is queued, and no other is given out."""
+    def offer(self, timeout: float) -> JobRun | None:
+        """The next job, for whichever worker is free first. Until `begin` it stays queued, and no other is offered."""
         with self._changed:
             if job := self._changed.wait_for(self._next, timeout):
-                self.runs[job.id] = Run(job, job.windows_done / job.windows)
-                return self.runs[job.id]
+                self._runs[job.id] = JobRun(job)
+                return self._runs[job.id]
             return None
 
     def _next(self) -> JobRecord | None:
-        first = next((job for job in self.store.unfinished() if job.status == "queued"), None)
-        busy = first and (first.id in self.runs or any(run.offered for run in self.runs.values()))
+        """A job that has no audio yet keeps its place, but does not make the GPU wait."""
+        first = next((job for job in self.store.all() if job.status == "queued" and not job.needs_speech), None)
+        busy = first and (first.id in self._runs or any(run.offered for run in self._runs.values()))
         return None if busy else first
 
-    def begin(self, run: Run) -> None:
-        """A worker has taken the job up."""
+    def begin(self, run: JobRun) -> None:
+        """A worker has accepted the job."""
         with self._changed:
-            begun = {"status": "in_progress", "started_at": run.job.started_at or time.time()}
-            run.job = self.store.update(run.job.id, ("queued",), **begun) or run.job
-            self._changed.notify()
+            self.update(run, status="in_progress", started_at=run.job.started_at or time.time())
+            self._changed.notify_all()
 
-    def release(self, run: Run) -> None:
-        """A job that has not finished is back in its place, and so ahead of whichever is on offer."""
+    def update(self, run: JobRun, **changes: Any) -> None:
+        """Change a run's job, unless it has finished meanwhile."""
+        run_seconds, run.counted_until = run.run_seconds(), time.monotonic()
+        run.job = self.store.update(run.job.id, UNFINISHED, run_seconds=run_seconds, **changes) or run.job
+
+    def release(self, run: JobRun) -> None:
+        """An unfinished job returns to its place in the queue, which is ahead of any job on offer."""
         with self._changed:
-            del self.runs[run.job.id]
-            self._changed.notify()
+            del self._runs[run.job.id]
+            self._changed.notify_all()
             job = self.store.update(run.job.id, RUNNING, status="queued") or self.store.get(run.job.id)
-            for other in self.runs.values():
+            for other in self._runs.values():
                 if other.offered and job and not job.finished:
                     other.stop.set()
         if job and job.finished:
-            self.folder(job.id).tidy()  # a window may have landed just after it was cancelled
+            self.folder(job.id).remove_partial_files()  # a window may have arrived just after a cancellation
 
     def stop_runs(self) -> None:
         with self._changed:
-            for run in self.runs.values():
+            for run in self._runs.values():
                 run.stop.set()
 
-    def keep(self, job: JobRecord, piece: EncodedWindow) -> JobRecord | None:
-        """Store a window, from which the job can then resume."""
-        self.folder(job.id).keep(piece, at=job.stream_bytes)
-        return self.store.update(
-            job.id,
-            RUNNING,
-            windows_done=piece.index + 1,
-            stream_bytes=job.stream_bytes + len(piece.fragment),
-            seconds=job.seconds | {stage: job.seconds.get(stage, 0) + took for stage, took in piece.seconds.items()},
-            deaths_here=0,
-        )
-
-    def interrupted(self, job: JobRecord, why: str) -> None:
-        """Put a job back at the head of the queue, unless it seems to be the cause."""
-        if job.deaths_here + 1 >= MOST_DEATHS_HERE or job.deaths + 1 >= MOST_DEATHS:
-            self.finish(job.id, "failed", f"The job was given up after {job.deaths + 1} crashes; at the last, {why}.")
+    def record_crash(self, job: JobRecord, cause: str) -> None:
+        """Put a job back in the queue, unless it seems to be what causes the crashes."""
+        if job.deaths_here + 1 >= MAX_CRASHES_AT_A_WINDOW or job.deaths + 1 >= MAX_CRASHES:
+            self.finish(job.id, "failed", f"The job was given up after {job.deaths + 1} crashes; at the last, {cause}.")
         else:
-            notes = [*job.notes, f"Resumed at window {min(job.windows_done + 1, job.windows)}, after {why}."]
+            notes = [*job.notes, f"Resumed at window {min(job.windows_done + 1, job.windows)}, after {cause}."]
             counts = {"deaths": job.deaths + 1, "deaths_here": job.deaths_here + 1}
             self.store.update(job.id, RUNNING, status="queued", notes=notes, **counts)
 
-    def finish(self, job_id: str, status: JobStatus, error: str | None = None) -> None:
-        """The first word counts: a job that has finished already stays as it is."""
+    def finish(self, job_id: str, status: JobStatus, error: str | None = None, **changes: Any) -> None:
+        """Does nothing to a job that has finished already."""
         with self._changed:
-            job = self.store.update(job_id, UNFINISHED, status=status, error=error, finished_at=time.time())
+            if run := self._runs.get(job_id):
+                changes["run_seconds"] = run.run_seconds()
+            job = self.store.update(job_id, UNFINISHED, status=status, error=error, finished_at=time.time(), **changes)
             if job is None:
                 return
-            if run := self.runs.get(job_id):
+            if run:
                 run.stop.set()
-        self.folder(job_id).tidy()
+        folder = self.folder(job_id)
+        with suppress(OSError):  # the disk may be full, or the job deleted already
+            folder.remove_partial_files()
+            folder.write_record(job)
         self._on_finish(job)
 
     def delete(self, job: JobRecord) -> None:
+        """The folder goes first, or a crash in here would leave it to be recovered as a lost job."""
+        folder = self.folder(job.id).path
+        with suppress(OSError):  # moved to where no late window can be written into it
+            folder = folder.rename(self.scratch / job.id)
+        shutil.rmtree(folder, ignore_errors=True)
         self.store.remove(job.id)
-        with suppress(FileNotFoundError):  # moved away first, where no late window can land in it
-            shutil.rmtree(self.folder(job.id).path.rename(self.scratch / job.id), ignore_errors=True)
 
     def expires_at(self, job: JobRecord) -> float | None:
         days = self._serving.keep_days
         return job.finished_at + 86400 * days if job.finished_at and days else None
 
     def expire(self) -> None:
-        if self._serving.keep_days:
-            for job in self.store.finished_before(time.time() - 86400 * self._serving.keep_days):
+        for job in self.store.all():
+            if (expires_at := self.expires_at(job)) and expires_at < time.time():
                 self.delete(job)

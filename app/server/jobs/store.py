@@ -1,135 +1,188 @@
-"""The jobs' rows in SQLite. A change is on the disk when its call returns."""
+"""The jobs' records: read from memory, and written through to SQLite. A change is durable when its call returns."""
 
-import json
 import sqlite3
 import threading
-from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field, replace
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from warmtalk.config.settings import ResolvedSettings
-from warmtalk.errors import UnavailableError
+from app.server.jobs.record import JobRecord
+from warmtalk.errors import InputError, UnavailableError
 
-FORMAT = 1  # of the whole jobs folder
+FORMAT = 2  # of the whole jobs folder
+RESERVE_BYTES = 2**21  # released when the disk fills, so that jobs can still be failed, cancelled and deleted
+REMEMBERED_DELETIONS = 10_000  # a listing can continue after any of these
 
-JobStatus = Literal["queued", "in_progress", "completed", "failed", "cancelled"]
-UNFINISHED = ("queued", "in_progress")
-
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE jobs (number INTEGER PRIMARY KEY, id TEXT UNIQUE, status TEXT, finished_at REAL, job TEXT);
-CREATE INDEX by_status ON jobs (status);
-CREATE INDEX by_age ON jobs (finished_at);
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
-
-
-@dataclass(frozen=True, kw_only=True)
-class JobRecord:
-    id: str
-    settings: ResolvedSettings
-    names: dict[str, str]  # the user's own, for each input file
-    frames: int
-    windows: int
-    notes: list[str]
-    created_at: float
-    status: JobStatus = "queued"
-    started_at: float | None = None
-    finished_at: float | None = None
-    error: str | None = None
-    windows_done: int = 0
-    stream_bytes: int = 0  # what those windows take; whatever follows in the file was cut short
-    seconds: dict[str, float] = field(default_factory=dict)  # by stage
-    deaths: int = 0  # of a worker or the server while it ran
-    deaths_here: int = 0  # since its last finished window
-
-    @property
-    def finished(self) -> bool:
-        return self.status not in UNFINISHED
+_SCHEMA = (
+    "CREATE TABLE jobs (number INTEGER PRIMARY KEY, id TEXT UNIQUE, status TEXT, finished_at REAL, job TEXT)",
+    f"PRAGMA user_version = {FORMAT}",
+)
+_INSERT = "INSERT INTO jobs (status, finished_at, job, id) VALUES (?, ?, ?, ?)"
+_UPDATE = "UPDATE jobs SET status = ?, finished_at = ?, job = ? WHERE id = ?"
 
 
 class JobStore:
-    """Safe to use from any thread."""
+    """Thread-safe, and a read never waits for the disk. A damaged database is set aside, and a new one written."""
 
-    def __init__(self, path: Path) -> None:
-        self._lock = threading.RLock()
+    def __init__(self, path: Path, on_note: Callable[[str], None] = lambda _: None) -> None:
+        self.path, self._on_note = path, on_note
+        self.format = FORMAT  # in which the folder was found
+        self._lock = threading.Lock()
         self._reserve = path.with_name("reserve")
+        self._jobs: dict[str, JobRecord] = {}  # in order of submission
+        self._deleted: deque[str] = deque()
+        self._counter = count()
         try:
-            self._database = sqlite3.connect(path, timeout=2, isolation_level=None, check_same_thread=False)
-            # Exclusive: a second server is kept out, and the log needs no shared memory, which network disks lack.
-            for pragma in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = FULL"):
-                self._database.execute(f"PRAGMA {pragma}")
-            (version,) = self._database.execute("PRAGMA user_version").fetchone()
-            if version == 0:
-                self._database.executescript(_SCHEMA)
-        except sqlite3.Error as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-                raise UnavailableError(f"Another server is using {path.parent}: stop it, or use that one.") from error
-            raise UnavailableError(f"The queue's database {path} cannot be used: {error}.") from error
-        if version not in (0, FORMAT):
-            self._database.close()
-            raise UnavailableError(f"{path.parent} is in format {version}, and this release reads format {FORMAT}.")
+            self._damaged = not self._load()
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            self._damaged = True
+            if not _is_damage(error):
+                raise self._unusable(error) from error
+        self._positions = {job_id: next(self._counter) for job_id in self._jobs}
 
     def close(self) -> None:
         with self._lock:
             self._database.close()
 
-    def snapshot(self) -> AbstractContextManager[object]:
-        """Within it no other thread changes a job, so that several reads agree."""
-        return self._lock
+    def get(self, job_id: str) -> JobRecord | None:
+        return self._jobs.get(job_id)
+
+    def all(self) -> list[JobRecord]:
+        """A snapshot, in order of submission."""
+        return list(self._jobs.values())
+
+    def unfinished(self) -> list[JobRecord]:
+        return [job for job in self.all() if not job.finished]
+
+    def after(self, job_id: str, jobs: list[JobRecord], newest_first: bool) -> list[JobRecord]:
+        """Those of `jobs` that a listing shows after this one, which may have been deleted since."""
+        if (position := self._positions.get(job_id)) is None:
+            raise InputError("after names a job that the server does not know: list from the start again.", "after")
+        direction = -1 if newest_first else 1
+        return [job for job in jobs if direction * (self._positions.get(job.id, position) - position) > 0]
 
     def add(self, job: JobRecord) -> None:
         with self._lock:
-            # Room that is given up when the disk fills, so that jobs can still be failed, cancelled and deleted.
-            if not self._reserve.exists() or self._reserve.stat().st_size < 2**21:
-                self._reserve.write_bytes(bytes(2**21))
-            self._database.execute("INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?)", (job.id, *_columns(job)))
+            if not self._reserve.exists() or self._reserve.stat().st_size < RESERVE_BYTES:
+                self._reserve.write_bytes(bytes(RESERVE_BYTES))
+            self._write(_INSERT, _columns(job))
+            self._positions[job.id], self._jobs[job.id] = next(self._counter), job
 
     def update(self, job_id: str, only_if: tuple[str, ...], **changes: Any) -> JobRecord | None:
-        """The job as changed, or None if it is gone or its status is not one of those."""
+        """The changed job, or None if it is gone or its status is not one of `only_if`."""
         with self._lock:
             job = self.get(job_id)
             if job is None or job.status not in only_if:
                 return None
             job = replace(job, **changes)
-            self._write("UPDATE jobs SET status = ?, finished_at = ?, job = ? WHERE id = ?", *_columns(job), job_id)
+            self._write(_UPDATE, _columns(job))
+            self._jobs[job_id] = job
             return job
 
     def remove(self, job_id: str) -> None:
-        self._write("DELETE FROM jobs WHERE id = ?", job_id)
-
-    def get(self, job_id: str) -> JobRecord | None:
-        return next(iter(self._select("id = ?", job_id)), None)
-
-    def unfinished(self) -> list[JobRecord]:
-        """In the order in which they run."""
-        return self._select("status IN (?, ?) ORDER BY number", *UNFINISHED)
-
-    def finished_before(self, time: float) -> list[JobRecord]:
-        return self._select("finished_at < ?", time)
-
-    def page(self, limit: int, after: str | None, newest_first: bool) -> list[JobRecord]:
-        beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
-        where = f"? IS NULL OR number {beyond} (SELECT number FROM jobs WHERE id = ?)"
-        return self._select(f"{where} ORDER BY number {order} LIMIT ?", after, after, limit)
-
-    def _select(self, where: str, *values: object) -> list[JobRecord]:
         with self._lock:
-            rows = self._database.execute(f"SELECT job FROM jobs WHERE {where}", values).fetchall()
-        records = (json.loads(text) for (text,) in rows)
-        return [JobRecord(**record | {"settings": ResolvedSettings(**record["settings"])}) for record in records]
+            self._write("DELETE FROM jobs WHERE id = ?", [job_id])
+            if self._jobs.pop(job_id, None):
+                self._deleted.append(job_id)
+            if len(self._deleted) > REMEMBERED_DELETIONS:
+                del self._positions[self._deleted.popleft()]
 
-    def _write(self, statement: str, *values: object) -> None:
-        with self._lock:
-            try:
-                self._database.execute(statement, values)
-            except sqlite3.OperationalError:
+    def repair(self, recovered: Iterable[JobRecord]) -> None:
+        """Once, before any write: take in these jobs, and bring the database to the current format."""
+        changed = {job.id: job for job in recovered}
+        if changed:
+            self._jobs = dict(sorted((self._jobs | changed).items(), key=lambda item: item[1].created_at))
+            self._positions = {job_id: next(self._counter) for job_id in self._jobs}
+        try:
+            if self._damaged:
+                self._replace_database()
+            elif changed or self.format != FORMAT:
+                self._write_all()
+        except sqlite3.Error as error:
+            raise self._unusable(error) from error
+
+    def _connect(self) -> None:
+        self._database = sqlite3.connect(self.path, timeout=2, isolation_level=None, check_same_thread=False)
+        self._database.text_factory = bytes  # a damaged row need not be UTF-8
+        # Exclusive: a second server is kept out, and the log needs no shared memory, which network disks lack.
+        for pragma in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = FULL"):
+            self._database.execute(f"PRAGMA {pragma}")
+
+    def _load(self) -> bool:
+        """Read every row that can be read. Returns whether the database is intact."""
+        self._connect()
+        (self.format,) = self._database.execute("PRAGMA user_version").fetchone()
+        if self.format not in range(FORMAT + 1):
+            self._database.close()
+            raise UnavailableError(
+                f"{self.path} is in format {self.format}, and this release reads up to format {FORMAT}: "
+                "use a newer release, or another --workspace."
+            )
+        if self.format == 0:  # a new file
+            return True
+        intact = True
+        for (text,) in self._database.execute("SELECT job FROM jobs ORDER BY number"):
+            if job := JobRecord.from_json(text):
+                self._jobs[job.id] = job
+            else:
+                intact = False
+        return intact and self._database.execute("PRAGMA integrity_check").fetchall() == [(b"ok",)]
+
+    def _write(self, statement: str, values: Iterable[object]) -> None:
+        try:
+            self._database.execute(statement, row := tuple(values))
+        except sqlite3.DatabaseError as error:
+            if _is_damage(error):
+                self._replace_database()
+            else:
                 self._reserve.unlink(missing_ok=True)
-                self._database.execute("PRAGMA wal_checkpoint(RESTART)")  # the log then writes over itself
-                self._database.execute(statement, values)
+                self._database.execute("PRAGMA wal_checkpoint(RESTART)")  # the log then overwrites itself
+            self._database.execute(statement, row)
+
+    def _write_all(self) -> None:
+        with self._database:
+            for statement in ("BEGIN", "DROP TABLE IF EXISTS jobs", *_SCHEMA):
+                self._database.execute(statement)
+            self._database.executemany(_INSERT, map(_columns, self._jobs.values()))
+
+    def _replace_database(self) -> None:
+        self._database.close()
+        aside = self.path.with_name(f"{self.path.name}.damaged")
+        for suffix in ("-wal", ""):
+            with suppress(FileNotFoundError):
+                Path(f"{self.path}{suffix}").replace(f"{aside}{suffix}")
+        self._connect()
+        self._write_all()
+        self._on_note(
+            f"{self.path} was damaged, and has been rebuilt with all {len(self._jobs)} jobs that were found. "
+            f"The damaged file is kept as {aside.name}: delete it once you have checked the disk."
+        )
+
+    def _unusable(self, error: Exception) -> UnavailableError:
+        code = getattr(error, "sqlite_errorcode", None)
+        if code == sqlite3.SQLITE_BUSY:
+            return UnavailableError(f"Another server is using {self.path.parent}: stop it, or use that one.")
+        if code in (sqlite3.SQLITE_IOERR_LOCK, sqlite3.SQLITE_IOERR_RDLOCK, sqlite3.SQLITE_IOERR_UNLOCK):
+            return UnavailableError(
+                f"{self.path} is on a volume without file locks, which the queue needs: mount it with locks, "
+                f"or make {self.path.parent} a link to a folder on a local disk."
+            )
+        return UnavailableError(
+            f"{self.path} cannot be used ({error}): check the disk's free space and permissions. "
+            "If the file is moved away, the server rebuilds it from the jobs' folders."
+        )
 
 
-def _columns(job: JobRecord) -> tuple[str, float | None, str]:
-    return job.status, job.finished_at, json.dumps(asdict(job))
+def _is_damage(error: Exception) -> bool:
+    """Our statements are valid, so SQLite's generic error (no such table, unknown file format) is damage too."""
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    damage = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+    return code in damage or isinstance(error, UnicodeDecodeError)
+
+
+def _columns(job: JobRecord) -> tuple[str, float | None, str, str]:
+    return job.status, job.finished_at, job.to_json(), job.id

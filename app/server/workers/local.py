@@ -1,70 +1,142 @@
-"""A worker in a process of its own on this machine, so that no fault on the GPU takes the server with it."""
+"""A worker in a child process, so that no GPU fault can take the server down, and a watchdog for its hangs."""
 
-import subprocess
+import logging
+import threading
+import time
 from collections.abc import Callable
-from multiprocessing import Pipe
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
-from app.server.workers.messages import Emit, Ready, Report, SpentWorkerError, WorkerDiedError, WorkRequest
-from bootstrap.process import last_words, python_command
+from app.server.config import ServerConfig
+from app.server.workers.messages import (
+    CancelRequest,
+    Emit,
+    Heartbeat,
+    Report,
+    WorkerDiedError,
+    WorkerReady,
+    WorkerWarning,
+    WorkRequest,
+    forward_passes,
+)
 from warmtalk.config.profile import Profile
 from warmtalk.errors import WarmtalkError
+from warmtalk.system.process import Child, ChildError
 
-STOP_SECONDS = 0.02  # between looks at whether to stop
+log = logging.getLogger(__name__)
+
+CANCEL_POLL_SECONDS = 0.02
+STARTUP_STALL_SECONDS = 1800  # a network volume can be very slow
+GRAPH_REPLAY_SECONDS = 30  # allowed for each forward pass under `cuda_graphs`, which report progress only by window
 
 
 class LocalWorker:
-    def __init__(self, profile: Profile) -> None:
-        self._profile = profile
-        self._process: subprocess.Popen[bytes] | None = None
+    """`start` and `render` are called from one thread. The other methods are thread-safe."""
 
-    def start(self, emit: Emit) -> Ready:
-        self._connection, theirs = Pipe()
-        with theirs:
-            command = python_command("app.server.workers.process", theirs.fileno())
-            # In a session of its own, where Ctrl-C does not reach it: the server says when it ends.
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-            )
-        return self._ask(self._profile, emit, lambda: False)
+    def __init__(self, profile: Profile, serving: ServerConfig) -> None:
+        self._profile, self._serving = profile, serving
+        self._child: Child | None = None
+        self._warm = False
+        self._last_message = 0.0
+        self._cancelled_at: float | None = None
 
-    def alive(self) -> bool:
-        return self._process is not None and self._process.poll() is None
+    def spawn(self) -> None:
+        """Start the process, which imports its libraries but leaves the GPU alone until `start`."""
+        if self._child:
+            self._reader.join()
+            self._child.close()
+        self._warm = False
+        inbox = self._inbox = SimpleQueue[object]()
+        self._child = Child(
+            "app.server.workers.process:main", on_warning=lambda text: inbox.put(WorkerWarning(text)), show_stderr=True
+        )
+        self._reader: threading.Thread = threading.Thread(target=self._read, args=[self._child], daemon=True)
+        self._reader.start()
 
-    def make(self, order: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
-        self._ask(order, emit, stopped)
+    def start(self, emit: Emit) -> WorkerReady:
+        """Load and warm up the models. Raises `WorkerDiedError`, or a `WarmtalkError` if a retry would not help."""
+        if not self.is_alive():
+            self.spawn()
+        ready: WorkerReady = self._exchange(self._profile, emit, lambda: False, STARTUP_STALL_SECONDS)
+        self._warm = True
+        return ready
+
+    def render(self, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
+        replays = forward_passes(request.settings) if self._profile.cuda_graphs else 0
+        ended = self._exchange(request, emit, stopped, self._serving.stall_seconds + replays * GRAPH_REPLAY_SECONDS)
+        if ended.models_lost:
+            self.kill()
+        if ended.error:
+            raise ended.error
+
+    def is_alive(self) -> bool:
+        return self._child is not None and self._child.alive()
+
+    def is_stalled(self) -> bool:
+        """Whether the worker is a third of the way to being replaced as unresponsive."""
+        waiting_since = min(self._last_message, self._cancelled_at or self._last_message)
+        return self._warm and time.monotonic() - waiting_since > self._serving.unresponsive_seconds / 3
 
     def kill(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
+        if self._child:
+            self._child.kill()
 
-    def _ask(self, request: Profile | WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> Any:
-        told = False
+    def _exchange(self, request: object, emit: Emit, stopped: Callable[[], bool], stall_seconds: float) -> Any:
+        """Send a request, and emit the reports until the final answer, which is returned."""
+        self._send(request)
+        last_progress = time.monotonic()
         try:
-            self._connection.send(request)
             while True:
-                if stopped() and not told:
-                    self._connection.send("stop")
-                    told = True
-                if self._connection.poll(STOP_SECONDS):
-                    message = self._connection.recv()
-                    if isinstance(message, SpentWorkerError):
-                        self.kill()
-                    if isinstance(message, WarmtalkError):
-                        raise message
-                    if not isinstance(message, Report):
-                        return message
-                    emit(message)
-                elif not self.alive():  # a compiler that it started may hold the connection open
-                    raise EOFError
-        except (EOFError, OSError) as error:
-            raise WorkerDiedError(self._last_words()) from error
+                if self._cancelled_at is None and stopped():
+                    self._cancelled_at = time.monotonic()
+                    self._send(CancelRequest())
+                try:
+                    message = self._inbox.get(timeout=CANCEL_POLL_SECONDS)
+                except Empty:
+                    self._enforce_deadlines(last_progress, stall_seconds)
+                    continue
+                if isinstance(message, Exception):
+                    raise message
+                if not isinstance(message, Report):
+                    return message
+                emit(message)
+                last_progress = time.monotonic()
+        finally:
+            self._cancelled_at = None
 
-    def _last_words(self) -> str:
-        assert self._process
-        try:
-            return last_words(self._process.wait(10), "")
-        except subprocess.TimeoutExpired:
-            self.kill()
-            return "it stopped answering"
+    def _enforce_deadlines(self, last_progress: float, stall_seconds: float) -> None:
+        now, limit = time.monotonic(), self._serving.unresponsive_seconds
+        if self._cancelled_at and now - self._cancelled_at > limit:
+            raise self._kill_hung(f"it ignored a cancellation for {limit:g} s")
+        if now - last_progress > stall_seconds:
+            raise self._kill_hung(f"it made no progress for {stall_seconds:g} s")
+
+    def _kill_hung(self, cause: str) -> WorkerDiedError:
+        log.warning("Killing the worker, because %s.", cause)
+        self.kill()
+        return WorkerDiedError(cause)
+
+    def _send(self, message: object) -> None:
+        assert self._child
+        with suppress(ChildError):  # the reader reports the death, and knows its cause better
+            self._child.send(message)
+
+    def _read(self, child: Child) -> None:
+        """A thread that moves the worker's messages to the inbox, and last of all the error that it ended with."""
+        limit = self._serving.unresponsive_seconds
+        while True:
+            try:
+                message = child.receive(timeout=0.5)
+            except TimeoutError:
+                if self._warm and time.monotonic() - self._last_message > limit:
+                    return self._inbox.put(self._kill_hung(f"it did not answer for {limit:g} s"))
+            except WarmtalkError as error:
+                child.kill()
+                for traceback in getattr(error, "__notes__", []):
+                    log.error(traceback)
+                return self._inbox.put(WorkerDiedError(str(error)) if isinstance(error, ChildError) else error)
+            else:
+                self._last_message = time.monotonic()
+                if not isinstance(message, Heartbeat):
+                    self._inbox.put(message)

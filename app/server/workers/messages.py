@@ -1,9 +1,8 @@
-"""All that passes between the queue's side and a worker. Only an order's input files are named by path."""
+"""All that passes between the queue and a worker. Only a request's input files are named by path."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from warmtalk.config.settings import ResolvedSettings
 from warmtalk.errors import GenerationError
@@ -12,15 +11,38 @@ from warmtalk.errors import GenerationError
 @dataclass(frozen=True)
 class WorkRequest:
     settings: ResolvedSettings
-    files: dict[str, Path]  # "source", "audio", and perhaps "second_audio"
+    files: dict[str, Path]  # by role: source, audio, and perhaps second_audio
     names: dict[str, str]  # what the user calls them
-    carry: bytes | None = None  # to resume: that of the last piece that was kept
+    carry: bytes | None = None  # to resume: that of the last stored window
+    model: dict[str, str] | None = None  # what generated the stored windows, if that is known
+
+
+@dataclass(frozen=True)
+class CancelRequest:
+    pass
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """The process is not frozen. It says nothing about progress."""
+
+
+@dataclass(frozen=True)
+class WorkerReady:
+    device: str  # the GPU, the backend and the attention
+    timings: list[tuple[ResolvedSettings, dict[str, float]]]  # a warm window's seconds by stage, at each size
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    """Precedes a request's windows. If there are `changes` since the stored windows, these start from the first."""
+
+    model: dict[str, str]
+    changes: list[str]
 
 
 @dataclass(frozen=True)
 class EncodedWindow:
-    """A finished window."""
-
     index: int
     fragment: bytes  # the stream's next bytes
     carry: bytes | None  # None after the last window
@@ -29,20 +51,18 @@ class EncodedWindow:
 
 @dataclass(frozen=True)
 class WorkerProgress:
-    fraction: float  # of the job, or of the part of the start-up that is named
+    fraction: float  # of the job, or of the part of the start-up that `label` names
     label: str = ""
 
 
 @dataclass(frozen=True)
-class Notice:
-    """A warning of the library's, for the user."""
-
+class WorkerWarning:
     text: str
 
 
 @dataclass(frozen=True)
-class Memory:
-    """Bytes of the GPU's memory."""
+class MemoryReport:
+    """Bytes of GPU memory."""
 
     reserved: int
     peak: int
@@ -50,33 +70,22 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Ready:
-    device: str  # the GPU, the backend and the attention
-    timings: list[tuple[ResolvedSettings, dict[str, float]]]  # a warm window's seconds by stage, at each size
+class RequestEnded:
+    error: GenerationError | None
+    models_lost: bool  # so that the worker must be replaced
 
 
-Report = EncodedWindow | WorkerProgress | Notice | Memory
+Report = ModelReport | EncodedWindow | WorkerProgress | WorkerWarning | MemoryReport
 Emit = Callable[[Report], None]
-Make = Callable[[WorkRequest, Emit, Callable[[], bool]], None]  # as `Worker.make`
-
-
-class SpentWorkerError(GenerationError):
-    """A job's failure that has also cost the worker its models, so that it must be replaced."""
+# Emits a request's windows in turn, until the last or until the third argument returns True.
+# Raises `WorkerDiedError`, or a `WarmtalkError` if another attempt would not help.
+Render = Callable[[WorkRequest, Emit, Callable[[], bool]], None]
 
 
 class WorkerDiedError(Exception):
-    """The worker is gone, for the reason given. Its job may well succeed on the next."""
+    """The worker is gone, and the message is a clause that says why. Its job may well succeed on the next."""
 
 
-class Worker(Protocol):
-    """What makes windows. It is used from one thread, except for `kill`."""
-
-    def start(self, emit: Emit) -> Ready:
-        """Load and warm. Raises `WorkerDiedError`, or a `WarmtalkError` if trying again would not help."""
-
-    def alive(self) -> bool: ...
-
-    def make(self, order: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
-        """Emit the order's pieces in turn, until the last or until `stopped()`. Raises as `start` does."""
-
-    def kill(self) -> None: ...
+def forward_passes(settings: ResolvedSettings) -> int:
+    """For each window."""
+    return settings.steps * (1 + (settings.text_guidance != 1) + (settings.audio_guidance != 1))

@@ -1,77 +1,60 @@
-"""The worker process. It hears a profile, and then orders; it answers each with reports, and then with how it ended."""
+"""The worker process. It receives a profile and then requests, and answers each with reports and a final message."""
 
 import gc
-import logging
-import queue
-import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable
-from functools import partial
-from multiprocessing.connection import Connection
+from dataclasses import replace
+from typing import NoReturn
 
 import torch
 
-from app.server.workers.messages import Emit, Notice, SpentWorkerError, WorkerProgress, WorkRequest
+from app.server.workers.messages import Heartbeat, ModelReport, RequestEnded, WorkerProgress, WorkRequest
+from app.server.workers.model import ModelIdentity
 from app.server.workers.render import render
-from app.server.workers.warmup import warm
+from app.server.workers.warmup import warm_up
 from warmtalk import load
 from warmtalk.errors import GenerationError, UnavailableError, WarmtalkError
 from warmtalk.pipeline.core import Pipeline
+from warmtalk.system.process import ChildError, Parent
 
-IDLE_SECONDS = 0.5  # between looks at the ranks
-
-
-class _Forward(logging.Handler):
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(logging.WARNING)
-        self._emit = emit
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._emit(Notice(record.getMessage()))
+HEARTBEAT_SECONDS = 0.25
+IDLE_POLL_SECONDS = 0.5  # between checks of the ranks
 
 
-def serve(connection: Connection) -> None:
-    outbox: queue.SimpleQueue[object] = queue.SimpleQueue()  # so that the GPU never waits for the queue's side
-    send = outbox.put
-
-    def post() -> None:
-        while True:
-            connection.send(outbox.get())
-
-    threading.Thread(target=post, name="warmtalk-outbox", daemon=True).start()
-    for package in ("warmtalk", "bootstrap"):
-        logging.getLogger(package).addHandler(_Forward(send))
-
-    profile = connection.recv()
+def main(parent: Parent) -> NoReturn:
+    profile = parent.receive()
+    threading.Thread(target=_send_heartbeats, args=[parent], name="warmtalk-heartbeat", daemon=True).start()
     try:
-        pipeline = load(profile, on_block=lambda done, total: send(WorkerProgress(done / total, "Loading the models")))
-        ready = warm(pipeline, send)
-        gc.freeze()  # a full collection would otherwise walk all of torch, between two of a job's launches
-        send(ready)
-    except WarmtalkError as error:
-        send(error)
-    except torch.OutOfMemoryError:
+        pipeline = load(
+            profile, on_block=lambda done, total: parent.send(WorkerProgress(done / total, "Loading the models"))
+        )
+        identity = ModelIdentity(pipeline, parent.send)
+        ready = warm_up(pipeline, parent.send)
+    except torch.OutOfMemoryError as error:
         budget = f" (gpu_memory_gb is {profile.gpu_memory_gb:g})" if profile.gpu_memory_gb else ""
-        send(UnavailableError(f"The GPU ran out of memory at start-up{budget}: free some, or warm smaller sizes."))
-    else:
-        _take_orders(pipeline, connection, send)
-    threading.Event().wait()  # the server ends this process once it has heard why
-
-
-def _take_orders(pipeline: Pipeline, connection: Connection, send: Callable[[object], None]) -> None:
+        raise UnavailableError(
+            f"The GPU ran out of memory at start-up{budget}: free some, or warm smaller sizes."
+        ) from error
+    gc.freeze()  # a full collection would otherwise walk all of torch, between two of a job's kernel launches
+    parent.send(ready)
     while True:
-        while not connection.poll(IDLE_SECONDS):
+        while not parent.poll(IDLE_POLL_SECONDS):
             if not pipeline.is_loaded():
-                sys.exit("A rank has died.")
-        if isinstance(order := connection.recv(), WorkRequest):  # anything else is a "stop" that came too late
-            failure = _outcome(partial(render, pipeline, order, send, stopped=connection.poll))
-            send(SpentWorkerError(str(failure)) if failure and not pipeline.is_loaded() else failure)
+                raise ChildError("a rank died")
+        if isinstance(request := parent.receive(), WorkRequest):  # and not a cancellation that came too late
+            failure = _run_request(pipeline, identity, request, parent)
+            parent.send(RequestEnded(failure, models_lost=not pipeline.is_loaded()))
 
 
-def _outcome(job: Callable[[], None]) -> WarmtalkError | None:
+def _run_request(
+    pipeline: Pipeline, identity: ModelIdentity, request: WorkRequest, parent: Parent
+) -> GenerationError | None:
+    model = identity.for_request(request)
+    changes = [part for part, before in (request.model or {}).items() if model.get(part, before) != before]
+    parent.send(ModelReport(model, changes))
     try:
-        job()
+        render(pipeline, replace(request, carry=None) if changes else request, parent.send, stopped=parent.poll)
     except WarmtalkError as error:
         return GenerationError(str(error))
     except torch.OutOfMemoryError:
@@ -84,5 +67,7 @@ def _outcome(job: Callable[[], None]) -> WarmtalkError | None:
     return None
 
 
-if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+def _send_heartbeats(parent: Parent) -> NoReturn:
+    while True:
+        parent.send(Heartbeat())
+        time.sleep(HEARTBEAT_SECONDS)

@@ -1,28 +1,36 @@
-"""One order on a loaded pipeline. The thread that feeds the GPU does nothing else."""
+"""One request on a loaded pipeline. The thread that feeds the GPU does nothing else."""
 
+import signal
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-from app.server.workers.messages import Emit, EncodedWindow, Memory, WorkerProgress, WorkRequest
+from app.server.workers.messages import Emit, EncodedWindow, MemoryReport, WorkerProgress, WorkRequest
 from warmtalk.config.windows import plan_windows
 from warmtalk.pipeline.core import Carry, Pipeline, Progress, Window
 from warmtalk.pipeline.generation import encode_windows, fragment_encoder
 from warmtalk.pipeline.inputs import read_inputs
 
 PROGRESS_SECONDS = 0.2  # between reports
+INTERRUPT_SECONDS = 0.1  # between checks for a cancellation, while the inputs are read
 
 
-class _StoppedError(Exception):
-    pass
+class _Cancelled(BaseException):
+    """Not an `Exception`, so that no reader can take it for a damaged file."""
 
 
-def render(pipeline: Pipeline, order: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
-    """`emit` is called from two threads, and must not block."""
-    names = {path: order.names[role] for role, path in order.files.items()}
-    source, audio, second = order.files["source"], order.files["audio"], order.files.get("second_audio")
-    inputs = read_inputs(source, audio, order.settings, pipeline.profile, second_audio=second, names=names)
-    resume = Carry.from_bytes(order.carry) if order.carry else None
+def render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
+    """Call it on the main thread. `emit` is called from two threads, and must not block."""
+    with suppress(_Cancelled):
+        _render(pipeline, request, emit, stopped)
+
+
+def _render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
+    names = {path: request.names[role] for role, path in request.files.items()}
+    source, audio, second = request.files["source"], request.files["audio"], request.files.get("second_audio")
+    with _interruptible(stopped):  # an hour of audio takes many seconds
+        inputs = read_inputs(source, audio, request.settings, pipeline.profile, second_audio=second, names=names)
+    resume = Carry.from_bytes(request.carry) if request.carry else None
     span = plan_windows(inputs.frames, inputs.settings)[resume.windows_done if resume else 0]
     encoder = fragment_encoder(inputs, pipeline.profile, first_frame=span.start + span.new.start)
     reported = 0.0
@@ -30,16 +38,33 @@ def render(pipeline: Pipeline, order: WorkRequest, emit: Emit, stopped: Callable
     def on_progress(at: Progress) -> None:
         nonlocal reported
         if stopped():
-            raise _StoppedError
+            raise _Cancelled
         if time.monotonic() - reported > PROGRESS_SECONDS:
             reported = time.monotonic()
             emit(WorkerProgress(at.fraction))
 
     def on_fragment(window: Window, fragment: bytes, encode_seconds: float) -> None:
         if window.memory:
-            emit(Memory(*window.memory))
+            emit(MemoryReport(*window.memory))
         carry = window.carry.to_bytes() if window.carry else None
         emit(EncodedWindow(window.index, fragment, carry, window.seconds | {"compress": encode_seconds}))
 
-    with suppress(_StoppedError):
-        encode_windows(pipeline.windows(inputs, resume, on_progress), encoder, on_fragment)
+    encode_windows(pipeline.windows(inputs, resume, on_progress), encoder, on_fragment)
+
+
+@contextmanager
+def _interruptible(stopped: Callable[[], bool]) -> Iterator[None]:
+    """Raise inside the block once `stopped()`, as Ctrl-C would. Only for code that leaves no state behind."""
+
+    def check(*_: object) -> None:
+        if armed and stopped():
+            raise _Cancelled
+
+    armed = True
+    signal.signal(signal.SIGALRM, check)
+    signal.setitimer(signal.ITIMER_REAL, INTERRUPT_SECONDS, INTERRUPT_SECONDS)
+    try:
+        yield
+    finally:
+        armed = False
+        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -51,14 +51,14 @@ def test_the_openai_client_creates_retrieves_lists_downloads_and_deletes(server)
     videos = openai.OpenAI(base_url=f"{server.url}/v1", api_key=TOKEN).videos
     first = videos.create(prompt="Hi.", input_reference=PICTURE, model="sora-2", extra_body={"text": "Hi.", "steps": 1})
     second = server.submit()
-    server.ended(second)
+    server.ended(first.id)
     job = videos.retrieve(first.id)
     assert (job.status, job.progress, job.prompt, job.size) == ("completed", 100, "Hi.", "32x32")
     assert [each.id for each in videos.list(limit=1)][:2] == [second, first.id]
     assert pixels(videos.download_content(first.id).read()).shape == (29, 32, 32, 3)
     assert videos.download_content(first.id, variant="thumbnail").read().startswith(b"\xff\xd8")
     kept = sorted(path.name for path in (server.jobs / first.id).iterdir())
-    assert kept == ["audio", "source", "thumbnail.jpg", "video.mp4"]
+    assert kept == ["audio", "job.json", "source", "thumbnail.jpg", "video.mp4"]
     assert videos.delete(first.id).deleted
     assert not (server.jobs / first.id).exists()
     with pytest.raises(openai.NotFoundError):
@@ -143,7 +143,7 @@ def test_without_ray_nothing_of_it_is_imported(tmp_path):
         server.video(server.submit())
     imported = re.findall(r"^import time:.*\| +(\S+)$", server.log, re.MULTILINE)
     assert {"app.server.service", "app.server.workers.render"} <= set(imported)  # the server's and the worker's
-    assert not [name for name in imported if re.match(r"(ray|app\.server\.cluster)\b", name)]
+    assert not [name for name in imported if re.match(r"(ray|app\.server\.workers\.cluster)\b", name)]
 
 
 def test_every_route_but_two_needs_the_token(server):

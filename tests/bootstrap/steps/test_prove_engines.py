@@ -7,7 +7,7 @@ import pytest
 import warmtalk
 from app.bench.measure import bench
 from app.cli.bench import _engines
-from app.server.workers.warmup import warm
+from app.server.workers.warmup import warm_up
 from tests.support.restore import flip_a_byte, restore_tiny, run_step
 from warmtalk import UnavailableError
 from warmtalk.weights.derived.proof import read_verdict, write_verdict
@@ -30,7 +30,7 @@ def test_from_building_to_serving(prepared, caplog):
     write_verdict(prepared.paths.proof, verdict | {name: replace(verdict[name], seconds=1e-9)})
     for backend in ("auto", "tensorrt"):
         pipeline = warmtalk.load(replace(prepared, backend=backend))
-        assert "tensorrt backend" in warm(pipeline, lambda _: None).device
+        assert "tensorrt backend" in warm_up(pipeline, lambda _: None).device
         assert (pipeline.load_fp8 is not None, pipeline._fp8) == (backend == "auto", None)
 
     flip_a_byte(prepared.home / "engines/block1.plan")

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster. Left to itself, Ray waits minutes for one that does not answer."""
+"""Joining a Ray cluster. By default, Ray waits minutes for one that does not answer."""
 
 import logging
 import os
@@ -17,20 +17,22 @@ from warmtalk.errors import InputError, UnavailableError
 
 T = TypeVar("T")
 
-KNOCK_SECONDS = 5
+CONNECT_SECONDS = 5
 JOIN_SECONDS = 30
 
 
 def connect(address: str) -> None:
     """From the main thread. The connection lasts as long as the process."""
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     # Once disconnected, as at our exit, Ray connects again by itself: given no address, to a cluster that it starts.
     os.environ["RAY_ADDRESS"] = address
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        within(JOIN_SECONDS, lambda: ray.init(namespace="warmtalk", logging_level=logging.ERROR, log_to_driver=False))
+        call_with_timeout(
+            JOIN_SECONDS, lambda: ray.init(namespace="warmtalk", logging_level=logging.ERROR, log_to_driver=False)
+        )
     except TimeoutError:
         raise UnavailableError(
             f"Ray at {address} did not let us join within {JOIN_SECONDS} s: the address must be the head's, "
@@ -45,26 +47,26 @@ def connect(address: str) -> None:
     signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own takes it for a crash, and prints a stack
 
 
-def within(seconds: float, call: Callable[[], T]) -> T:
+def call_with_timeout(seconds: float, call: Callable[[], T]) -> T:
     """For the calls of Ray's that take no timeout. Raises `TimeoutError`, and leaves the call to its thread."""
-    outcome: Future[T] = Future()
+    result: Future[T] = Future()
 
     def attempt() -> None:
         try:
-            outcome.set_result(call())
+            result.set_result(call())
         except Exception as error:
-            outcome.set_exception(error)
+            result.set_exception(error)
 
     threading.Thread(target=attempt, daemon=True).start()
-    return outcome.result(seconds)
+    return result.result(seconds)
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     try:
         parts = urlsplit(f"//{address}")
         if parts.netloc != address or not (parts.hostname and parts.port):
             raise ValueError
-        socket.create_connection((parts.hostname, parts.port), KNOCK_SECONDS).close()
+        socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
     except ValueError:
         raise InputError(f"ray must be HOST:PORT, as `ray start --head` prints it, or auto, not {address!r}.") from None
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Our Serve application, seen from the queue's side. Serve starts, checks and replaces replicas, and routes to them."""
+"""Our Serve application, seen from the queue. Serve starts, checks and replaces replicas, and routes to them."""
 
 import asyncio
 import time
@@ -22,46 +22,48 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentResponseGenerator
 from ray.util.queue import Queue
 
-from app.server.workers.cluster.connection import within
+from app.server.config import ServerConfig
+from app.server.workers.cluster.connection import call_with_timeout
 from app.server.workers.cluster.placement import placement
 from app.server.workers.cluster.remote_request import pack
-from app.server.workers.cluster.replica import Letter, Replica
-from app.server.workers.local import STOP_SECONDS
-from app.server.workers.messages import Emit, Ready, WorkerDiedError, WorkRequest
+from app.server.workers.cluster.replica import Replica, StartupReport
+from app.server.workers.local import CANCEL_POLL_SECONDS
+from app.server.workers.messages import Emit, WorkerDiedError, WorkerReady, WorkRequest
 from warmtalk.config.profile import Profile
 from warmtalk.errors import GenerationError, UnavailableError
 
 NAME = "warmtalk"  # always the same, so that a server finds and replaces what a killed one has left
-SILENT_SECONDS = 25  # after which the cluster is given up for dead
+CLUSTER_TIMEOUT_SECONDS = 25
 REMOVAL_SECONDS = 10
 
 
-class Census(NamedTuple):
+class FleetStatus(NamedTuple):
     warm: int
-    letters: list[Letter]  # since the last census
-    given_up: str | None  # Serve's last words, if no replica has started and it has stopped trying
+    reports: list[StartupReport]  # since the last poll
+    deploy_error: str | None  # Serve's, if no replica has started and it has stopped trying
 
 
 class Fleet:
-    def __init__(self, profile: Profile, replicas: int | None) -> None:
+    def __init__(self, profile: Profile, serving: ServerConfig) -> None:
         """On a cluster that has been joined. Nothing is loaded until `deployed`."""
-        self._profile = _with_absolute_paths(profile)
+        self._profile, self._serving = _with_absolute_paths(profile), serving
         self._deployment = serve.deployment(
             Replica,
-            **placement(profile, replicas),
+            **placement(profile, serving.replicas),
             max_ongoing_requests=1,
-            request_router_config={"max_backoff_s": 0.1},  # for which a free replica may lie idle
+            request_router_config={"max_backoff_s": 0.1},  # for which a free replica may stay idle
             max_constructor_retry_count=3,
             health_check_period_s=1,
+            health_check_timeout_s=serving.unresponsive_seconds / 3,  # Serve replaces a replica that fails three
             graceful_shutdown_timeout_s=3,  # a job need not be waited for, as it can resume
             graceful_shutdown_wait_loop_s=0.2,
         )
-        self._mailbox = _open_mailbox()
+        self._report_queue = _open_report_queue()
         self._two_speakers: set[bool] = set()
 
     @property
     def may_have_two_speakers(self) -> bool:
-        """Only the replicas' disks can say, so until one is warm the answer is yes."""
+        """Only the replicas know what is on their disks, so until one is warm the answer is yes."""
         return self._two_speakers != {False}
 
     @contextmanager
@@ -69,7 +71,7 @@ class Fleet:
         try:
             serve.start(proxy_location="Disabled")
             serve.delete(NAME)
-            application = self._deployment.bind(self._profile, self._mailbox)
+            application = self._deployment.bind(self._profile, self._serving, self._report_queue)
             target = serve.RunTarget(application, NAME, route_prefix=None)
             # Unlike `serve.run`, this need not wait for every replica: the first that is warm can take a job.
             (handle,) = serve.run_many([target], wait_for_applications_running=False)
@@ -79,31 +81,31 @@ class Fleet:
             raise UnavailableError(f"The Ray cluster has failed: {_last_line(error)}") from error
         finally:
             with suppress(RayError, RayServeException, TimeoutError):  # the cluster may be why we are leaving
-                within(REMOVAL_SECONDS, lambda: serve.delete(NAME))
+                call_with_timeout(REMOVAL_SECONDS, lambda: serve.delete(NAME))
 
-    def census(self) -> Census:
-        deadline = time.monotonic() + SILENT_SECONDS
+    def poll(self) -> FleetStatus:
+        deadline = time.monotonic() + CLUSTER_TIMEOUT_SECONDS
         while (left := deadline - time.monotonic()) > 0:
             with suppress(RayActorError, TimeoutError):  # Ray restarts Serve's controller, and the replicas work on
-                return within(left, self._count)
+                return call_with_timeout(left, self._query)
             time.sleep(1)
-        raise UnavailableError(f"The Ray cluster has not answered for {SILENT_SECONDS} s.")
+        raise UnavailableError(f"The Ray cluster has not answered for {CLUSTER_TIMEOUT_SECONDS} s.")
 
-    def _count(self) -> Census:
+    def _query(self) -> FleetStatus:
         if not (application := serve.status().applications.get(NAME)):
             raise UnavailableError(f"The Serve application {NAME} was removed from the Ray cluster.")
-        letters: list[Letter] = self._mailbox.get_nowait_batch(self._mailbox.size())
-        self._two_speakers |= {letter.two_speakers for letter in letters if isinstance(letter.news, Ready)}
+        reports: list[StartupReport] = self._report_queue.get_nowait_batch(self._report_queue.size())
+        self._two_speakers |= {report.two_speakers for report in reports if isinstance(report.message, WorkerReady)}
         if not (deployment := application.deployments.get(Replica.__name__)):  # it is being removed
-            return Census(0, letters, None)
+            return FleetStatus(0, reports, None)
         states: Counter[Any] = Counter(deployment.replica_states)
-        given_up = deployment.status == "DEPLOY_FAILED" and not (states["RUNNING"] or states["STARTING"])
-        return Census(states["RUNNING"], letters, _last_line(deployment.message) if given_up else None)
+        failed = deployment.status == "DEPLOY_FAILED" and not (states["RUNNING"] or states["STARTING"])
+        return FleetStatus(states["RUNNING"], reports, _last_line(deployment.message) if failed else None)
 
-    def make(self, order: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
-        """As `Worker.make`, on whichever replica is free first. Nothing is emitted until one has taken the order."""
+    def render(self, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
+        """Render on whichever replica is free first. Nothing is emitted until one has accepted the request."""
         try:
-            response = cast(DeploymentResponseGenerator, self._handle.remote(pack(order)))
+            response = cast(DeploymentResponseGenerator, self._handle.remote(pack(request)))
             asyncio.run(_relay(response, emit, stopped))
         except (RayTaskError, ObjectStoreFullError, OutOfDiskError) as error:
             raise GenerationError(f"The job failed in Ray: {_last_line(error)}") from error
@@ -112,25 +114,25 @@ class Fleet:
 
 
 async def _relay(response: DeploymentResponseGenerator, emit: Emit, stopped: Callable[[], bool]) -> None:
-    async def listen() -> None:
+    async def forward() -> None:
         async for message in response:
             if isinstance(message, Exception):
                 raise message
             emit(message)
 
-    listening = asyncio.create_task(listen())
+    forwarding = asyncio.create_task(forward())
     try:
-        while not (listening.done() or stopped()):
-            await asyncio.wait([listening], timeout=STOP_SECONDS)
-        if listening.done():
-            listening.result()
+        while not (forwarding.done() or stopped()):
+            await asyncio.wait([forwarding], timeout=CANCEL_POLL_SECONDS)
+        if forwarding.done():
+            forwarding.result()
     finally:
         response.cancel()
-        listening.cancel()
-        await asyncio.gather(listening, return_exceptions=True)
+        forwarding.cancel()
+        await asyncio.gather(forwarding, return_exceptions=True)
 
 
-def _open_mailbox() -> Queue:
+def _open_report_queue() -> Queue:
     """It ends with this process and its name is unique, so it also keeps a second server off the cluster."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     try:

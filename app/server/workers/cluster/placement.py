@@ -1,4 +1,4 @@
-"""What a replica reserves, and how many there are. Where each one goes is for Ray to say."""
+"""What a replica reserves, and how many there are. Where each one goes is up to Ray."""
 
 import logging
 import math
@@ -13,8 +13,8 @@ from warmtalk.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 
-MOST_REPLICAS = 1024
-COUNT_SECONDS = 2  # between counts of the cluster's nodes
+MAX_REPLICAS = 1024
+RECOUNT_SECONDS = 2  # between counts of the cluster's nodes
 
 
 def placement(profile: Profile, replicas: int | None) -> dict[str, Any]:
@@ -27,32 +27,32 @@ def placement(profile: Profile, replicas: int | None) -> dict[str, Any]:
             )
         log.warning("The Ray cluster has no GPU, so the replicas run on its CPUs.")
         gpus = 0
-    if not (room := _room(gpus)):
+    if not (room := _capacity(gpus)):
         wanted = f"a CPU and {gpus} GPU{'s' * (gpus > 1)}" if gpus else "a CPU"
         raise UnavailableError(f"No node of the Ray cluster offers {wanted}, as a replica needs: see `ray status`.")
     reserved = {"ray_actor_options": {"num_cpus": 1, "num_gpus": gpus}}
     if replicas is None:
-        policy = AutoscalingPolicy(policy_function=FillTheCluster, policy_kwargs={"gpus": gpus})
-        scaling = AutoscalingConfig(max_replicas=MOST_REPLICAS, upscale_delay_s=0, policy=policy)
+        policy = AutoscalingPolicy(policy_function=FillClusterPolicy, policy_kwargs={"gpus": gpus})
+        scaling = AutoscalingConfig(max_replicas=MAX_REPLICAS, upscale_delay_s=0, policy=policy)
         return reserved | {"autoscaling_config": scaling}
     if replicas > room:
         log.warning(f"The Ray cluster has room for {room} of the {replicas} replicas; the rest wait for more nodes.")
     return reserved | {"num_replicas": replicas}
 
 
-class FillTheCluster:
+class FillClusterPolicy:
     """Serve's autoscaling policy. It follows the nodes and not the load: a replica must be warm before it is needed."""
 
     def __init__(self, gpus: int) -> None:
-        self._gpus, self._room, self._counted = gpus, 0, -math.inf
+        self._gpus, self._replicas, self._counted_at = gpus, 0, -math.inf
 
     def __call__(self, _: AutoscalingContext) -> tuple[int, dict[str, Any]]:
-        if time.monotonic() - self._counted > COUNT_SECONDS:  # Serve asks ten times a second
-            self._room, self._counted = _room(self._gpus), time.monotonic()
-        return self._room, {}
+        if time.monotonic() - self._counted_at > RECOUNT_SECONDS:  # Serve asks ten times a second
+            self._replicas, self._counted_at = _capacity(self._gpus), time.monotonic()
+        return self._replicas, {}
 
 
-def _room(gpus: int) -> int:
+def _capacity(gpus: int) -> int:
     """How many replicas the nodes can hold, each with a CPU and that many GPUs."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return sum(int(min(node.get("CPU", 0), node.get("GPU", 0) / gpus if gpus else math.inf)) for node in nodes)

@@ -1,4 +1,4 @@
-"""An order with its files, for a machine that has none of our disk.
+"""A request with its files, for a machine that shares no disk with the queue.
 
 A file travels in chunks through Ray's object store, which spills to disk, so no process ever holds the whole of one.
 """
@@ -19,12 +19,12 @@ CHUNK_BYTES = 2**24
 
 @dataclass(frozen=True)
 class RemoteRequest:
-    order: WorkRequest  # with no files
+    request: WorkRequest  # with no files
     chunks: dict[str, list[ray.ObjectRef]]  # by role
 
 
-def pack(order: WorkRequest) -> RemoteRequest:
-    return RemoteRequest(replace(order, files={}), {role: _put(path) for role, path in order.files.items()})
+def pack(request: WorkRequest) -> RemoteRequest:
+    return RemoteRequest(replace(request, files={}), {role: _put(path) for role, path in request.files.items()})
 
 
 def _put(path: Path) -> list[ray.ObjectRef]:
@@ -33,13 +33,13 @@ def _put(path: Path) -> list[ray.ObjectRef]:
 
 
 @contextmanager
-def unpacked(parcel: RemoteRequest) -> Iterator[WorkRequest]:
-    """The order, with files on this machine. They have no names, so a replica that is killed leaves none behind."""
+def unpacked(remote: RemoteRequest) -> Iterator[WorkRequest]:
+    """The request, with files on this machine. They have no names, so a replica that is killed leaves none behind."""
     with ExitStack() as stack:
         files = {}
-        for role, chunks in parcel.chunks.items():
+        for role, chunks in remote.chunks.items():
             file = stack.enter_context(tempfile.TemporaryFile())
             file.writelines(map(ray.get, chunks))
             file.flush()
             files[role] = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-        yield replace(parcel.order, files=files)
+        yield replace(remote.request, files=files)

@@ -2,14 +2,13 @@
 
 import socket
 import sqlite3
-import threading
 import time
 from contextlib import closing
 
 import pytest
 from starlette.testclient import TestClient
 
-from app.cli.serve import _announce
+from app.cli.serve import _choose_token
 from app.server.config import ServerConfig
 from app.server.http.app import build_api
 from app.server.service import Service
@@ -89,18 +88,15 @@ def test_a_job_keeps_its_resolved_settings_and_hears_of_an_unwarmed_shape(http):
 
 
 @pytest.mark.parametrize("listed", [False, True])
-def test_a_job_that_starts_while_it_is_read_is_not_queued_at_no_place(http, service, monkeypatch, listed):
-    job_id, outlook = post(http).json()["id"], service.outlook
-    dispatcher = threading.Thread(target=service.queue.take, args=[0])
+def test_a_job_that_starts_while_it_is_read_keeps_a_status_and_position_that_agree(http, service, monkeypatch, listed):
+    job_id, forecast = post(http).json()["id"], service.forecast
 
-    def late_outlook():
-        dispatcher.start()
-        dispatcher.join(0.3)
-        return outlook()
+    def start_and_forecast(jobs):
+        service.queue.take(0)
+        return forecast(jobs)
 
-    monkeypatch.setattr(service, "outlook", late_outlook)
+    monkeypatch.setattr(service, "forecast", start_and_forecast)
     job = http.get("/v1/videos").json()["data"][0] if listed else http.get(f"/v1/videos/{job_id}").json()
-    dispatcher.join()
     assert (job["status"], job["queue_position"]) == ("queued", 1)
     assert service.queue.store.get(job_id).status == "in_progress"
 
@@ -110,13 +106,13 @@ def test_the_client_takes_strings_for_paths_and_says_what_the_server_is_doing(ht
     def show(fraction, label):
         labels.append(label)
         if len(labels) == 2:
-            service.status.ready("CPU")
+            service.status.set_ready("CPU")
         elif len(labels) == 3:
             raise KeyboardInterrupt
 
     labels = []
     monkeypatch.setattr("warmtalk.client._connect", lambda url: http)
-    service.status.starting(WorkerProgress(0, "Warming 32x32"))
+    service.status.set_starting(WorkerProgress(0, "Warming 32x32"))
     (audio := tmp_path / "speech.wav").write_bytes(speech(1))
     with pytest.raises(KeyboardInterrupt):
         generate_on_server("", str(PICTURE), str(audio), Settings(), str(tmp_path / "out.mp4"), on_progress=show)
@@ -131,8 +127,7 @@ def test_the_client_refuses_a_large_file_before_it_uploads(http, monkeypatch, tm
         generate_on_server("", PICTURE, audio, Settings(), tmp_path / "out.mp4")
 
 
-def test_a_bad_picture_is_refused_before_a_text_is_spoken(http, monkeypatch):
-    monkeypatch.setattr("app.server.service.speak", None)
+def test_a_bad_picture_is_refused_at_once_though_its_text_is_spoken_later(http):
     refused = post(http, files={"input_reference": ("cut.png", PICTURE.read_bytes()[:99]), "audio": None}, text="Hi.")
     assert "cut.png is damaged" in refused.json()["error"]["message"]
 
@@ -186,11 +181,11 @@ def test_only_our_own_page_can_submit(http, headers, status):
 
 
 @pytest.mark.parametrize(("host", "made"), [("127.0.0.1", False), ("0.0.0.0", True)])
-def test_a_token_is_made_and_printed_for_any_address_but_loopback(host, made, monkeypatch, capsys):
+def test_a_token_is_made_and_printed_for_any_address_but_loopback(host, made, monkeypatch, capsys, tmp_path):
     monkeypatch.delenv("WARMTALK_TOKEN", raising=False)
     with socket.socket() as bound:  # and never listening
         bound.bind((host, 0))
-        token = _announce(bound)
+        token, _ = _choose_token(bound, Profile(workspace=tmp_path))
     assert (token is not None, f"Token: {token}" in capsys.readouterr().err) == (made, made)
 
 

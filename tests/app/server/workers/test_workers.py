@@ -7,7 +7,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from app.server.http.app import build_api
-from app.server.jobs.runner import Runner
+from app.server.jobs.runner import JobRunner
 from app.server.workers.messages import WorkerDiedError, WorkerProgress
 from tests.app.server.http.test_requests import open_service
 from tests.support.server import Server, post
@@ -48,38 +48,38 @@ def test_a_job_that_comes_back_goes_before_the_one_on_offer(service, http):
     first, _ = submit(http, 2)
     queue = service.queue
     running, offer = queue.take(0), queue.offer(0)
-    queue.interrupted(running.job, "the worker died")
+    queue.record_crash(running.job, "the worker died")
     queue.release(running)
     assert offer.stop.is_set()
     queue.release(offer)
     assert queue.offer(0).job.id == first
 
 
-@pytest.mark.parametrize("taken_up", [False, True])
-def test_a_death_counts_against_a_job_only_if_the_worker_had_taken_it_up(service, http, taken_up):
-    def die(order, emit, stopped):
-        if taken_up:
+@pytest.mark.parametrize("accepted", [False, True])
+def test_a_death_counts_against_a_job_only_if_the_worker_had_accepted_it(service, http, accepted):
+    def die(request, emit, stopped):
+        if accepted:
             emit(WorkerProgress(0))
         raise WorkerDiedError("it was killed")
 
     (job_id,) = submit(http, 1)
-    Runner(service.queue, service.speed, service.metrics, threading.Event()).run(service.queue.offer(0), die)
+    JobRunner(service.queue, service.estimator, service.metrics, threading.Event()).run(service.queue.offer(0), die)
     job = service.queue.store.get(job_id)
-    assert (job.status, job.deaths, job.started_at is not None) == ("queued", taken_up, taken_up)
+    assert (job.status, job.deaths, job.started_at is not None) == ("queued", accepted, accepted)
 
 
 def test_estimates_share_the_queue_among_the_workers_that_are_warm(service, http):
     submit(http, 4)
     running = service.queue.take(0)
     running.fraction = 0.5
-    service.speed.measured(running.job.settings, {"denoise": 10})
+    service.estimator.record(running.job.settings, {"denoise": 10})
     for workers, seconds_left in [(1, [5, 15, 25, 35]), (2, [5, 10, 15, 20]), (8, [5, 10, 10, 10])]:
-        service.status.ready("CPU", workers)
+        service.status.set_ready("CPU", workers)
         assert column(http, "seconds_left") == seconds_left
         assert http.get("/v1/status").json()["workers"] == workers
     assert service.retry_after() == 5
 
-    service.status.starting(WorkerProgress(0, "Starting the worker"))
+    service.status.set_starting(WorkerProgress(0, "Starting the worker"))
     assert column(http, "seconds_left") == [None] * 4
     assert "warmtalk_workers 0.0" in http.get("/metrics").text
 

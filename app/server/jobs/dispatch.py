@@ -1,0 +1,94 @@
+"""Keeps the workers supplied with jobs, and the server's status true to them."""
+
+import logging
+import threading
+from abc import ABC, abstractmethod
+
+from app.server.jobs.estimates import Estimator
+from app.server.jobs.queue import JobQueue
+from app.server.jobs.runner import JobRunner
+from app.server.metrics import Metrics
+from app.server.status import ServerStatus
+from app.server.workers.local import LocalWorker
+from app.server.workers.messages import MemoryReport, Report, WorkerDiedError, WorkerProgress, WorkerWarning
+from warmtalk.errors import UnavailableError
+
+log = logging.getLogger(__name__)
+
+MAX_STARTS = 3  # in a row
+IDLE_POLL_SECONDS = 0.5  # between checks of an idle worker; a new job does not wait for this
+
+
+class Dispatcher(ABC):
+    def __init__(self, queue: JobQueue, status: ServerStatus, estimator: Estimator, metrics: Metrics) -> None:
+        self._queue, self._status, self._estimator, self._metrics = queue, status, estimator, metrics
+        self._closing = threading.Event()
+        self._runner = JobRunner(queue, estimator, metrics, self._closing)
+
+    def prepare(self) -> None:  # noqa: B027
+        """Begin whatever part of the start-up can overlap a restore."""
+
+    @abstractmethod
+    def run(self) -> None:
+        """Until `close`. Raises a `WarmtalkError` if no worker will start."""
+
+    def close(self) -> None:
+        self._closing.set()
+
+
+class LocalDispatcher(Dispatcher):
+    def __init__(
+        self, worker: LocalWorker, queue: JobQueue, status: ServerStatus, estimator: Estimator, metrics: Metrics
+    ) -> None:
+        super().__init__(queue, status, estimator, metrics)
+        self._worker = worker
+        status.is_stalled = worker.is_stalled
+
+    def prepare(self) -> None:
+        self._worker.spawn()
+
+    def run(self) -> None:
+        try:
+            self._start_worker()
+            while not self._closing.is_set():
+                if not self._worker.is_alive():
+                    log.warning("The worker died. Starting another.")
+                    self._metrics.restarts.inc()
+                    self._start_worker()
+                elif run := self._queue.take(IDLE_POLL_SECONDS):
+                    self._runner.run(run, self._worker.render)
+        finally:
+            self._worker.kill()
+
+    def close(self) -> None:
+        super().close()
+        self._worker.kill()
+
+    def _start_worker(self) -> None:
+        for attempt in range(1, MAX_STARTS + 1):
+            if self._closing.is_set():
+                return
+            self._status.set_starting(WorkerProgress(0, "Starting the worker"))
+            try:
+                ready = self._worker.start(self._on_startup_report)
+            except WorkerDiedError as cause:
+                if attempt == MAX_STARTS:
+                    raise UnavailableError(
+                        f"The worker died {attempt} times as it started; at the last, {cause}."
+                    ) from cause
+            else:
+                for settings, seconds in ready.timings:
+                    self._estimator.record(settings, seconds)
+                self._status.set_ready(ready.device)
+                return
+
+    def _on_startup_report(self, report: Report) -> None:
+        match report:
+            case WorkerProgress():
+                self._status.set_starting(report)
+            case WorkerWarning(text):
+                self._status.add_note(text)
+            case MemoryReport():
+                self._metrics.record_memory(report)
+        if self._closing.is_set():
+            self._worker.kill()

@@ -1,0 +1,79 @@
+"""A job as it is stored. The names of the fields are JSON keys on users' disks: never rename one."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from warmtalk.config.settings import ResolvedSettings, Settings
+
+JobStatus = Literal["queued", "in_progress", "completed", "failed", "cancelled"]
+UNFINISHED = ("queued", "in_progress")
+
+
+class ResumePoint(NamedTuple):
+    """The state of a job's files after a window."""
+
+    windows_done: int
+    stream_bytes: int
+    stream_checksum: int  # of the bytes since the previous point
+    carry_checksum: int | None  # None after the last window
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRecord:
+    id: str
+    settings: ResolvedSettings
+    names: dict[str, str]  # the user's name for each input file, by role
+    frames: int  # this and `windows` are estimates while `needs_speech`
+    windows: int
+    notes: list[str]
+    created_at: float
+    status: JobStatus = "queued"
+    started_at: float | None = None
+    finished_at: float | None = None
+    error: str | None = None
+    windows_done: int = 0
+    stream_bytes: int = 0  # of those windows; anything after them in the file is an unfinished write
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    deaths: int = 0  # crashes of a worker or the server while it ran
+    deaths_here: int = 0  # of those, since its last finished window
+
+    # Since format 2.
+    requested: Settings | None = None  # before the preset and the profile filled them in
+    text: str | None = None
+    error_field: str | None = None
+    run_seconds: float = 0  # on a worker, without the time between a crash and the resumption
+    model: dict[str, str] | None = None  # what generated its windows
+    checksums: dict[str, int | None] = field(default_factory=dict)  # of the inputs and the video, by file name
+    resume_points: list[ResumePoint] = field(default_factory=list)
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in UNFINISHED
+
+    @property
+    def needs_speech(self) -> bool:
+        return self.text is not None and "audio" not in self.names
+
+    def to_json(self) -> str:
+        fields = asdict(self)
+        return json.dumps(fields | {"checksum": _checksum(fields)})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "JobRecord | None":
+        """None if the text is damaged."""
+        try:
+            fields = json.loads(text)
+            if "checksum" in fields and fields.pop("checksum") != _checksum(fields):  # format 1 has none
+                return None
+            fields["settings"] = ResolvedSettings(**fields["settings"])
+            fields["requested"] = fields.get("requested") and Settings(**fields["requested"])
+            fields["resume_points"] = [ResumePoint(*point) for point in fields.get("resume_points", [])]
+            return cls(**fields)
+        except (ValueError, TypeError, KeyError):
+            return None
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields).encode())

@@ -1,0 +1,54 @@
+"""Speaks the texts of queued jobs ahead of the GPU. Each is spoken in a child process, which a cancellation kills."""
+
+import threading
+import time
+from contextlib import suppress
+
+from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
+from app.server.jobs.intake import SPOKEN_TEXT, inspect_inputs
+from app.server.jobs.queue import JobQueue
+from app.server.jobs.record import UNFINISHED, JobRecord
+from warmtalk.config.profile import Profile
+from warmtalk.errors import InputError, WarmtalkError
+from warmtalk.speech import SERVER_TIMEOUT_SECONDS, Voice, estimate_seconds
+from warmtalk.system.process import Child, ChildError
+
+SPEECH_THREADS = 4
+POLL_SECONDS = 0.1
+
+
+def speak_queued_texts(queue: JobQueue, profile: Profile, voice: Voice, closed: threading.Event) -> None:
+    """One thread's loop, until `closed`."""
+    while job := queue.take_text(closed):
+        try:
+            if _speak(job, queue, voice, closed):
+                found = inspect_inputs(queue.folder(job.id), job.names | {"audio": SPOKEN_TEXT}, job.settings, profile)
+                merged = {"notes": [*job.notes, *found["notes"]], "checksums": found["checksums"] | job.checksums}
+                queue.store.update(job.id, UNFINISHED, **found | merged)
+        except ChildError as cause:
+            queue.finish(job.id, "failed", f"The process that speaks the text failed: {cause}.")
+        except WarmtalkError as error:
+            field = error.field if isinstance(error, InputError) else None
+            queue.finish(job.id, "failed", str(error), error_field="text" if field in (None, "audio") else field)
+        except DISK_ERRORS as error:
+            queue.finish(job.id, "failed", describe_disk_error(error))
+        finally:
+            queue.release_text(job)
+
+
+def _speak(job: JobRecord, queue: JobQueue, voice: Voice, closed: threading.Event) -> bool:
+    """Returns False if the job was cancelled, or the server is stopping."""
+    limit = 2 * SERVER_TIMEOUT_SECONDS + 4 * estimate_seconds(job.text or "")
+    deadline = time.monotonic() + limit
+    with Child("app.server.workers.speech:main", job.text, queue.folder(job.id).input("audio"), voice) as child:
+        while not closed.is_set() and (current := queue.store.get(job.id)) and not current.finished:
+            if time.monotonic() > deadline:
+                raise ChildError(f"it had not finished after {limit:.0f} s")
+            with suppress(TimeoutError):
+                disk_error = child.receive(POLL_SECONDS)
+                break
+        else:
+            return False
+    if disk_error:
+        raise disk_error
+    return True
