@@ -12,7 +12,7 @@ import nox
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from bootstrap.steps import STEPS  # noqa: E402
+from bootstrap.restore import STEPS  # noqa: E402
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "tests"]
@@ -33,9 +33,10 @@ def run_tool(session: nox.Session, *command: str, env: dict[str, str] | None = N
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check the style of all code."""
+    """Check the style of all code, and the direction of its imports."""
     run_tool(session, "ruff", "check")
     run_tool(session, "ruff", "format", "--check")
+    session.run(str(ROOT / ".venv/bin/lint-imports"))
 
 
 @nox.session
@@ -63,12 +64,22 @@ def step(session: nox.Session, name: str) -> None:
 
 
 @nox.session
+def backup(session: nox.Session) -> None:
+    """Test the backup, and restoring from one."""
+    run_tool(session, "pytest", "tests/bootstrap/restore/test_backup.py", *session.posargs)
+
+
+@nox.session
 def restore(session: nox.Session) -> None:
-    """Restore this machine, checking each step afresh before the next. On a CPU, add `-- --tiny`."""
+    """Restore this machine, checking each step before the next, then try a backup. On a CPU, add `-- --tiny`."""
     install_extras(session)
     for name in STEPS:
         session.run(WARMTALK, "restore", "--only", name, *session.posargs)
         session.run(WARMTALK, "restore", "--only", name, "--check", *session.posargs, silent=True)
+    # Unpacking where it came from verifies the whole archive, and takes no disk.
+    arguments, warmtalk = shlex.join(session.posargs), shlex.quote(WARMTALK)
+    round_trip = f"{warmtalk} backup - {arguments} | {warmtalk} restore --from - --only weights {arguments}"
+    session.run("bash", "-o", "pipefail", "-c", round_trip)
     session.run(WARMTALK, "restore", "--check", *session.posargs)
 
 
@@ -86,7 +97,7 @@ def install(session: nox.Session) -> None:
 
 @nox.session
 def image(session: nox.Session) -> None:
-    """Lint, build and run the Dockerfile, with docker or buildah. Arguments go to the build."""
+    """Check compose.yaml; lint, build and run the Dockerfile, with docker or buildah. Arguments go to the build."""
     install_extras(session, "test", "image")
     env = {"IMAGE_BUILD_ARGUMENTS": shlex.join(session.posargs)}
     run_tool(

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from app.cli.backup import backup
 from app.cli.bench import bench
 from app.cli.generate import generate
 from app.cli.restore import doctor, restore
@@ -17,7 +18,7 @@ from app.cli.terminal import Announcer, console, memory_explained
 from warmtalk.errors import GenerationError, WarmtalkError
 
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (up, serve, generate, restore, doctor, bench):
+for command in (up, serve, generate, restore, backup, doctor, bench):
     cli.command()(command)
 
 

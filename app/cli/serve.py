@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from app.cli.backup import FromBackup, unpack_backup
 from app.cli.options import with_profile
-from app.cli.restore import CalibrateWith, show_restore
+from app.cli.restore import CalibrateWith
+from app.cli.restore_progress import show_restore
 from app.cli.terminal import console
 from app.server.config import ServerConfig
 from bootstrap.restore import runner
@@ -71,9 +73,13 @@ def up(
     ray: Ray = None,
     replicas: Replicas = None,
     calibrate_with: CalibrateWith = None,
+    backup: FromBackup = None,
 ) -> None:
     """Restore, then serve. The page shows the restore's progress, and takes jobs meanwhile."""
     serving = _with_cluster(serving, ray, replicas)
+    if backup is not None:  # first, since it may bring the jobs folder that the server opens
+        with show_restore(console) as show:
+            unpack_backup(profile, backup, show)
     _serve(profile, serving, voice, host, port, partial(_restore, profile, calibrate_with))
 
 

@@ -35,11 +35,8 @@ def write_lock(uv: Path, uv_options: list[str]) -> None:
 
     def resolve(python: str, *arguments: str | Path) -> list[Pin]:
         target = ["--python-version", python, "--python-platform", "x86_64-manylinux_2_28"]
-        interpreter = [
-            "--python",
-            sys.executable,
-            "--no-python-downloads",
-        ]  # or uv fetches the Python that it resolves for
+        # Without these, uv fetches the Python that it resolves for.
+        interpreter = ["--python", sys.executable, "--no-python-downloads"]
         command = [uv, "pip", "compile", "--no-header", "--no-annotate", *interpreter, *target, *arguments]
         return parse(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout)
 

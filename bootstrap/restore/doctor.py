@@ -19,6 +19,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.system import machine
 from warmtalk.system.machine import gigabytes
 from warmtalk.system.process import Child, ChildError, Parent
+from warmtalk.weights import manifest
 
 PACKAGES = "triton transformers xformers flash-attn tensorrt-cu12 cuda-bindings huggingface-hub numpy av gradio"
 VARIABLES = re.compile(r"WARMTALK_|HF_(ENDPOINT|TOKEN|HUB_OFFLINE)|CUDA_|PYTORCH_|TRITON_|LD_LIBRARY_PATH|LD_PRELOAD")
@@ -59,6 +60,14 @@ def release() -> str:
     if not (ROOT / LOCK).exists():
         return _version("warmtalk")
     return tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"] + _commit()
+
+
+def installed_versions() -> str:
+    """What a backup was made with, in the layout of VERSIONS.txt."""
+    rows = [("warmtalk", release()), ("Python", platform.python_version()), ("GPU", str(machine.find_gpu()))]
+    rows += [(name, _version(name)) for name in ("torch", *PACKAGES.split())]
+    rows += dict.fromkeys((file.repository.name, file.repository.commit) for file in manifest.FILES)
+    return "".join(f"{name:<40}{version}\n" for name, version in rows)
 
 
 def _without_logins(text: str) -> str:

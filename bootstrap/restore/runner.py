@@ -4,14 +4,17 @@ import importlib
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+from bootstrap.restore import STEPS
+from bootstrap.restore.disk import explain_full_disk
 from bootstrap.restore.step import Event, Note, Step, StepContext, StepState
-from bootstrap.steps import STEPS
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.system.digests import Digests
+from warmtalk.system.machine import is_disk_full
 from warmtalk.system.records import locked
 
 
@@ -27,11 +30,7 @@ def restore(
 
     `on_event` first gets a waiting state for every step, and may then be called from any thread.
     """
-    if only not in (None, *STEPS):
-        raise InputError(f"only must be one of {', '.join(STEPS)}, not {only!r}.")
-    for path in calibrate_with or ():
-        if not path.is_file():
-            raise InputError(f"calibrate_with names {path}, which is not a file.")
+    check_arguments(only, calibrate_with)
     names = (only,) if only else STEPS
     for name in names:
         on_event(StepState(name, "waiting"))
@@ -41,16 +40,27 @@ def restore(
         lock_error = None if check else _lock(stack, profile, lambda text: on_event(Note(names[0], text)))
         digests = Digests(profile.home, remember=not check)
         for name in names:
+            context = StepContext(name, profile, digests, calibrate_with, on_event)
             failed = next((state.step for state in states if state.status == "failed"), None)
             if failed and not check:
                 state = StepState(name, "needed", f"not tried, because {failed} failed")
             elif lock_error:
                 state = StepState(name, "failed", lock_error)
             else:
-                state = _run_step(StepContext(name, profile, digests, calibrate_with, on_event), check)
+                state = _run_step(context, check)
+            if state.status == "failed" and is_disk_full(state.detail):
+                state = replace(state, detail=f"{state.detail.rstrip('.')}. {explain_full_disk(context)}")
             on_event(state)
             states.append(state)
     return states
+
+
+def check_arguments(only: str | None, calibrate_with: tuple[Path, Path] | None) -> None:
+    if only not in (None, *STEPS):
+        raise InputError(f"only must be one of {', '.join(STEPS)}, not {only!r}.")
+    for path in calibrate_with or ():
+        if not path.is_file():
+            raise InputError(f"calibrate_with names {path}, which is not a file.")
 
 
 def succeeded(states: list[StepState]) -> bool:

@@ -1,26 +1,27 @@
-"""Step `host`: is this machine enough? It says so in seconds, before anything is downloaded."""
+"""Step `host`: is this machine enough? It answers in seconds, before anything is downloaded."""
 
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
+from bootstrap.restore.disk import prepared_size
 from bootstrap.restore.step import CheckResult, StepContext
 from bootstrap.steps import weights
 from warmtalk.config.profile import FIRST_WITH_FP8, Profile
 from warmtalk.errors import UnavailableError
 from warmtalk.system import machine
 from warmtalk.system.machine import GB, gigabytes
+from warmtalk.system.toolchain import toolchain_problems
 from warmtalk.weights.derived.folder import RECORD
 
 RAM, TINY_RAM = 30 * GB, 2 * GB  # a machine sold as 32 GB reports a little less
-RAM_A_RANK = 13 * GB  # most of it the text encoder's file, which is mapped while it loads
-PREPARED, TINY_PREPARED = 22 * GB, GB // 10  # 18.9 billion weights at a byte each, and those kept in 16 bits
+RAM_PER_RANK = 13 * GB  # most of it the text encoder's file, which is mapped while it loads
 
 
 def check(context: StepContext) -> CheckResult:
     profile = context.profile
-    seen = machine.find_gpus()
-    gpus: Sequence[machine.Gpu | str] = [seen] if isinstance(seen, str) else seen[: profile.gpus]
+    visible = machine.find_gpus()
+    gpus: Sequence[machine.Gpu | str] = [visible] if isinstance(visible, str) else visible[: profile.gpus]
     gpu = gpus[0]
     problems = [] if profile.tiny else list(dict.fromkeys(chain(*map(machine.gpu_problems, gpus))))
     needs_fp8 = not profile.tiny and profile.backend not in ("auto", "reference")
@@ -28,10 +29,15 @@ def check(context: StepContext) -> CheckResult:
         problems.append(f"The {profile.backend} backend needs FP8, which the {gpu.name} lacks: use --backend auto.")
     if isinstance(gpu, machine.Gpu) and len(gpus) < profile.gpus:
         problems.append(f"--gpus asks for {profile.gpus} GPUs, and this machine shows {len(gpus)}.")
+    if not profile.tiny and isinstance(gpu, machine.Gpu):
+        if profile.backend == "tensorrt" and (fault := machine.tensorrt_driver_problem(gpu)):
+            problems.append(f"TensorRT cannot run, because {fault}: use --backend auto.")
+        if profile.compile and profile.backend != "reference":
+            problems += toolchain_problems()
     if not machine.is_writable(profile.home):
         problems.append(f"The workspace {profile.home} cannot be written: choose another with --workspace.")
 
-    to_write = _bytes_to_write(profile)
+    to_write = _bytes_to_write(context)
     ram = machine.memory_limit()
     problems += _ram_problems(profile, ram, to_write) + machine.disk_problems(to_write)
     if problems:
@@ -52,18 +58,18 @@ def run(context: StepContext) -> None:
     """Never needed: what this step finds is not ours to fix, so its check fails outright."""
 
 
-def _bytes_to_write(profile: Profile) -> dict[Path, int]:
+def _bytes_to_write(context: StepContext) -> dict[Path, int]:
     """What the later steps have yet to write, and where. Engines are left out: `auto` serves without them."""
-    prepared = profile.paths.prepared
+    profile, prepared = context.profile, context.profile.paths.prepared
     to_prepare = 0
     if not any(prepared.rglob(RECORD)):
-        begun = sum(map(machine.bytes_under, (prepared, *profile.home.glob(".prepared.*"))))
-        to_prepare = max(0, (TINY_PREPARED if profile.tiny else PREPARED) - begun)
-    return weights.bytes_to_write(profile) | {prepared: to_prepare}
+        written = sum(map(machine.bytes_under, (prepared, *profile.home.glob(".prepared.*"))))
+        to_prepare = max(0, prepared_size(profile) - written)
+    return weights.bytes_to_write(context) | {prepared: to_prepare}
 
 
 def _ram_problems(profile: Profile, ram: int, to_write: dict[Path, int]) -> list[str]:
-    working = TINY_RAM if profile.tiny else max(RAM, profile.gpus * RAM_A_RANK)
+    working = TINY_RAM if profile.tiny else max(RAM, profile.gpus * RAM_PER_RANK)
     files = sum(size + machine.bytes_under(folder) for folder, size in to_write.items() if machine.is_in_memory(folder))
     if ram >= working + files:
         return []

@@ -23,6 +23,9 @@ class Workspace:
     # The user's own, which are never discarded.
     weights = _Entry("weights")
     jobs = _Entry("jobs")
+    job_database = _Entry("jobs/queue.sqlite")
+    job_reserve = _Entry("jobs/reserve")
+    job_scratch = _Entry("jobs/scratch")
     calibration_sample = _Entry("calibration-sample")
     server_token = _Entry(TOKEN_FILE_NAME)
 

@@ -98,6 +98,12 @@ def gpu_problems(gpu: Gpu | str) -> list[str]:
     return problems
 
 
+def tensorrt_driver_problem(gpu: Gpu | str) -> str | None:
+    if isinstance(gpu, Gpu) and numbers(gpu.driver) < numbers(MINIMUM_TENSORRT_DRIVER):
+        return f"it needs NVIDIA driver {MINIMUM_TENSORRT_DRIVER} or later, and this is {gpu.driver}"
+    return None
+
+
 def memory_limit(root: Path = Path("/")) -> int:
     """The RAM that this process may use: the machine's, or the lowest limit of the control groups around it."""
     limits = [numbers((root / "proc/meminfo").read_text().partition("MemTotal:")[2])[0] * 1024]

@@ -56,7 +56,8 @@ def run(context: StepContext) -> None:
 
     verdicts = _Verdicts(context.profile, environment, machine.find_gpu())
     for name in verdicts.untried():
-        if fault := _driver_fault(name, verdicts.gpu) or _install_and_call(environment, name):
+        old_driver = machine.tensorrt_driver_problem(verdicts.gpu) if name == "tensorrt" else None
+        if fault := old_driver or _install_and_call(environment, name):
             context.warn(f"Continuing without {name}: {fault}")
         verdicts.write(name, fault)
 
@@ -66,7 +67,7 @@ def rejected(profile: Profile) -> dict[str, str]:
     environment, gpu = Environment(ROOT), machine.find_gpu()
     verdicts = _Verdicts(profile, environment, gpu).read() if environment.is_running() else {}
     faults = {name: verdict["fault"] for name, verdict in verdicts.items()}
-    faults["tensorrt"] = _driver_fault("tensorrt", gpu) or faults.get("tensorrt")
+    faults["tensorrt"] = machine.tensorrt_driver_problem(gpu) or faults.get("tensorrt")
     return {name: fault for name, fault in faults.items() if fault}
 
 
@@ -77,13 +78,6 @@ def trial_call(name: str) -> str | None:
             list(child.messages(CALL_TIMEOUT))
     except WarmtalkError as error:
         return f"a trial call failed: {error}"
-    return None
-
-
-def _driver_fault(name: str, gpu: machine.Gpu | str) -> str | None:
-    needed = machine.MINIMUM_TENSORRT_DRIVER
-    if name == "tensorrt" and isinstance(gpu, machine.Gpu) and machine.numbers(gpu.driver) < machine.numbers(needed):
-        return f"it needs NVIDIA driver {needed} or later, and this is {gpu.driver}"
     return None
 
 

@@ -5,7 +5,6 @@ published weights.
 """
 
 import json
-import math
 from pathlib import Path
 
 from bootstrap.restore.step import CheckResult, StepContext
@@ -15,34 +14,37 @@ from warmtalk.system.machine import gigabytes
 from warmtalk.system.process import Child, ChildError, Parent
 from warmtalk.system.records import locked, read_record, write_record
 from warmtalk.weights import layout, manifest
+from warmtalk.weights.manifest import PublishedFile
 
 MARKER = layout.STAND_IN_MARKER
 FORMAT = 1
 
 
-def check(context: StepContext) -> CheckResult:
+def check(context: StepContext, files: list[PublishedFile]) -> CheckResult:
     profile, folder = context.profile, context.profile.weights_folder
-    paths = [file.path for file in manifest.files_for(profile)]
+    paths = [file.path for file in files]
     kind = "tiny" if profile.tiny else "full-size"
     if _is_foreign(profile):
         if not all((folder / path).is_file() for path in paths) or not _looks_like_stand_ins(profile):
             raise WeightsError(f"{folder} has files other than {kind} stand-ins: name an empty folder, or none.")
-    elif unwritten := _unwritten(context):
-        names = abbreviate([Path(path).name for path in unwritten])
-        return CheckResult(
-            "needed", f"no {kind} stand-ins yet" if unwritten == paths else f"{names} missing or damaged"
-        )
+    elif unwritten := _unwritten(context, files):
+        missing = [path for path in unwritten if not (folder / path).exists()]
+        if missing == paths:
+            return CheckResult("needed", f"no {kind} stand-ins yet")
+        names = abbreviate([Path(path).name for path in missing or unwritten])
+        return CheckResult("needed", f"{names} {'missing' if missing else 'damaged'}")
     size = gigabytes(sum((folder / path).stat().st_size for path in paths))
     return CheckResult("ok", f"{kind} stand-ins, which make coloured noise: {len(paths)} files, {size}, in {folder}")
 
 
-def run(context: StepContext) -> None:
+def run(context: StepContext, files: list[PublishedFile]) -> None:
     profile, folder = context.profile, context.profile.weights_folder
     name = _layout_name(profile)
     with locked(folder / f".{MARKER}.lock", lambda: context.info(f"Waiting for another restore of {folder}.")):
         hashes = read_record(folder / MARKER, FORMAT).get("files", {})
         write_record(folder / MARKER, FORMAT, {"layout": name, "files": hashes})
-        unwritten = _unwritten(context)
+        if not (unwritten := _unwritten(context, files)):
+            return
         # In a child, so that this process takes no GPU memory from the steps that follow.
         try:
             with Child(f"{__name__}:_write", folder, name, "cpu" if profile.tiny else "cuda", unwritten) as child:
@@ -54,21 +56,13 @@ def run(context: StepContext) -> None:
         write_record(folder / MARKER, FORMAT, {"layout": name, "files": hashes | context.fingerprints(*unwritten)})
 
 
-def size(profile: Profile, file: manifest.PublishedFile) -> int:
-    """About how many bytes a file's stand-in takes."""
-    if file.path.endswith(".json"):
-        return 0
-    values = sum(map(math.prod, layout.shapes(_layout_name(profile), manifest.tensors_of(file)).values()))
-    return values * (4 if profile.tiny else 2) // (len(manifest.DIT_SHARDS) if file.path in manifest.DIT_SHARDS else 1)
-
-
 def _layout_name(profile: Profile) -> layout.LayoutName:
     return "tiny" if profile.tiny else "published"
 
 
-def _unwritten(context: StepContext) -> list[str]:
+def _unwritten(context: StepContext, files: list[PublishedFile]) -> list[str]:
     written = read_record(context.profile.weights_folder / MARKER, FORMAT).get("files", {})
-    paths = [file.path for file in manifest.files_for(context.profile)]
+    paths = [file.path for file in files]
     found = context.fingerprints(*(path for path in paths if path in written))
     return [path for path in paths if path not in written or found[path] != written[path]]
 
@@ -91,7 +85,8 @@ def _looks_like_stand_ins(profile: Profile) -> bool:
     except ValueError:
         return False
     expected = layout.layout(_layout_name(profile))[layout.DIT_CONFIG]["content"]
-    return config == expected and (folder / shard.path).stat().st_size != shard.size
+    is_published = (folder / shard.path).exists() and (folder / shard.path).stat().st_size == shard.size
+    return config == expected and not is_published
 
 
 def _write(parent: Parent, folder: Path, name: layout.LayoutName, device: str, paths: list[str]) -> None:

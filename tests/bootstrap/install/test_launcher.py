@@ -57,7 +57,7 @@ def test_the_images_package_layer_copies_all_that_its_installer_imports(tmp_path
 
 
 def test_the_lock_and_the_list_of_steps_need_no_package():
-    assert bare_python(ROOT, "-c", "import bootstrap.install.lock, bootstrap.steps").stderr == ""
+    assert bare_python(ROOT, "-c", "import bootstrap.install.lock, bootstrap.restore").stderr == ""
 
 
 @pytest.fixture

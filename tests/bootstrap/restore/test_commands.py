@@ -9,7 +9,7 @@ import sys
 import pytest
 from rich.console import Console
 
-from app.cli.restore import show_restore
+from app.cli.restore_progress import show_restore
 from bootstrap.install.pins import ROOT
 from bootstrap.restore.runner import STEPS
 from bootstrap.restore.step import StepProgress, StepState
@@ -23,7 +23,7 @@ def python(*arguments, cwd=ROOT, **variables):
 
 def test_check_prints_json_exits_1_and_neither_writes_nor_imports_torch(tmp_path):
     flags = ("--tiny", "--check", "--json", "--workspace", tmp_path / "workspace")
-    result = python("-X", "importtime", "-m", "app", "restore", *flags)
+    result = python("-X", "importtime", "-m", "warmtalk", "restore", *flags)
     steps = {step["name"]: step["status"] for step in json.loads(result.stdout)["steps"]}
     assert (result.returncode, tuple(steps), steps["host"], steps["weights"]) == (1, STEPS, "ok", "needed")
     assert "torch" not in {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
@@ -34,13 +34,13 @@ def test_check_prints_json_exits_1_and_neither_writes_nor_imports_torch(tmp_path
     ("flags", "expected"), [(["--only", "wieghts"], "wieghts"), (["--calibrate-with", "no.png", "no.wav"], "no.png")]
 )
 def test_bad_input_exits_2_with_one_sentence(tmp_path, flags, expected):
-    result = python("-m", "app", "restore", "--tiny", "--workspace", tmp_path, *flags)
+    result = python("-m", "warmtalk", "restore", "--tiny", "--workspace", tmp_path, *flags)
     assert (result.returncode, expected in result.stderr, result.stderr.count("\n")) == (2, True, 1)
 
 
 def test_doctor_fits_a_screen_and_keeps_secrets(tmp_path):
     secrets = {"HF_TOKEN": "hunter2", "WARMTALK_TOKEN": "hunter2", "HF_ENDPOINT": "http://me:hunter2@127.0.0.1"}
-    result = python("-m", "app", "doctor", "--workspace", tmp_path, **secrets)
+    result = python("-m", "warmtalk", "doctor", "--workspace", tmp_path, **secrets)
     rows = {line.split()[0]: line for line in result.stdout.splitlines()}
     assert (result.returncode, "CUDA" in rows["torch"], set(STEPS) <= set(rows)) == (0, True, True)
     assert "hunter2" not in result.stdout + result.stderr
@@ -50,7 +50,7 @@ def test_doctor_fits_a_screen_and_keeps_secrets(tmp_path):
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_is_shown_on_a_terminal_and_in_a_log(monkeypatch, terminal):
-    monkeypatch.setattr("app.cli.restore.LOG_EVERY", 0)
+    monkeypatch.setattr("app.cli.restore_progress.LOG_EVERY", 0)
     console = Console(file=io.StringIO(), force_terminal=terminal, force_interactive=terminal, width=120)
     with show_restore(console) as show:
         show(StepState("weights", "running", "checking"))

@@ -1,5 +1,7 @@
 """The `host` step, against nvidia-smi's CSV output and the kernel's files."""
 
+import errno
+import os
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -18,12 +20,13 @@ A100 = H100.replace("H100 80GB HBM3", "A100-SXM4-80GB").replace("9.0", "8.0")
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    """The step's state on an H100 machine, or one that differs as told."""
+    """The step's state on an H100 machine, or one that differs as specified."""
 
-    def host(smi=H100, code=0, ram=137 * GB, disk=200 * GB, tmpfs=False, visible=None, **choices):
+    def host(smi=H100, code=0, ram=137 * GB, disk=200 * GB, tmpfs=False, visible=None, toolchain=(), **choices):
         fake_nvidia_smi(tmp_path / "bin", monkeypatch, smi, code)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        monkeypatch.setattr("bootstrap.steps.host.toolchain_problems", lambda: list(toolchain))
         monkeypatch.setattr(machine, "memory_limit", lambda: ram)
         monkeypatch.setattr(machine, "is_in_memory", lambda path: tmpfs)
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=disk))
@@ -33,25 +36,27 @@ def host(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("differences", "said"),
+    ("differences", "expected"),
     [
         ({}, "NVIDIA H100 80GB HBM3 (85.5 GB, driver 580.95.05), 137.0 GB of RAM, 200.0 GB of disk free"),
         ({"smi": H100.replace("81559, 0", "81559, 40000")}, "41.9 GB of the GPU is in use"),
         ({"smi": H100.replace("81559, 0", "[Insufficient Permissions], [N/A]"), "visible": "MIG-1"}, "memory unknown"),
         ({"smi": f"{T4}\n{H100}", "visible": "GPU-5a1c"}, "H100"),
         ({"smi": A100}, "A100"),
+        ({"smi": H100.replace("580.95.05", "530.30.02")}, "H100"),
+        ({"toolchain": ["No compiler."], "backend": "reference"}, "H100"),
         ({"smi": f"{H100}\n{H100}", "gpus": 2}, "H100"),
         ({"stand_in": True, "tmpfs": True, "disk": 80 * GB}, "H100"),
         ({"smi": "No devices were found", "code": 6, "tiny": True, "ram": 4 * GB, "disk": GB}, "no GPU"),
     ],
 )
-def test_a_machine_that_is_enough(host, differences, said):
+def test_a_machine_that_is_enough(host, differences, expected):
     state = host(**differences)
-    assert (state.status, said in state.detail) == ("ok", True), state.detail
+    assert (state.status, expected in state.detail) == ("ok", True), state.detail
 
 
 @pytest.mark.parametrize(
-    ("differences", "said"),
+    ("differences", "expected"),
     [
         ({"smi": "No devices were found", "code": 6}, "add --tiny"),
         ({"smi": "Failed to initialize NVML: Driver/library version mismatch", "code": 18}, "version mismatch"),
@@ -64,6 +69,8 @@ def test_a_machine_that_is_enough(host, differences, said):
         ({"gpus": 2}, "asks for 2 GPUs, and this machine shows 1"),
         ({"smi": f"{H100}\n{T4}", "visible": "0,7,1", "gpus": 2}, "this machine shows 1"),
         ({"smi": A100, "backend": "fp8"}, "needs FP8"),
+        ({"smi": H100.replace("580.95.05", "530.30.02"), "backend": "tensorrt"}, "needs NVIDIA driver 535"),
+        ({"toolchain": ["No compiler."], "disk": GB}, "No compiler. 115.7 GB of disk"),
         ({"visible": ""}, "CUDA_VISIBLE_DEVICES"),
         ({"ram": 16 * GB}, "30.0 GB of RAM is needed, and this process may use 16.0 GB"),
         ({"disk": 100 * GB}, "115.7 GB of disk is needed"),
@@ -71,9 +78,9 @@ def test_a_machine_that_is_enough(host, differences, said):
         ({"stand_in": True, "tmpfs": True, "ram": 64 * GB}, "files on a tmpfs"),
     ],
 )
-def test_a_machine_that_is_not(host, differences, said):
+def test_a_machine_that_is_not(host, differences, expected):
     state = host(**differences)
-    assert (state.status, said in state.detail) == ("failed", True), state.detail
+    assert (state.status, expected in state.detail) == ("failed", True), state.detail
 
 
 def test_what_is_there_already_needs_no_disk(host, tmp_path):
@@ -81,6 +88,15 @@ def test_what_is_there_already_needs_no_disk(host, tmp_path):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).touch()
     assert host(disk=0).status == "ok"
+
+
+def test_a_quota_is_a_full_disk_and_the_whole_need_is_named(tmp_path, monkeypatch):
+    def exceed(_):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    monkeypatch.setattr("bootstrap.steps.weights.run", exceed)
+    state, _ = run_step("weights", Profile(workspace=tmp_path))
+    assert (state.status, "quota is full" in state.detail, "115.7 GB in all" in state.detail) == ("failed", True, True)
 
 
 @pytest.mark.parametrize("check", [False, True])

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from bootstrap.steps.weights import stand_ins
+from bootstrap.restore.disk import file_size
 from tests.support.restore import flip_a_byte, run_step, snapshot
 from warmtalk.config.profile import Profile
 from warmtalk.weights import layout, manifest
@@ -56,4 +56,4 @@ def test_ones_written_by_other_means_are_used_as_they_are(tmp_path, tiny_folder)
 
 def test_full_size_ones_take_two_bytes_a_weight():
     profile = Profile(stand_in=True)
-    assert sum(stand_ins.size(profile, file) for file in manifest.files_for(profile)) == pytest.approx(52.7e9, rel=0.01)
+    assert sum(file_size(profile, file) for file in manifest.files_for(profile)) == pytest.approx(52.7e9, rel=0.01)

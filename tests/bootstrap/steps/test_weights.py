@@ -9,21 +9,24 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import pytest
 from safetensors.numpy import load, save
-from safetensors.torch import save as save_torch
 
 from bootstrap.install.pins import ROOT
 from bootstrap.restore.runner import restore
 from bootstrap.restore.step import StepProgress
 from bootstrap.steps.weights import hub as client
-from tests.support.hub import MIB, Hub
-from tests.support.restore import flip_a_byte, run_step, serving, snapshot, wait_for
+from bootstrap.steps.weights.download import MIB, pause_before_retry
+from tests.support.hub import CUT, published_contents, publishing
+from tests.support.restore import flip_a_byte, run_step, snapshot, wait_for
 from warmtalk.config.profile import Profile
 from warmtalk.system import machine
 from warmtalk.weights import layout, manifest
@@ -33,31 +36,19 @@ VAE, ADAPTER = "Wan2.1_VAE.pth", "infinitetalk.safetensors"
 
 @pytest.fixture(scope="module")
 def published(tiny_folder):
-    """What the hub holds, by path in a weights folder."""
-    import torch
-
-    contents = {file.path: path.read_bytes() for file in manifest.FILES if (path := tiny_folder / file.path).exists()}
-    contents[layout.AUDIO_ENCODER_SAFETENSORS] = save_torch(torch.load(tiny_folder / layout.AUDIO_ENCODER))
-    return contents | {layout.VAE: random.Random(0).randbytes(8 * MIB)}  # enough to be cut short several times
+    """What the hub has, by path in a weights folder. The VAE is large enough for eight connections."""
+    return published_contents(tiny_folder) | {layout.VAE: random.Random(0).randbytes(8 * MIB)}
 
 
 @pytest.fixture
 def hub(published, monkeypatch):
-    files = [
-        replace(it, size=it.size and len(content), sha256=it.sha256 and hashlib.sha256(content).hexdigest())
-        for it in manifest.FILES
-        for content in [published[it.path]]
-    ]
-    monkeypatch.setattr(manifest, "FILES", files)
-    monkeypatch.setattr(manifest, "LAYOUT", "tiny")
-    monkeypatch.setattr(client, "FIRST_PAUSE", 0.01)
-    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None, time=time.time))
-    hub = Hub({file.origin: published[file.path] for file in files})
-    with serving(hub.handler) as address:
-        monkeypatch.setenv("HF_ENDPOINT", address)
-        monkeypatch.setenv("HF_TOKEN", "hf_test")
+    with publishing(published, monkeypatch) as hub:
         yield hub
-        hub.closing.set()
+
+
+@pytest.fixture
+def set_policy(hub, monkeypatch):
+    return lambda **changes: monkeypatch.setattr(client, "POLICY", replace(client.POLICY, **changes))
 
 
 @pytest.fixture
@@ -67,11 +58,11 @@ def profile(tmp_path):
 
 @pytest.fixture
 def fill(hub, published):
-    """`fill(profile, *lacking)` lays out the files as `hf download` would have."""
+    """`fill(profile, *absent)` lays out the files as `hf download` would have."""
 
-    def fill(profile, *lacking):
+    def fill(profile, *absent):
         for file in manifest.files_for(profile):
-            if file.path not in lacking:
+            if file.path not in absent:
                 (profile.weights_folder / file.path).parent.mkdir(parents=True, exist_ok=True)
                 (profile.weights_folder / file.path).write_bytes(published[file.path])
         return profile.weights_folder
@@ -81,27 +72,37 @@ def fill(hub, published):
 
 @pytest.fixture
 def take_the_hub_down(monkeypatch):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        yield lambda: monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield lambda: monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{unused.getsockname()[1]}")
 
 
 def origin(path):
     return next(file.origin for file in manifest.FILES if file.path == path)
 
 
-def test_it_fetches_just_what_is_read_and_then_needs_no_hub(hub, profile, published, take_the_hub_down):
-    hub.token, events = "hf_test", []
+def test_it_fetches_and_reads_each_file_once_and_then_needs_no_hub(
+    hub, profile, published, take_the_hub_down, monkeypatch
+):
+    hub.token, events, hashed, hash_file = "hf_test", [], [], hashlib.sha256
+    monkeypatch.setattr(
+        "warmtalk.system.digests.hashlib", SimpleNamespace(sha256=lambda: hashed.append(1) or hash_file())
+    )
     assert restore(profile, only="weights", on_event=events.append)[0].status == "done"
     folder = profile.weights_folder
     found = {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("*/**/*") if path.is_file()}
     unread = (layout.MULTI_ADAPTER, layout.AUDIO_ENCODER)
     assert found == {path: content for path, content in published.items() if path not in unread}
     assert StepProgress("weights", VAE, 8 * MIB, 8 * MIB, "bytes") in events
+    assert hub.bytes_sent == sum(
+        (Counter({Path(path).name: len(content)}) for path, content in found.items()), Counter()
+    )
+    assert not hashed, "a file was read back to be hashed"
+    assert not hub.cdn_saw_token
 
     hub.downloads.clear()
     assert run_step("weights", replace(profile, two_speakers=True))[0].status == "done"
-    assert hub.downloads == [(ADAPTER, 0)]
+    assert {name for name, _ in hub.downloads} == {ADAPTER}
 
     take_the_hub_down()
     before = snapshot(profile.workspace)
@@ -112,45 +113,79 @@ def test_it_fetches_just_what_is_read_and_then_needs_no_hub(hub, profile, publis
 @pytest.mark.parametrize(
     ("faults", "starts", "warning"),
     [
-        (["cut"] * 3, [0, MIB, 2 * MIB, 3 * MIB], "connection"),
-        (["stall"], [0, MIB], "stalled"),
+        (["cut"] * 3, [0, CUT, 2 * CUT, 3 * CUT], "connection"),
+        (["stall"], [0, CUT], "stalled"),
         (["wrong"], [0, 0], "wrong hash"),
         ([429], [0, 0], "answered 429"),
+        ([403], [0, 0], "answered 403"),  # from the CDN
     ],
 )
-def test_it_gets_past_a_fault(hub, profile, fill, published, monkeypatch, faults, starts, warning):
-    monkeypatch.setattr(client, "ATTEMPTS", 2)  # fewer than the cuts: a try that gains ground is not counted
-    if "stall" in faults:
-        monkeypatch.setattr(client, "STALL", 4)
+def test_it_recovers_from_a_fault(hub, profile, fill, published, set_policy, faults, starts, warning):
+    # Fewer attempts than cuts: a try that gains ground is not counted.
+    set_policy(attempts=2, connections=1, stall_seconds=3 if "stall" in faults else 60)
     folder = fill(profile, layout.VAE)
     hub.faults[VAE] = list(faults)
     state, warnings = run_step("weights", profile)
-    assert state.status == "done"
+    assert state.status == "done", state.detail
     assert warning in warnings
     assert hub.downloads == [(VAE, start) for start in starts]
     assert (folder / layout.VAE).read_bytes() == published[layout.VAE]
 
 
 @pytest.mark.parametrize(
-    ("faults", "cause"), [(["wrong"] * 2, "wrong hash"), ([403], "answered 403"), ([429] * 2, "Gave up after 2")]
+    ("faults", "cause"), [(["wrong"] * 2, "wrong hash"), ([404], "answered 404"), ([403] * 2, "Gave up after 2")]
 )
-def test_a_lasting_fault_is_named_and_leaves_no_bad_file(hub, profile, fill, monkeypatch, faults, cause):
-    monkeypatch.setattr(client, "ATTEMPTS", 2)
+def test_a_lasting_fault_is_named_and_leaves_no_bad_file(hub, profile, fill, set_policy, faults, cause):
+    set_policy(attempts=2, connections=1)
     folder = fill(profile, layout.VAE)
     hub.faults[VAE] = list(faults)
     state, _ = run_step("weights", profile)
     assert state.status == "failed"
-    assert cause in state.detail
+    assert cause in state.detail and "HF_TOKEN" not in state.detail
     assert not (folder / layout.VAE).exists()
 
 
-def test_it_waits_as_long_as_a_429_asks(hub, profile, fill):
-    fill(profile)
-    hub.refusals = [429]
-    started = time.monotonic()
+def test_a_large_file_comes_over_eight_connections_at_once(hub, profile, fill, published):
+    folder = fill(profile, layout.VAE)
+    hub.barrier = threading.Barrier(8, timeout=60)  # no request is served until all eight have come
     state, warnings = run_step("weights", profile)
-    assert (state.status, "Trying again in 1 s" in warnings) == ("done", True)
-    assert time.monotonic() - started >= 1
+    assert (state.status, warnings) == ("done", "")
+    assert sorted(hub.downloads) == [(VAE, k * MIB) for k in range(8)]
+    assert (folder / layout.VAE).read_bytes() == published[layout.VAE]
+
+
+def test_faults_on_some_connections_spare_the_others(hub, profile, fill, published, set_policy):
+    set_policy(connections=3, largest_segment=MIB // 2, slow_seconds=0.3)
+    folder = fill(profile, layout.VAE)
+    hub.faults[VAE] = ["slow", "cut", 503, None, "expire", None, 403]  # the slow one would take nine minutes
+    state, warnings = run_step("weights", profile)
+    assert state.status == "done", state.detail
+    assert "A slow connection" in warnings
+    assert (folder / layout.VAE).read_bytes() == published[layout.VAE]
+
+
+@pytest.mark.soak
+def test_with_each_connection_throttled_a_large_file_is_four_times_as_fast_as_on_one(published, profile, monkeypatch):
+    with publishing(published | {layout.VAE: bytes(128 * MIB)}, monkeypatch) as hub:
+        monkeypatch.setattr(manifest, "FILES", [file for file in manifest.FILES if file.path == layout.VAE])
+        hub.bytes_per_second, started = 2 * MIB, time.monotonic()
+        assert run_step("weights", profile)[0].status == "done"
+        assert time.monotonic() - started < 64 / 4
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": 240}, {"RateLimit": '"resolvers";r=0;t=240'}])
+def test_it_waits_as_long_as_a_429_asks(hub, profile, fill, monkeypatch, headers):
+    fill(profile)
+    pauses = []
+
+    def record(*arguments):
+        pauses.append(pause_before_retry(*arguments))
+        return 0
+
+    monkeypatch.setattr(client, "pause_before_retry", record)
+    hub.refusals = [(429, headers)]
+    state, warnings = run_step("weights", profile)
+    assert (state.status, pauses, "Trying again in 240 s" in warnings) == ("done", [240], True)
 
 
 def test_a_403_points_at_the_token(hub, profile):
@@ -176,7 +211,7 @@ def test_a_whole_folder_is_adopted_with_the_hub_down_but_later_damage_is_not(pro
     take_the_hub_down()
     state, warnings = run_step("weights", profile)
     assert (state.status, "no hash to compare" in warnings) == ("done", True)
-    flip_a_byte(folder / layout.AUDIO_ENCODER_SAFETENSORS)
+    (folder / layout.TOKENIZER).write_bytes((folder / layout.TOKENIZER).read_bytes().replace(b"woman", b"human"))
     assert run_step("weights", profile)[0].status == "failed"
 
 
@@ -187,19 +222,36 @@ def test_too_little_disk_is_found_before_the_download(hub, profile, fill):
     assert (state.status, "of disk is needed" in state.detail, hub.downloads) == ("failed", True, [])
 
 
-def test_a_disk_that_fills_up_is_named_and_the_next_restore_resumes(hub, profile, fill, tmp_path):
+def test_a_disk_that_fills_up_is_named_and_the_next_restore_resumes(hub, profile, fill, tmp_path, set_policy):
+    set_policy(connections=1)
     folder = fill(profile, layout.VAE)
-    hub.faults[VAE] = ["cut", 403]
+    hub.faults[VAE] = ["cut", 404]
     run_step("weights", profile)
     (partial,) = folder.rglob("*.incomplete")
     partial.rename(tmp_path / "partial")
     partial.symlink_to("/dev/full")
     state, _ = run_step("weights", profile)
-    assert (state.status, "The disk filled up" in state.detail) == ("failed", True)
+    assert (state.status, "The disk or its quota is full" in state.detail) == ("failed", True), state.detail
 
     (tmp_path / "partial").replace(partial)
     assert run_step("weights", profile)[0].status == "done"
-    assert hub.downloads[-1] == (VAE, MIB)
+    assert hub.downloads[-1] == (VAE, CUT)
+
+
+def test_it_resumes_a_download_that_the_hubs_own_client_began(hub, profile, fill, published):
+    folder = fill(profile, layout.VAE)
+    partial = folder / layout.WAN / f".{VAE}.incoming/.cache/huggingface/download/name=.etag.incomplete"
+    partial.parent.mkdir(parents=True)
+    partial.write_bytes(published[layout.VAE][: 3 * MIB])
+    assert (run_step("weights", profile)[0].status, hub.bytes_sent) == ("done", {VAE: 5 * MIB})
+    assert not list(folder.rglob("*.incoming"))
+
+
+def test_check_calls_a_missing_file_missing(hub, profile, fill):
+    folder = fill(profile)
+    run_step("weights", profile)
+    (folder / layout.VAE).unlink()
+    assert run_step("weights", profile, check=True)[0].detail == f"{VAE} missing"
 
 
 @pytest.mark.parametrize("path", [layout.VAE, layout.DIT_CONFIG])
@@ -213,7 +265,8 @@ def test_only_a_damaged_file_is_fetched_again_and_it_is_kept(hub, profile, fill,
     damaged = file.read_bytes()
     assert run_step("weights", profile, check=True)[0].status == "needed"
     state, warnings = run_step("weights", profile)
-    assert (state.status, hub.downloads, file.read_bytes()) == ("done", [(file.name, 0)], published[path])
+    assert (state.status, file.read_bytes()) == ("done", published[path])
+    assert hub.bytes_sent == {file.name: len(published[path])}
     (kept,) = file.parent.glob("*.rejected-*")
     assert (kept.read_bytes(), kept.name in warnings) == (damaged, True)
 
@@ -222,7 +275,7 @@ def test_the_hubs_hash_wins_with_a_warning(hub, profile, fill):
     folder = fill(profile, layout.VAE)
     hub.contents[origin(layout.VAE)] = b"what was really published"
     state, warnings = run_step("weights", profile)
-    assert (state.status, "going by the hub's" in warnings) == ("done", True)
+    assert (state.status, "using the hub's" in warnings) == ("done", True)
     assert (folder / layout.VAE).read_bytes() == b"what was really published"
     assert run_step("weights", profile)[0].status == "ok"
 
@@ -238,10 +291,12 @@ def test_a_header_that_does_not_fit_stops_the_download(hub, profile, fill, publi
     assert (state.status, name in state.detail, hub.downloads) == ("failed", True, [])
 
 
-def test_a_hub_that_offers_no_headers_still_serves(hub, profile, fill):
-    fill(profile, layout.SINGLE_ADAPTER)
-    hub.takes_ranges = False
-    assert run_step("weights", profile)[0].status == "done"
+def test_a_mirror_that_serves_no_ranges_is_used_over_one_connection(hub, profile, fill, published):
+    folder = fill(profile, layout.SINGLE_ADAPTER, layout.VAE)
+    hub.serves_ranges, hub.faults[VAE] = False, [None] * 8 + ["cut"]
+    state, warnings = run_step("weights", profile)
+    assert (state.status, "does not serve ranges" in warnings) == ("done", True), state.detail
+    assert (folder / layout.VAE).read_bytes() == published[layout.VAE]
 
 
 @pytest.mark.parametrize("audio", [[layout.AUDIO_ENCODER], [layout.AUDIO_ENCODER, layout.AUDIO_ENCODER_SAFETENSORS]])
@@ -272,24 +327,25 @@ def test_part_of_a_folder_may_be_a_link_to_another_disk(hub, profile, fill, publ
 def start_restore(profile):
     """The step in a process of its own, with this test's manifest."""
     script = (
-        "import pickle, sys; from bootstrap import manifest, runner;"
-        "manifest.FILES, manifest.LAYOUT, profile = pickle.load(sys.stdin.buffer);"
+        "import pickle, sys; from bootstrap.restore import runner; from bootstrap.steps.weights import hub, manifest;"
+        "manifest.FILES, manifest.LAYOUT, hub.POLICY, profile = pickle.load(sys.stdin.buffer);"
         "print(runner.restore(profile, only='weights')[0].status)"
     )
     process = subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     with process.stdin:
-        pickle.dump((manifest.FILES, manifest.LAYOUT, profile), process.stdin)
+        pickle.dump((manifest.FILES, manifest.LAYOUT, client.POLICY, profile), process.stdin)
     return process
 
 
-def test_after_sigkill_the_next_restore_resumes(hub, profile, fill, published):
+def test_after_sigkill_the_next_restore_resumes(hub, profile, fill, published, set_policy):
+    set_policy(connections=1)
     folder = fill(profile, layout.VAE)
     hub.faults[VAE] = ["stall"]
     with start_restore(profile) as process:
-        wait_for(lambda: sum(map(machine.bytes_under, folder.rglob(".*.incoming"))) >= MIB)
+        wait_for(lambda: sum(map(machine.bytes_under, folder.rglob(".*.incoming"))) >= CUT)
         process.kill()
-    assert run_step("weights", profile)[0].status == "done"  # a worker left alive would still hold the file's lock
-    assert hub.downloads == [(VAE, 0), (VAE, MIB)]
+    assert run_step("weights", profile)[0].status == "done"
+    assert hub.downloads == [(VAE, 0), (VAE, CUT)]
     assert (folder / layout.VAE).read_bytes() == published[layout.VAE]
 
 
@@ -298,14 +354,14 @@ def test_two_workspaces_at_once_fetch_into_a_shared_folder_once(hub, profile, fi
     fill(profile, layout.VAE)
     with start_restore(profile) as one, start_restore(replace(profile, workspace=tmp_path / "other")) as other:
         assert {one.stdout.read(), other.stdout.read()} == {b"done\n"}
-    assert hub.downloads == [(VAE, 0)]
+    assert hub.bytes_sent == {VAE: 8 * MIB}
 
 
 def test_stand_ins_never_pass_for_the_published_files(hub, profile):
     profile.weights_folder.mkdir(parents=True)
     (profile.weights_folder / "STAND-IN.json").write_text("{}")
     state, _ = run_step("weights", profile)
-    assert (state.status, "stand-in" in state.detail, hub.requests) == ("failed", True, 0)
+    assert (state.status, "stand-in" in state.detail, hub.requests) == ("failed", True, [])
 
 
 def test_it_fetches_a_real_repository(profile, monkeypatch):

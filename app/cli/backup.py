@@ -1,0 +1,73 @@
+"""`warmtalk backup`, and the `--from` of `restore` and `up`."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import IO, Annotated
+
+import typer
+from rich.console import Console
+
+from app.cli.options import with_profile
+from app.cli.restore_progress import show_restore
+from bootstrap.restore.step import Event, StepState
+from warmtalk.config.profile import Profile
+from warmtalk.errors import InputError, UnavailableError
+from warmtalk.system.atomic import AtomicFile
+
+PIPE = "-"
+
+FromBackup = Annotated[
+    str | None,
+    typer.Option("--from", metavar="FILE.tar", help="First unpack this backup into the workspace; - reads a pipe."),
+]
+
+
+@with_profile
+def backup(
+    profile: Profile,
+    file: Annotated[str, typer.Argument(metavar="FILE.tar", help="Where to write it; - writes to a pipe.")],
+    jobs: Annotated[bool, typer.Option("--jobs", help="Include the jobs; stop the server first.")] = False,
+) -> None:
+    """Save what a restore derived, so that the next machine is ready sooner. No published weights, and no token."""
+    from bootstrap.restore.backup.pack import pack
+
+    try:
+        with _open_output(file) as output, show_restore(Console(stderr=True)) as show:
+            pack(profile, output, jobs=jobs, on_event=show)
+    except OSError as error:
+        where = "the pipe" if file == PIPE else file
+        raise UnavailableError(f"The backup could not be written to {where}: {error}.") from error
+
+
+def unpack_backup(profile: Profile, file: str, on_event: Callable[[Event], None]) -> StepState:
+    from bootstrap.restore.backup.unpack import unpack
+
+    if file == PIPE and sys.stdin.isatty():
+        raise InputError("--from - reads a backup from a pipe, and the input is a terminal.")
+    try:
+        source = nullcontext(sys.stdin.buffer) if file == PIPE else _path(file).open("rb")
+    except OSError as error:
+        raise InputError(f"The backup {file} cannot be read: {error.strerror}.") from error
+    with source as stream:
+        return unpack(profile, stream, "The backup from the pipe" if file == PIPE else file, on_event)
+
+
+@contextmanager
+def _open_output(file: str) -> Iterator[IO[bytes]]:
+    """A regular file appears only when complete, so an earlier backup of that name survives a failure."""
+    if file == PIPE and sys.stdout.isatty():
+        raise InputError("`backup -` writes to a pipe, and the output is a terminal.")
+    with ExitStack() as stack:
+        target = sys.stdout.fileno() if file == PIPE else _path(file)
+        if isinstance(target, Path) and (target.is_file() or not target.exists()):
+            if not target.parent.is_dir():
+                raise InputError(f"The backup cannot be written to {file}: there is no folder {target.parent}.")
+            target = stack.enter_context(AtomicFile(target.resolve()))
+        yield stack.enter_context(open(target, "wb", closefd=file != PIPE))
+
+
+def _path(file: str) -> Path:
+    return Path(os.path.expanduser(file))  # noqa: PTH111  (pathlib's raises on an unknown ~user)

@@ -1,0 +1,69 @@
+"""A restore's progress, on a terminal or in a log."""
+
+import textwrap
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import progress as rich
+from rich.console import Console
+from rich.text import Text
+
+from bootstrap.restore.step import Event, Note, StepProgress, StepState
+from warmtalk.system.machine import gigabytes
+
+COLOURS = {"ok": "green", "done": "green", "skipped": "dim", "needed": "yellow", "failed": "red"}
+LOG_EVERY = 15  # seconds between lines of progress, where there is no terminal to draw bars on
+
+
+@contextmanager
+def show_restore(console: Console) -> Iterator[Callable[[Event], None]]:
+    """An `on_event` that shows a restore: a line for each step that has ended, and bars for the one under way."""
+    columns = (
+        rich.SpinnerColumn(),
+        rich.TextColumn("{task.description}", markup=False),
+        rich.BarColumn(),
+        rich.TextColumn("{task.fields[amount]}"),
+        rich.TimeRemainingColumn(),
+    )
+    live = console.is_interactive
+    with rich.Progress(*columns, console=console, transient=True, disable=not live) as bars:
+        tasks: dict[str, rich.TaskID] = {}
+        lock = threading.Lock()
+        started = logged = time.monotonic()
+
+        def line(*parts: str | tuple[str, str]) -> None:
+            console.print(Text.assemble(*parts), soft_wrap=True)
+
+        def show(event: Event) -> None:
+            nonlocal started, logged
+            with lock:
+                now = time.monotonic()
+                match event:
+                    case StepState(step, "running", "checking"):
+                        started = logged = now
+                        tasks[step] = bars.add_task(step, total=None, amount="")
+                    case StepState(step, "running", why):
+                        line(f"{step:<10}", ("running ", "cyan"), why)
+                    case StepState(step, status, detail) if status != "waiting":
+                        while tasks:
+                            bars.remove_task(tasks.popitem()[1])
+                        duration = f" ({now - started:.0f} s)" if status == "done" else ""
+                        line(f"{step:<10}", (f"{status:<8}", COLOURS[status]), detail, (duration, "dim"))
+                    case Note(_, text, warning):
+                        line((textwrap.indent(f"Warning: {text}" if warning else text, "  "), "yellow" * warning))
+                    case StepProgress(_, label, done, total, unit):
+                        amount = f"{done} of {total} {unit}"
+                        if unit == "bytes":
+                            amount = f"{gigabytes(done)} of {gigabytes(total)}"
+                        if label not in tasks:
+                            tasks[label] = bars.add_task(f"  {label[-46:]}", completed=done, amount=amount)
+                        bars.update(tasks[label], completed=done, total=total, amount=amount, visible=done < total)
+                        if not live and now - logged > LOG_EVERY:
+                            logged = now
+                            for task in bars.tasks:
+                                if task.visible and task.total:
+                                    line(f"{task.description}: {task.fields['amount']}")
+
+        yield show

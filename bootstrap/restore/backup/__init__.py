@@ -1,0 +1,1 @@
+"""What a restore derived, as one tar file that another machine can start from."""

@@ -1,0 +1,93 @@
+"""The backup's format: a plain tar whose first member lists every other one, with its size and SHA-256.
+
+The list comes first so that a reader of a pipe can refuse early, and can tell a cut archive from a complete one.
+"""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO, Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError
+
+from warmtalk.config.profile import Profile
+from warmtalk.config.workspace import Workspace
+from warmtalk.errors import InputError, UnavailableError
+
+FORMAT = 1
+INDEX, VERSIONS = "warmtalk-backup.json", "VERSIONS.txt"
+CHUNK = 2**20
+
+PATHS = Workspace(Path())  # as they are named in the archive
+DERIVED = (PATHS.calibration, PATHS.prepared, PATHS.engines)  # not the proof: each machine makes its own
+FOLDERS = (PATHS.kernel_cache, PATHS.calibration_sample, *DERIVED, PATHS.jobs)
+
+WeightsKind = Literal["published", "stand-in", "tiny"]
+
+
+def _check_name(name: str) -> str:
+    folder, *rest = parts = name.split("/")
+    is_plain = not {"", ".", ".."} & set(parts) and name.isprintable()
+    if name != VERSIONS and not (is_plain and rest and Path(folder) in FOLDERS):
+        raise ValueError(f"{name!r} does not belong in a workspace")
+    return name
+
+
+class IndexEntry(BaseModel):
+    size: NonNegativeInt
+    sha256: str
+
+
+class BackupIndex(BaseModel):
+    format: int = FORMAT
+    weights: WeightsKind
+    files: dict[Annotated[str, AfterValidator(_check_name)], IndexEntry]
+
+    def names_in(self, folder: Path) -> list[str]:
+        return [name for name in self.files if Path(name).is_relative_to(folder)]
+
+
+def parse_index(content: bytes, label: str) -> BackupIndex:
+    try:
+        fields = json.loads(content)
+        if fields["format"] != FORMAT:
+            raise InputError(f"{label} is in backup format {fields['format']}, and this release reads {FORMAT}.")
+        return BackupIndex.model_validate(fields)
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InputError(f"{label} is damaged: in its list of files, {cause}.") from error
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise InputError(f"{label} is damaged: its list of files cannot be read.") from error
+
+
+def weights_kind(profile: Profile) -> WeightsKind:
+    return "tiny" if profile.tiny else "stand-in" if profile.stand_in else "published"
+
+
+class HashingReader:
+    def __init__(self, file: IO[bytes], on_bytes: Callable[[int], None]) -> None:
+        self._file, self._on_bytes = file, on_bytes
+        self.digest = hashlib.sha256()
+
+    def read(self, size: int) -> bytes:
+        chunk = self._file.read(size)
+        self.digest.update(chunk)
+        self._on_bytes(len(chunk))
+        return chunk
+
+
+@contextmanager
+def exclusive_job_database(path: Path) -> Iterator[sqlite3.Connection]:
+    """Takes the lock that a server takes, so that no job changes meanwhile."""
+    try:
+        with closing(sqlite3.connect(path, timeout=0)) as database:
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")
+            database.execute("PRAGMA user_version").fetchone()
+            yield database
+    except sqlite3.Error as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise UnavailableError(f"A server is using {path.parent}: stop it before copying jobs.") from error
+        raise UnavailableError(f"The jobs' database {path} cannot be used: {error}.") from error
