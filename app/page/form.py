@@ -1,16 +1,18 @@
-"""The page's layout and its events. Gradio is told to convert nothing: files reach us as they were uploaded."""
+"""The page's layout. Each declared setting gets a field here by itself, from its type, label, help and group."""
 
-from dataclasses import asdict, fields
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import gradio as gr
 from gradio.components import Component
 
-from app.page.review import PLACES, Review, uploaded
-from app.server.service import Service
+from warmtalk.config.geometry import SIZE_NAMES
+from warmtalk.config.options import Option, options_of
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import DEFAULT_PROMPT, PRESETS, SIZE_NAMES, Schedule, Settings, Size
+from warmtalk.config.settings import FORM_OPTIONS, Settings, format_settings
 
 THEME = gr.themes.Default(
     primary_hue="orange",
@@ -19,160 +21,133 @@ THEME = gr.themes.Default(
     font=[gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700)), "system-ui", "sans-serif"],
     font_mono=["ui-monospace", "monospace"],
 )
-UPLOAD_HOURS = 24  # for which a file that was added to the form can be used
 
-_HERE = Path(__file__).parent
-_QUIET: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visibility": "undocumented"}
-_BUSY = "() => {{ document.getElementById('generate').ariaBusy = {} }}"
-_ANNOUNCE = "id => { document.dispatchEvent(new CustomEvent('warmtalk-job', { detail: id })) }"
-_LABELS = {"crf": "H.264 CRF", "apg_momentum": "APG momentum", "apg_norm_threshold": "APG threshold"}
+_FIRST_VIEW = ("prompt", "preset")  # every other setting is in a closed section
+_LABELS = {"source": "Picture", "audio": "Recording", "text": "Text to speak", "second_audio": "Second recording"}
+_WEBCAM = {
+    "device": "webcam",
+    "start": "Use the webcam",
+    "finish": "Take the photo",
+    "hint": "or drop or paste a file here",
+}
+_MICROPHONE = {"device": "microphone", "start": "Record", "finish": "Stop", "hint": "or drop a file here"}
 
 
-def build_page(service: Service) -> gr.Blocks:
-    given: dict[str, Component] = {}  # the files and the text
-    settings: dict[str, Component] = {}
-    said: dict[str, gr.HTML] = {}
+def build_page(profile: Profile) -> gr.Blocks:
+    widgets: dict[str, Component] = {}
+    speaker_options = [each for each in FORM_OPTIONS.values() if each.group == "Two speakers"]
 
-    with gr.Blocks(title="warmtalk", analytics_enabled=False, delete_cache=(3600, 3600 * UPLOAD_HOURS)) as page:
-        _html(html_template=_read("header.html"))
+    with gr.Blocks(title="warmtalk", analytics_enabled=False) as page:
+        _html(_template("header"))
         with gr.Row(elem_id="columns"):
             with gr.Column(scale=5, min_width=320, elem_id="form"):
-                _source(given)
-                said["source"] = _html(elem_id="source-said", elem_classes="said")
-                _speech(given, "audio", or_text=True)
-                said["audio"] = _html(elem_id="audio-said", elem_classes="said")
-                _basics(settings)
-                with gr.Accordion("A second speaker", open=False):
-                    _second_speaker(given, settings)
-                said["second_audio"] = _html(elem_id="second-said", elem_classes="said")
-                with gr.Accordion("Advanced settings", open=False, elem_id="advanced"):
-                    _advanced(settings, service.profile)
+                _html(_template("form_top"))
+                _file_input("source", profile, _WEBCAM, preview=_template("crop"))
+                with gr.Tabs() as speech:
+                    with gr.Tab(_LABELS["audio"], id="audio", render_children=True) as audio_tab:
+                        _file_input("audio", profile, _MICROPHONE)
+                    with gr.Tab(_LABELS["text"], id="text", render_children=True) as text_tab:
+                        widgets["text"] = gr.Textbox(
+                            "",
+                            label=_LABELS["text"],
+                            show_label=False,
+                            lines=4,
+                            placeholder="What they say",
+                            elem_id="field-text",
+                        )
+                widgets |= {name: _widget(FORM_OPTIONS[name], profile) for name in _FIRST_VIEW}
+                with _section("A second speaker", "second-speaker"):
+                    _file_input("second_audio", profile, _MICROPHONE)
+                    widgets |= {each.name: _widget(each, profile) for each in speaker_options}
+                with _section("Advanced settings", "advanced"):
+                    widgets |= {
+                        name: _widget(each, profile) for name, each in FORM_OPTIONS.items() if name not in widgets
+                    }
                 with gr.Column(elem_id="submit"):
-                    said["summary"] = _html(elem_id="summary", elem_classes="said")
+                    _html(_template("summary"))
                     generate = gr.Button("Generate", variant="primary", size="lg", elem_id="generate")
             with gr.Column(scale=6, min_width=320, elem_id="results"):
-                monitor = _html(html_template=_read("monitor.html"), js_on_load=_read("player.js", "monitor.js"))
-        new_job = gr.Textbox(visible="hidden")
-
-        def review(*values: Any) -> Review:
-            form = dict(zip([*given, *settings], values, strict=True))
-            files = {role: form[form[f"{role}_tab"]] for role in ("source", "audio", "second_audio")}
-            text = (files.pop("audio") or "").strip() if form["audio_tab"] == "text" else ""
-            chosen = {
-                name: form[name] for name in settings if files["second_audio"] or name not in ("speaking", "boxes")
-            }
-            return Review(service, {role: uploaded(value) for role, value in files.items() if value}, text, chosen)
-
-        def check(*values: Any) -> list[str]:
-            (found := review(*values)).check()
-            return [found.said[place] for place in PLACES]
-
-        def submit(*values: Any) -> list[str]:
-            job_id = (found := review(*values)).submit()
-            return [*(found.said[place] for place in PLACES), job_id]
-
-        def reuse(event: gr.EventData) -> Any:
-            job = service.queue.store.get(event.id)
-            return [_as_typed(job.settings, service.profile)[name] for name in settings] if job else gr.skip()
-
-        inputs, outputs = [*given.values(), *settings.values()], [said[place] for place in PLACES]
-        changes = [each.change for each in inputs if each is not settings["prompt"]]  # type: ignore[attr-defined]
-        gr.on(changes, check, inputs, outputs, preprocess=False, trigger_mode="always_last", **_QUIET)
-        generate.click(None, js=_BUSY.format("true"))
-        submitted = generate.click(submit, inputs, [*outputs, new_job], preprocess=False, **_QUIET)
-        submitted.then(None, js=_BUSY.format("false"))
-        submitted.success(None, new_job, js=_ANNOUNCE)
-        monitor.click(reuse, None, list(settings.values()), **_QUIET)
+                _html(_template("monitor"))
+        _connect_widgets(page, widgets, speech, [audio_tab, text_tab], generate)
     return page
 
 
-def _source(given: dict[str, Component]) -> None:
-    with gr.Tabs():
-        with gr.Tab("Picture, or video to dub") as file:
-            given["source"] = _file("source")
-        with gr.Tab("Webcam") as webcam:
-            given["webcam"] = gr.Image(sources=["webcam", "clipboard"], show_label=False, height=220, buttons=[])
-    given["source_tab"] = _open_tab(source=file, webcam=webcam)
+def as_widget_values(settings: Settings) -> dict[str, str | bool]:
+    """What the fields hold for each setting that differs from its default."""
+    texts = format_settings(settings)
+    return {name: getattr(settings, name) if FORM_OPTIONS[name].value_type is bool else texts[name] for name in texts}
 
 
-def _speech(given: dict[str, Component], role: str, or_text: bool) -> None:
-    tabs = {}
-    with gr.Tabs():
-        with gr.Tab("Recording") as tabs[role]:
-            given[role] = _file(role)
-        with gr.Tab("Microphone") as tabs[f"{role}_microphone"]:
-            given[f"{role}_microphone"] = gr.Audio(sources=["microphone"], show_label=False, editable=False, buttons=[])
-        if or_text:
-            with gr.Tab("Text to speak") as tabs["text"]:
-                given["text"] = gr.Textbox(
-                    label="Text to speak", show_label=False, lines=4, placeholder="What they say"
-                )
-    given[f"{role}_tab"] = _open_tab(**tabs)
-
-
-def _basics(settings: dict[str, Component]) -> None:
-    settings["prompt"] = gr.Textbox(label="Prompt", placeholder=DEFAULT_PROMPT, max_lines=6, elem_id="prompt")
-    settings["preset"] = gr.Radio(
-        [(name.capitalize(), name) for name in PRESETS],
-        value=Settings.preset,
-        label="Preset",
-        info="Draft is the quickest. Expressive follows the audio more strongly, and takes about twice as long.",
+def _widget(option: Option, profile: Profile) -> Component:
+    """A number is a text box: a seed can exceed JavaScript's numbers, and an empty box means the default."""
+    common: dict[str, Any] = {"label": option.label, "info": option.help, "elem_id": f"field-{option.name}"}
+    if option.name == "size":
+        named = () if profile.tiny else SIZE_NAMES  # they are full sizes, far too slow on a CPU
+        sizes = [("Automatic", ""), *(str(size) for size in (*profile.default_sizes, *named))]
+        return gr.Dropdown(sizes, value="", allow_custom_value=True, **common)
+    if option.value_type is bool:
+        return gr.Checkbox(option.default, **common)
+    if option.choices and not option.repeatable:
+        default = option.default_text if option.default_text in option.choices else ""
+        choices = [(each.replace("-", " ").capitalize(), each) for each in option.choices]
+        return gr.Radio(choices if default else [("Automatic", ""), *choices], value=default, **common)
+    is_number = option.value_type in (int, float) and not option.repeatable
+    common["elem_classes"] = "narrow" if is_number else None
+    from_profile = getattr(profile, option.name) if option.name in options_of(Profile) else None
+    return gr.Textbox(
+        "", placeholder=str(from_profile or option.default_text), max_lines=1 if is_number else 6, **common
     )
 
 
-def _second_speaker(given: dict[str, Component], settings: dict[str, Component]) -> None:
-    _speech(given, "second_audio", or_text=False)
-    ways = [("Together", "together"), ("In turn", "in-turn")]
-    settings["speaking"] = gr.Radio(ways, value="together", label="The two recordings play")
-    settings["boxes"] = gr.Textbox(
-        label="Where they are",
-        info="In the picture's own pixels, and drawn on the crop above. By default its left and right halves.",
-        placeholder="x1,y1,x2,y2;x1,y1,x2,y2",
+def _connect_widgets(
+    page: gr.Blocks, widgets: dict[str, Component], speech: gr.Tabs, tabs: list[gr.Tab], generate: gr.Button
+) -> None:
+    """Hand the widgets to static/form.js as `window.widgets`, through events that run in the browser alone.
+
+    It has their `defaults` and `labels` by name and `setValues(values)`, and calls `onChange` and `onGenerate` with
+    the values. The value `speech` is the open tab.
+    """
+    components, names = list(widgets.values()), json.dumps(list(widgets))
+    declared = {
+        "defaults": {name: widget.value for name, widget in widgets.items()} | {"speech": tabs[0].id},
+        "labels": _LABELS | {name: each.label for name, each in FORM_OPTIONS.items()},
+    }
+
+    def send_values(callback: str) -> str:
+        by_name = f"Object.fromEntries({names}.map((name, index) => [name, values[index]]))"
+        return f"(...values) => {{ window.widgets?.{callback}?.({by_name}) }}"
+
+    gr.on([each.change for each in components], None, components, js=send_values("onChange"))  # type: ignore[attr-defined]
+    generate.click(None, components, js=send_values("onGenerate"))
+    for tab in tabs:
+        tab.select(None, js=f"() => {{ window.widgets?.onChange?.({{ speech: {tab.id!r} }}) }}")
+
+    select_tab = "{ __type__: 'update', selected: widgets.values.speech }"
+    setter = gr.Button(visible="hidden", elem_id="set-values")
+    setter.click(
+        None, None, [*components, speech], js=f"() => [...{names}.map(name => widgets.values[name]), {select_tab}]"
     )
+    page.load(None, js=f"() => {{ ({_template('start', '.js')})({json.dumps(declared)}) }}")
 
 
-def _advanced(settings: dict[str, Component], profile: Profile) -> None:
-    """Every setting that has no place of its own. An empty box leaves the choice to the preset or the server."""
-    named = () if profile.tiny else SIZE_NAMES  # they are full sizes, far too slow on a CPU
-    sizes = [("Automatic", ""), *((str(size), str(size)) for size in (*profile.default_sizes, *named))]
-    defaults = asdict(Settings().resolved(profile, Size(1, 1))) | dict.fromkeys(PRESETS["standard"], "by the preset")
-    with gr.Row():
-        settings["size"] = gr.Dropdown(sizes, value="", label="Size", allow_custom_value=True, min_width=140)
-        schedules = [("Automatic", ""), *get_args(Schedule)]
-        settings["schedule"] = gr.Dropdown(schedules, value="", label="Schedule", min_width=140)
-        for name in (field.name for field in fields(Settings)):
-            if name not in (*settings, "apg", "negative_prompt"):
-                label, default = _LABELS.get(name) or name.replace("_", " ").capitalize(), defaults[name]
-                hint = "" if default is None else str(default)
-                settings[name] = gr.Textbox(label=label, placeholder=hint, max_lines=1, min_width=140)
-    settings["negative_prompt"] = gr.Textbox(label="Negative prompt", info="Needs a text guidance other than 1.")
-    settings["apg"] = gr.Checkbox(label="Adaptive projected guidance (APG)")
+@contextmanager
+def _section(title: str, elem_id: str) -> Iterator[None]:
+    """Not `gr.Accordion`, which fetches and mounts its content only when first opened: too late in a network drop."""
+    with gr.Column(elem_id=elem_id, elem_classes="section"):
+        _html(f"<details><summary>{title}</summary></details>")
+        with gr.Column(elem_classes="section-body"):
+            yield
 
 
-def _as_typed(used: Settings, profile: Profile) -> dict[str, Any]:
-    """A job's settings as someone would enter them: with what goes without saying left empty."""
-    unsaid = asdict(Settings(preset=used.preset).resolved(profile, Size(1, 1)))
-    typed = {name: "" if value in (None, unsaid[name]) else str(value) for name, value in asdict(used).items()}
-    always = {"preset": used.preset, "size": used.size, "seed": str(used.seed), "apg": used.apg}
-    return typed | always | {"speaking": used.speaking or "together"}
+def _file_input(role: str, profile: Profile, device: dict[str, str], preview: str = "") -> None:
+    """Not Gradio's boxes for files, which go by a file's name, and lose what they cannot upload at once."""
+    facts = {"label": _LABELS[role], "max_bytes": profile.limits.upload_gb * 1e9, "preview": preview}
+    _html(_template("file_input") % (facts | device), elem_id=f"field-{role}")
 
 
-def _open_tab(**tabs: gr.Tab) -> gr.Textbox:
-    """A hidden box that holds the name of the open tab."""
-    box = gr.Textbox(next(iter(tabs)), visible="hidden")
-    for name, tab in tabs.items():
-        tab.select(None, None, box, js=f"() => {name!r}")
-    return box
+def _html(template: str, **options: Any) -> None:
+    gr.HTML(html_template=template, js_on_load=None, apply_default_css=False, **options)
 
 
-def _file(role: str) -> gr.File:
-    """Gradio's boxes for pictures, video and audio go by a file's name, and refuse much that we can read."""
-    return gr.File(show_label=False, elem_id=role, elem_classes="file")
-
-
-def _html(js_on_load: str | None = None, **options: Any) -> gr.HTML:
-    return gr.HTML(js_on_load=js_on_load, apply_default_css=False, **options)
-
-
-def _read(*names: str) -> str:
-    return "\n".join((_HERE / name).read_text(encoding="utf-8") for name in names)
+def _template(name: str, suffix: str = ".html") -> str:
+    return (Path(__file__).with_name("templates") / (name + suffix)).read_text(encoding="utf-8")

@@ -1,0 +1,170 @@
+"""What the page shows of a form, however much of it is filled: the crop, the notes, the time, and what is wrong."""
+
+import base64
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from app.page.cache import OnceCache
+from app.server.jobs.intake import cold_start_notes
+from app.server.service import Service
+from warmtalk.config.geometry import Size
+from warmtalk.config.limits import Limits
+from warmtalk.config.profile import Profile
+from warmtalk.config.settings import FORM_OPTIONS, FPS, Settings, parse_settings
+from warmtalk.errors import InputError
+from warmtalk.media.read.framing import fit, framing
+from warmtalk.media.read.recording import Recording, read_recording
+from warmtalk.media.read.source import read_source
+from warmtalk.pipeline.inputs import CheckedRequest, check_request
+from warmtalk.speech import check_text, estimate_seconds
+
+THUMBNAIL_SIDE = 480
+WHOLE_FORM = "form"  # in place of a field's name
+
+T = TypeVar("T")
+
+_files = OnceCache(64)  # so that a keystroke does not read an hour of audio again
+
+
+@dataclass
+class Preview:
+    problems: dict[str, str] = field(default_factory=dict)  # by field
+    notes: dict[str, list[str]] = field(default_factory=dict)  # by field
+    crop: dict[str, Any] | None = None
+    video: dict[str, Any] | None = None
+
+    def add_problem(self, error: InputError) -> None:
+        message = _with_labels(str(error)) if error.field in FORM_OPTIONS else str(error)
+        self.problems.setdefault(error.field or WHOLE_FORM, message)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """An `InputError` within becomes one of the problems."""
+        try:
+            yield
+        except InputError as error:
+            self.add_problem(error)
+
+
+def preview_form(
+    service: Service, files: dict[str, Path], names: dict[str, str], text: str, values: Mapping[str, object]
+) -> tuple[Preview, Settings]:
+    preview = Preview()
+    settings = _valid_settings(values, service.profile, preview)
+    with preview.collecting():
+        service.check_speakers(files)
+    if text:
+        with preview.collecting():
+            check_text(text, service.voice)
+    checked = check_request(
+        files,
+        settings,
+        service.profile,
+        names=names,
+        text_seconds=estimate_seconds(text) if text else 0,
+        on_error=preview.add_problem,
+        source_reader=partial(_cached, _SourceThumbnail.read),
+        recording_reader=partial(_cached, _read_without_samples),
+    )
+    for role, note in checked.notes:
+        preview.notes.setdefault(role, []).append(note)
+    if resolved := checked.settings:
+        preview.crop = _crop(checked, Size.parse(resolved.size))
+        preview.notes[WHOLE_FORM] = cold_start_notes(resolved, service.profile)
+        if text or "audio" in files:
+            frames = max(1, checked.frames)
+            preview.video = {
+                "seconds": frames / FPS,
+                "estimated": bool(text),
+                "size": resolved.size,
+                "run_seconds": service.estimator.estimate(resolved, frames),
+            }
+    return preview, settings
+
+
+def _valid_settings(values: Mapping[str, object], profile: Profile, preview: Preview) -> Settings:
+    """The settings without those that are wrong, so that every wrong one is reported and the rest is previewed."""
+    try:
+        settings = parse_settings(values)
+        settings.resolved(profile, Size(1, 1))
+    except InputError as error:
+        if error.field not in values:  # a clash with a default is the fault of the value that was typed
+            error.field = next((name for name in re.findall(r"\w+", str(error)) if name in values), error.field)
+        preview.add_problem(error)
+        rest = {name: value for name, value in values.items() if name != error.field}
+        return _valid_settings(rest, profile, preview) if len(rest) < len(values) else Settings()
+    return settings
+
+
+def _with_labels(message: str) -> str:
+    """The message with settings called as the form calls them. A name that is also a plain word counts only first."""
+    ours, *quoted = re.split(r"(?= ['\"])", message, maxsplit=1)  # what the user typed stays as it is
+
+    def label(word: re.Match[str]) -> str:
+        return f"“{FORM_OPTIONS[word[0]].label}”" if word[0] in FORM_OPTIONS else word[0]
+
+    return re.sub(r"^\w+|\w+_\w+|\bapg\b", label, ours) + "".join(quoted)
+
+
+def _crop(checked: CheckedRequest, size: Size) -> dict[str, Any]:
+    """Boxes are in fractions of the picture."""
+    source = checked.source
+    assert isinstance(source, _SourceThumbnail)
+    resized, kept = framing(source.size, size)
+    return {
+        "image": f"data:image/jpeg;base64,{base64.b64encode(source.jpeg).decode()}",
+        "size": str(size),
+        "kept": np.divide(kept, [*resized, *resized]).tolist(),
+        "speakers": [np.divide(box, [*source.size, *source.size]).tolist() for box in checked.boxes],
+    }
+
+
+def _cached(read: Callable[[Path, Limits, str | None], T], path: Path, limits: Limits, name: str | None) -> T:
+    """A refusal is kept too, since it may come only at the end of a long file."""
+
+    def attempt() -> T | str:
+        try:
+            return read(path, limits, name)
+        except InputError as error:
+            return str(error)
+
+    result = _files.get((read, path, path.stat().st_mtime_ns, name), attempt)
+    if isinstance(result, str):
+        raise InputError(result)
+    return result
+
+
+def _read_without_samples(path: Path, limits: Limits, name: str | None) -> Recording:
+    """With silence of the same length, which takes no memory. An hour of speech would take 230 MB."""
+    recording = read_recording(path, limits, name)
+    return replace(recording, speech=np.broadcast_to(np.float32(0), recording.speech.shape))
+
+
+@dataclass
+class _SourceThumbnail:
+    """A `Source` that keeps only its first frame, small."""
+
+    size: Size
+    still: bool
+    notes: tuple[str, ...]
+    seconds: float | None
+    jpeg: bytes
+
+    @classmethod
+    def read(cls, path: Path, limits: Limits, name: str | None) -> "_SourceThumbnail":
+        source = read_source(path, limits, name)
+        small = Size(*(max(1, round(side * THUMBNAIL_SIDE / max(source.size))) for side in source.size))
+        Image.fromarray(source.frame(0, small)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
+        return cls(source.size, source.still, source.notes, source.seconds, jpeg.getvalue())
+
+    def frame(self, index: int, size: Size) -> np.ndarray:
+        return fit(Image.open(io.BytesIO(self.jpeg)), self.size, size)

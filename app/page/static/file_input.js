@@ -1,0 +1,167 @@
+// One file of the form. The browser holds it, and uploads it again whenever the server lacks it.
+
+import { Unreachable, call, randomKey, upload } from "./api.js";
+import { openDevice, recordAudio, takePhoto } from "./capture.js";
+import { formatBytes, setNotes, setText } from "./dom.js";
+import { deleteBlob, loadBlob, saveBlob } from "./storage.js";
+
+const warnBeforeLeaving = (event) => event.preventDefault();
+
+export class FileInput {
+  file = null; // {key, name, size}. The key names its bytes, in the browser and on the server.
+  blob = null;
+  problem = ""; // with getting the file at all. What is wrong with its content, the server says.
+  #upload = null; // {done, abort}, under way or finished
+  #saved = true;
+  #endCapture = null;
+
+  constructor(root, onChange) {
+    Object.assign(this, { root, onChange, ...root.querySelector(".file-input").dataset });
+    const picker = this.#part("input");
+    this.#part(".choose").onclick = () => picker.click();
+    picker.onchange = () => {
+      if (picker.files.length) this.set(picker.files[0]);
+      picker.value = ""; // or the same file could not be chosen twice
+    };
+    root.ondragover = (event) => event.preventDefault();
+    root.ondrop = (event) => {
+      event.preventDefault();
+      if (event.dataTransfer.files.length) this.set(event.dataTransfer.files[0]);
+    };
+    this.#part(".clear").onclick = () => (this.set(null), this.#part(".choose").focus());
+    this.#part(".capture").onclick = () => this.#capture();
+    this.#part(".finish").onclick = () => this.#endCapture(true);
+    this.#part(".discard").onclick = () => this.#endCapture(false);
+    this.#part("audio").onerror = ({ target }) => (target.hidden = true); // the server reads more than browsers play
+    this.#render();
+  }
+
+  get capturing() {
+    return this.root.dataset.state === "capturing";
+  }
+
+  get uploading() {
+    return Boolean(this.#upload?.abort);
+  }
+
+  async restore(file) {
+    Object.assign(this, { file, blob: file && (await loadBlob(file.key)) });
+    this.#upload = file && { done: Promise.resolve() }; // until the server says that it lacks the file
+    this.#render();
+  }
+
+  async set(blob, name = blob?.name) {
+    if (blob?.size > this.maxBytes) {
+      return this.#fail(`${name} is too large: the limit is ${formatBytes(this.maxBytes)} a file.`);
+    }
+    this.#endCapture?.(false);
+    if (this.file) {
+      this.#upload?.abort?.();
+      deleteBlob(this.file.key);
+      call("DELETE", `page/uploads/${this.file.key}`).catch(() => {}); // it expires anyway
+    }
+    const file = blob && { key: randomKey(), name, size: blob.size };
+    Object.assign(this, { file, blob, problem: "" });
+    [this.#upload, this.#saved] = [null, true];
+    this.#render();
+    this.onChange();
+    if (!file) return;
+    const saved = await saveBlob(file.key, blob);
+    if (this.file === file) this.#saved = saved;
+  }
+
+  // Resolves once the server has the file, or once `problem` says why it cannot. Rejects if the server is unreachable.
+  async ensureUploaded({ again = false } = {}) {
+    if (!this.file) return;
+    if (!this.#upload || (again && !this.uploading)) {
+      const controller = new AbortController();
+      const attempt = (this.#upload = { abort: () => controller.abort() });
+      attempt.done = this.#send(this.file, attempt, controller.signal);
+    }
+    await this.#upload.done;
+  }
+
+  showNotes(notes) {
+    const unsaved = "This browser could not store the file, so a reload may lose it.";
+    setNotes(this.#part(".notes"), this.#saved ? notes : [...notes, unsaved]);
+  }
+
+  // The stored copy comes first: the original may have been changed or moved since it was chosen.
+  async readableBlob() {
+    for (const blob of [this.file && (await loadBlob(this.file.key)), this.blob]) {
+      if (
+        await blob
+          ?.slice(0, 1)
+          .arrayBuffer()
+          .catch(() => null)
+      )
+        return blob;
+    }
+    return null;
+  }
+
+  async #send(file, attempt, signal) {
+    const onProgress = (fraction) => setText(this.#part(".size"), `Uploading: ${Math.floor(100 * fraction)} %`);
+    try {
+      const blob = await this.readableBlob();
+      if (!blob) throw new Error(`${file.name} can no longer be read: add it again.`);
+      signal.throwIfAborted();
+      await upload(`page/uploads/${file.key}`, blob, { signal, onProgress });
+      this.problem = "";
+    } catch (error) {
+      if (signal.aborted) return;
+      this.#upload = null;
+      if (error instanceof Unreachable) throw error;
+      this.problem = error.message;
+    } finally {
+      attempt.abort = null;
+      if (this.file === file) setText(this.#part(".size"), formatBytes(file.size));
+    }
+  }
+
+  async #capture() {
+    const [panel, button] = [this.#part(".capturing"), this.#part(".capture")];
+    let stream;
+    try {
+      button.disabled = true;
+      stream = await openDevice(this.device);
+      this.root.dataset.state = "capturing";
+      this.problem = "";
+      this.onChange();
+      this.#part(".finish").focus();
+      addEventListener("beforeunload", warnBeforeLeaving);
+      const finished = new Promise((done) => (this.#endCapture = done));
+      const file = await (this.device === "webcam" ? takePhoto : recordAudio)(stream, panel, finished);
+      if (this.capturing) await this.set(file || null); // unless a file was dropped in meanwhile
+    } catch (error) {
+      this.#fail(error.message);
+    } finally {
+      removeEventListener("beforeunload", warnBeforeLeaving);
+      stream?.getTracks().forEach((track) => track.stop());
+      button.disabled = false;
+      (this.file ? this.#part(".clear") : button).focus();
+    }
+  }
+
+  #fail(problem) {
+    this.set(null);
+    this.problem = problem;
+    this.onChange();
+  }
+
+  #render() {
+    this.root.dataset.state = this.file ? "filled" : "empty";
+    setText(this.#part(".name"), this.file?.name ?? "");
+    setText(this.#part(".size"), this.file ? formatBytes(this.file.size) : "");
+    const audio = this.#part("audio");
+    audio.pause();
+    URL.revokeObjectURL(audio.src);
+    audio.hidden = !this.blob || this.device !== "microphone";
+    if (!audio.hidden) audio.src = URL.createObjectURL(this.blob);
+    this.showNotes([]);
+  }
+
+  #part(selector) {
+    return this.root.querySelector(selector);
+  }
+}

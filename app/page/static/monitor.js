@@ -1,0 +1,140 @@
+// Polls the server, and keeps the header, the job's panel and the history up to date.
+
+import { Refusal, Unreachable, call } from "./api.js";
+import { byId, sleep } from "./dom.js";
+import { JobList } from "./history.js";
+import { showActionProblem, showJob } from "./job.js";
+import { Player } from "./player.js";
+import { showStatus, showUnreachable } from "./status.js";
+import { loadValue, saveValue } from "./storage.js";
+
+const [FIRST_PAGE, NEXT_PAGE, MAX_JOBS] = [10, 30, 1000];
+const PATIENCE = 4000; // milliseconds without an answer, after which what is shown counts as stale
+
+export class Monitor {
+  #jobs = [];
+  #view = loadValue("history") ?? { chosen: null, limit: FIRST_PAGE };
+  #hasMore = false;
+  #reachable = true;
+  #phase = null;
+  #polls = { started: 0, shown: 0 };
+  #player = new Player(byId("player"));
+  #list = new JobList({
+    onChoose: (id) => this.#choose(id),
+    onMore: () => ((this.#view.limit = Math.min(this.#view.limit + NEXT_PAGE, MAX_JOBS)), this.#refresh()),
+  });
+
+  // `onServerChange` is called when the server comes back or changes its phase.
+  constructor({ onJobs, onServerChange, onReuse }) {
+    Object.assign(this, { onJobs, onServerChange });
+    this.#action("cancel", "Not cancelled.", (job) => call("POST", `v1/videos/${job.id}/cancel`));
+    this.#action("delete", "Not deleted.", (job) => {
+      return confirm("Delete this video and its files?") && call("DELETE", `v1/videos/${job.id}`);
+    });
+    this.#action("reuse", "The form was not changed.", onReuse);
+    byId("download").onclick = (event) => {
+      if (this.#reachable) return;
+      event.preventDefault();
+      showActionProblem(`Not downloaded. ${new Unreachable().message}`);
+    };
+  }
+
+  async run() {
+    for (;;) {
+      await this.#refresh();
+      await sleep(this.#jobs.some((job) => !job.completed_at) ? 400 : 1500);
+    }
+  }
+
+  async showNewJob(id) {
+    this.#view.chosen = id;
+    this.#polls.shown = this.#polls.started; // polls under way know nothing of it
+    await this.#refresh();
+    this.#player.autoplay = true;
+    byId("job").scrollIntoView({ behavior: "smooth", block: "nearest" });
+  }
+
+  get #chosen() {
+    return this.#jobs.find((job) => job.id === this.#view.chosen) ?? this.#jobs[0];
+  }
+
+  #action(id, failure, perform) {
+    const button = byId(id);
+    button.onclick = async () => {
+      if (button.ariaBusy === "true") return;
+      button.ariaBusy = "true";
+      showActionProblem();
+      try {
+        await perform(this.#chosen);
+        await this.#refresh();
+      } catch (error) {
+        showActionProblem(`${failure} ${error.message}`);
+      }
+      button.ariaBusy = "false";
+    };
+  }
+
+  #choose(id) {
+    this.#view.chosen = id;
+    this.#render();
+    byId("job").scrollIntoView({ behavior: "smooth", block: "nearest" });
+  }
+
+  async #refresh() {
+    const poll = ++this.#polls.started;
+    const lost = () => {
+      if (poll <= this.#polls.shown) return;
+      this.#reachable = false;
+      showUnreachable();
+      this.#render();
+    };
+    const timer = setTimeout(lost, PATIENCE);
+    let status, page;
+    try {
+      [status, page] = await Promise.all([call("GET", "v1/status"), this.#fetchJobs()]);
+    } catch {
+      return lost();
+    } finally {
+      clearTimeout(timer);
+    }
+    if (poll <= this.#polls.shown) return;
+    const changed = !this.#reachable || status.phase !== this.#phase;
+    if (!this.#reachable) {
+      this.#player.reconnect();
+      showActionProblem();
+    }
+    [this.#polls.shown, this.#reachable, this.#phase] = [poll, true, status.phase];
+    [this.#jobs, this.#hasMore] = [page.jobs, page.hasMore];
+    showStatus(status);
+    this.#render();
+    this.onJobs(this.#jobs);
+    if (changed) this.onServerChange();
+  }
+
+  // The running jobs, then the newest, and the chosen one however old it is.
+  async #fetchJobs() {
+    const { chosen, limit } = this.#view;
+    const [running, newest] = await Promise.all([
+      call("GET", "v1/videos?status=in_progress"),
+      call("GET", `v1/videos?limit=${limit}`),
+    ]);
+    const jobs = new Map([...running.data, ...newest.data].map((job) => [job.id, job]));
+    if (chosen && !jobs.has(chosen)) {
+      try {
+        jobs.set(chosen, await call("GET", `v1/videos/${chosen}`));
+      } catch (error) {
+        if (!(error instanceof Refusal)) throw error; // otherwise it was deleted
+      }
+    }
+    return { jobs: [...jobs.values()], hasMore: newest.has_more && limit < MAX_JOBS };
+  }
+
+  #render() {
+    const [job, reachable] = [this.#chosen, this.#reachable];
+    if (job) this.#view.chosen = job.id;
+    saveValue("history", this.#view);
+    showJob(job, { reachable, playable: this.#player.follow(job, reachable) });
+    this.#list.show(this.#jobs, job, { reachable, hasMore: this.#hasMore });
+    document.title = reachable && job?.status === "in_progress" ? `${job.progress} % · warmtalk` : "warmtalk";
+  }
+}

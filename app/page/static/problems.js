@@ -1,0 +1,47 @@
+// Explains each wrong value at its own field, and takes the user there.
+
+import { byId, element, setChildren, setText } from "./dom.js";
+
+const fields = () => [...document.querySelectorAll("#form [id^=field-]")]; // in the order of the page
+const nameOf = (field) => field.id.replace("field-", "");
+const controlsOf = (field) => [...field.querySelectorAll("input:not([type=file]), textarea, button")];
+
+// `problems` has a message by field name. One that has no field on the page is shown above the button.
+export function showProblems(problems, labels) {
+  for (const field of fields()) {
+    const [id, message] = [`problem-${nameOf(field)}`, problems[nameOf(field)] ?? ""];
+    const line = byId(id) ?? field.appendChild(Object.assign(element("p", "", "problem"), { id, role: "alert" }));
+    setText(line, message);
+    for (const control of controlsOf(field)) {
+      control.ariaInvalid = message ? "true" : null;
+      control.setAttribute("aria-describedby", id);
+    }
+  }
+  const names = fields().map(nameOf);
+  const elsewhere = Object.keys(problems).filter((name) => !names.includes(name));
+  setText(byId("form-problem"), elsewhere.map((name) => problems[name]).join(" "));
+  setChildren(
+    byId("to-correct"),
+    names.filter((name) => problems[name]),
+    (name, index) => [
+      index ? ", " : "To correct: ",
+      Object.assign(element("button", labels[name], "quiet"), { onclick: () => goTo(byId(`field-${name}`)) }),
+    ],
+  );
+}
+
+export function goToFirstProblem() {
+  const field = fields().find((each) => each.querySelector(".problem:not(:empty)"));
+  if (field) goTo(field);
+}
+
+export function openSectionOf(field) {
+  field.closest(".section")?.querySelector("details").setAttribute("open", "");
+}
+
+function goTo(field) {
+  openSectionOf(field);
+  field.scrollIntoView({ block: "center" });
+  const visible = controlsOf(field).filter((control) => control.offsetParent);
+  (visible.find((control) => control.checked) ?? visible[0])?.focus({ preventScroll: true });
+}

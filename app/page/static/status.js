@@ -1,0 +1,35 @@
+// The header: whether the server answers, and how far its restore or start-up has come.
+
+import { byId, element, formatBytes, setChildren, setNotes, setText } from "./dom.js";
+
+export function showStatus(status) {
+  const ready = status.workers > 1 ? `${status.workers} × ${status.device}` : status.device;
+  const phases = { ready, restoring: "Restoring", starting: "Starting", stalled: "Stalled", failed: "Stopped" };
+  setText(byId("server"), phases[status.phase]);
+  byId("server").className = byId("starting").dataset.phase = status.phase;
+  byId("stand-in").hidden = !status.stand_in;
+  byId("starting").hidden = status.phase === "ready";
+  const invitation = status.phase === "failed" ? "." : ". You can queue a video meanwhile.";
+  setText(byId("starting-detail"), (status.detail || "Starting").replace(/\.$/, "") + invitation);
+  setChildren(byId("steps"), status.steps, (step) =>
+    Object.assign(element("li", step.name, step.status), { title: `${step.status}: ${step.detail}` }),
+  );
+  const loading = status.phase === "starting" ? [{ label: "", done: status.fraction, total: 1 }] : [];
+  setChildren(byId("work"), [...status.work, ...loading], progressBar);
+  setNotes(byId("server-notes"), status.notes);
+  byId("second-speaker").dataset.offered = status.two_speakers;
+  byId("proof").hidden = !status.proof_video;
+  byId("proof").querySelector("a").href = status.proof_video ?? "";
+}
+
+export function showUnreachable() {
+  setText(byId("server"), "No answer from the server");
+  byId("server").className = "failed";
+  if (byId("starting").dataset.phase !== "failed") byId("starting").hidden = true; // its last words stay
+}
+
+function progressBar({ label, done, total, unit }) {
+  const amount = unit === "bytes" ? `${formatBytes(done)} of ${formatBytes(total)}` : `${done} of ${total} ${unit}`;
+  const bar = Object.assign(element("progress"), { max: total }, done ? { value: done } : {});
+  return label ? [element("p", `${label}: ${amount}`, "note"), bar] : bar;
+}

@@ -1,0 +1,82 @@
+"""The page's server side, with no browser: what it reads again, what it refuses, and older jobs' settings."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+from fastapi.testclient import TestClient
+
+from app.page import preview
+from app.page.form import build_page
+from app.page.routes import page_router
+from app.server.config import ServerConfig
+from app.server.http.app import build_api
+from app.server.service import Service
+from tests.support.server import PICTURE, speech
+from warmtalk import Limits, Profile
+from warmtalk.config.settings import FORM_OPTIONS
+from warmtalk.speech import Voice
+
+SOURCE, AUDIO = "a" * 32, "b" * 32
+FILES = {"source": {"key": SOURCE, "name": "face.png"}, "audio": {"key": AUDIO, "name": "speech.wav"}}
+
+
+@pytest.fixture
+def service(tmp_path):
+    """Never started, so it has no worker."""
+    service = Service(Profile(tiny=True, workspace=tmp_path, limits=Limits(upload_gb=0.001)), ServerConfig(), Voice())
+    yield service
+    service.queue.store.close()
+
+
+@pytest.fixture
+def client(service):
+    app = build_api(service, None)
+    app.include_router(page_router(service))
+    with TestClient(app, base_url="http://localhost") as client:
+        client.put(f"/page/uploads/{SOURCE}", content=PICTURE.read_bytes()).raise_for_status()
+        client.put(f"/page/uploads/{AUDIO}", content=speech(3)).raise_for_status()
+        yield client
+
+
+def send(client, **form):
+    return client.post("/page/form", json={"files": FILES, "text": None, "settings": {}} | form)
+
+
+def test_typing_reads_each_file_once(client):
+    with (
+        mock.patch.object(preview, "read_recording", wraps=preview.read_recording) as read_recording,
+        mock.patch.object(preview, "read_source", wraps=preview.read_source) as read_source,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        answers = list(pool.map(lambda seed: send(client, settings={"seed": str(seed)}).json(), range(8)))
+    assert {answer["video"]["seconds"] for answer in answers} == {41 / 25}
+    assert (read_recording.call_count, read_source.call_count) == (1, 1)
+
+
+def test_a_key_is_no_path_and_sizes_are_limited(client, service):
+    assert send(client, files={"source": {"key": "../../queue.sqlite", "name": "x"}}).status_code == 400
+    assert client.put("/page/uploads/reserve", content=b"x").status_code == 400
+    assert send(client, text="x" * 2**20).status_code == 413
+    for content in (bytes(1_000_001), iter([bytes(600_000)] * 2)):  # with a declared length, and without
+        assert "too large" in client.put(f"/page/uploads/{'c' * 32}", content=content).json()["error"]["message"]
+    client.delete(f"/page/uploads/{AUDIO}")
+    assert [path.name for path in (service.queue.scratch / "page").iterdir()] == [SOURCE]
+    assert send(client).json() == {"lacking": ["audio"]}
+
+
+def test_a_job_that_kept_only_resolved_settings_gives_a_form_with_automatic_ones(client, service):
+    job_id = send(client, settings={"preset": "draft", "steps": "2"}, submission="1" * 32).json()["job"]
+    service.queue.store.update(job_id, ("queued",), requested=None)
+    values = client.get(f"/page/jobs/{job_id}/form").json()["values"]
+    assert values == {"preset": "draft", "steps": "2", "speech": "audio", "text": None}
+
+
+def test_a_new_setting_gets_a_field_and_gradio_has_no_event_on_the_server(service):
+    with mock.patch.dict(FORM_OPTIONS, takes=replace(FORM_OPTIONS["seed"], name="takes", label="Takes")):
+        config = build_page(service.profile).get_config_file()
+    assert {each["props"].get("elem_id"): each["props"].get("label") for each in config["components"]}[
+        "field-takes"
+    ] == "Takes"
+    assert not [event for event in config["dependencies"] if event["backend_fn"]]

@@ -1,0 +1,129 @@
+"""Chromium, a proxy before the server, and the steps of a visit to the page."""
+
+import http.client
+import shutil
+import threading
+from contextlib import closing, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.server import PICTURE, speech
+
+TIMEOUT = 60_000  # milliseconds, for a busy machine
+FLAGS = (
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--use-fake-device-for-media-stream",  # a microphone that beeps, and a webcam with a test picture
+    "--use-fake-ui-for-media-stream",
+)
+
+# Each visible text whose contrast with what lies behind it is under WCAG's 4.5:1. A canvas blends the backgrounds.
+LOW_CONTRAST = """() => {
+  const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const paint = (color) => {
+    canvas.fillStyle = color;
+    canvas.fillRect(0, 0, 1, 1);
+    const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+      .map((value) => (value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4));
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const behind = (node) =>
+    node ? (behind(node.parentElement), paint(getComputedStyle(node).backgroundColor)) : paint("white");
+  return [...document.querySelectorAll(".gradio-container *:not(#crop b)")].flatMap((node) => {
+    const ownText = [...node.childNodes].find((child) => child instanceof Text && child.data.trim());
+    const text = node.placeholder || ownText?.data;
+    if (!text || !node.checkVisibility({ visibilityProperty: true })) return [];
+    const pair = [behind(node), paint(getComputedStyle(node, node.placeholder ? "::placeholder" : null).color)];
+    const ratio = Math.max(...pair) / Math.min(...pair);
+    return ratio < 4.5 ? [[text, ratio]] : [];
+  });
+}"""
+
+
+@contextmanager
+def chromium():
+    expect.set_options(timeout=TIMEOUT)
+    with (
+        sync_playwright() as playwright,
+        closing(playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)) as browser,
+    ):
+        context = browser.new_context(viewport={"width": 1280, "height": 1000})
+        context.set_default_timeout(TIMEOUT)
+        yield context
+
+
+@contextmanager
+def local_server(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.socket.listen(256)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@contextmanager
+def proxy(port):
+    """Serves that port under /talk/, and tells it nothing about doing so."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if not self.path.startswith("/talk/"):
+                return self.send_error(404)
+            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            headers = {name: value for name, value in self.headers.items() if name.lower() != "host"}
+            with closing(http.client.HTTPConnection("127.0.0.1", port)) as upstream:
+                try:
+                    upstream.request(self.command, self.path.removeprefix("/talk"), body, headers)
+                    response = upstream.getresponse()
+                except OSError:
+                    return self.send_error(502)
+                with suppress(OSError, http.client.IncompleteRead):
+                    self.send_response_only(response.status)
+                    for name, value in response.getheaders():
+                        if name.lower() != "transfer-encoding":
+                            self.send_header(name, value)
+                    self.end_headers()
+                    while chunk := response.read1():
+                        self.wfile.write(chunk)
+            return None
+
+        do_POST = do_PUT = do_DELETE = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with local_server(Handler) as url:
+        yield f"{url}/talk/"
+
+
+def add_file(page, role, name, data):
+    page.set_input_files(f"#field-{role} input", {"name": name, "mimeType": "application/octet-stream", "buffer": data})
+
+
+def fill_form(page, windows=1):
+    add_file(page, "source", "face.png", PICTURE.read_bytes())
+    add_file(page, "audio", "speech.wav", speech(windows))
+    expect(page.locator("#estimate")).to_contain_text("of video")
+
+
+def field(page, name):
+    return page.locator(f"#field-{name}").locator("input, textarea")
+
+
+def problem(page, name):
+    return page.locator(f"#field-{name} .problem")
+
+
+def generate(page):
+    """Click, and return the id of the job that the page then shows."""
+    expect(page.locator("#server")).not_to_have_text("Connecting")
+    before = page.get_attribute("#job", "data-id")
+    page.click("#generate")
+    expect(page.locator("#job")).not_to_have_attribute("data-id", before)
+    return page.get_attribute("#job", "data-id")
+
+
+def entry(page, job_id):
+    return page.locator(f".entry[data-id={job_id}]")
