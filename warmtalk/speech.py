@@ -20,7 +20,7 @@ from warmtalk.errors import InputError, UnavailableError
 from warmtalk.system.atomic import AtomicFile
 
 if TYPE_CHECKING:
-    from warmtalk.media.read.sound import Samples
+    from warmtalk.media.read.audio import Samples
 
 PIPER_VOICES = "rhasspy/piper-voices"
 DEFAULT_PIPER_VOICE = "en_US-ljspeech-medium"
@@ -151,7 +151,7 @@ def _piper_file(name: str, suffix: str) -> Path:
 
 def _from_server(text: str, voice: Voice) -> Iterator[tuple[int, Samples]]:
     """Each answer is decoded, since a streamed WAV misstates its length and some servers send MP3 regardless."""
-    from warmtalk.media.read.sound import open_sound, resample
+    from warmtalk.media.read.audio import open_audio, resample
 
     rate = 0
     for chunk in _split_text(text, SERVER_CHUNK):
@@ -159,7 +159,7 @@ def _from_server(text: str, voice: Voice) -> Iterator[tuple[int, Samples]]:
             file.write(_request_speech(chunk, voice))
             file.flush()
             try:
-                with open_sound(Path(file.name), "The speech server's answer") as sound:
+                with open_audio(Path(file.name), "The speech server's answer") as sound:
                     rate = rate or sound.rate
                     mono = (block.mean(axis=1, keepdims=True) for block in sound)
                     yield from ((rate, block) for block in resample(mono, sound.rate, rate, 1))

@@ -9,7 +9,7 @@ import av
 import numpy as np
 from PIL import Image, ImageCms
 
-from warmtalk.config.settings import Size
+from warmtalk.config.geometry import Size
 from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.mp4 import mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import Size
 from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.mp4 import check_output, mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack

@@ -14,7 +14,7 @@ from warmtalk.config.limits import DEFAULT_LIMITS
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Box, Settings, Size, Speaking
 from warmtalk.errors import InputError
-from warmtalk.media.read.files import check_file, unreadable
+from warmtalk.media.read.files import check_file, unreadable_error
 from warmtalk.media.read.source import read_source
 from warmtalk.pipeline.inputs import Inputs, StrPath, read_inputs
 
@@ -74,7 +74,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:  # given bytes, json decodes UTF-8, -16 and -32, with or without a BOM
         content = json.loads(path.read_bytes(), strict=False, object_pairs_hook=to_dict)
     except OSError as error:
-        raise unreadable(name, error) from error
+        raise unreadable_error(name, error) from error
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not Unicode text: save it as UTF-8.") from error
     except json.JSONDecodeError as error:

@@ -1,4 +1,4 @@
-"""Wide-gamut and HDR pixels to the sRGB that the model knows. Codes are those of ITU-T H.273."""
+"""Wide-gamut and HDR pixels to the sRGB that the model expects. Codes are those of ITU-T H.273."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _TO_SRGB_PRIMARIES = {
     9: ((1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187)),  # BT.2020
     12: ((1.2249, -0.2249, 0.0), (-0.0421, 1.0421, 0.0), (-0.0196, -0.0786, 1.0983)),  # Display P3
 }
-_WHITE_NITS = 203  # where HDR puts a sheet of paper (BT.2408)
+_WHITE_NITS = 203  # HDR reference white (BT.2408)
 _KNEE = 0.6  # of that white: darker tones keep their level, and highlights share what is left above
 
 
@@ -26,7 +26,7 @@ def to_srgb(pixels: NDArray[np.uint8] | NDArray[np.uint16], primaries: int, tran
     curve = _to_linear(np.linspace(0, 1, np.iinfo(pixels.dtype).max + 1), transfer).astype(np.float32)
     matrix = np.array(_TO_SRGB_PRIMARIES.get(primaries, np.eye(3)), np.float32)
     result = np.empty(pixels.shape, np.uint8)
-    for row in range(0, len(pixels), 64):  # in bands, to keep the floats few
+    for row in range(0, len(pixels), 64):  # in bands, to bound the memory
         light = curve[pixels[row : row + 64]]
         if transfer == HLG:  # scene light, to that of a 1000-nit display
             luminance = light @ np.array([0.2627, 0.6780, 0.0593], np.float32)
@@ -44,6 +44,14 @@ def to_srgb(pixels: NDArray[np.uint8] | NDArray[np.uint16], primaries: int, tran
 def on_white(image: Image.Image, alpha: Image.Image) -> Image.Image:
     """What a viewer shows of a cut-out. The colours under transparent pixels are arbitrary, and must not appear."""
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+
+
+def hdr_note(name: str) -> str:
+    return f"{name} is HDR, and is tone-mapped to the standard range."
+
+
+def transparency_note(name: str) -> str:
+    return f"{name} has transparent parts, which are filled with white."
 
 
 def _to_linear(signal: NDArray[np.float64], transfer: int) -> NDArray[np.float64]:

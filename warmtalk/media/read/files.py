@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import stat
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 from av.container import InputContainer
 from av.stream import Discard, Disposition, Stream
 
+from warmtalk.config.geometry import Size
 from warmtalk.config.limits import Limits, check_size
-from warmtalk.config.settings import Size
 from warmtalk.errors import InputError
-from warmtalk.media.read.truncation import is_cut_short, wav_overrun
+from warmtalk.media.read.segments import Segment, find_segments
 
 # Only formats that hold their own media. Playlists, manifests and picture sequences are left out.
 _DEMUXERS = (
@@ -26,7 +28,11 @@ _DEMUXERS = (
 # Tags in a legacy encoding are common. Before version 19, PyAV refuses the file for them unless told not to.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 _PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]")
-_SIGNATURES = (b"FORM", b"fLaC", b"OggS", b"ID3", b"caff", b"\x1a\x45\xdf\xa3")
+_COPY_BYTES = 1 << 20
+
+
+class UnknownFormatError(InputError):
+    """FFmpeg could not open a file, or one of its segments."""
 
 
 def check_file(path: Path, name: str, limits: Limits) -> None:
@@ -41,12 +47,10 @@ def check_file(path: Path, name: str, limits: Limits) -> None:
         with path.open("rb") as file:
             if file.read(32).removeprefix(b"\xef\xbb\xbf").lstrip().startswith(_PLAYLISTS):
                 raise InputError(f"{name} is a playlist, and the files that it lists are never opened.")
-            if is_cut_short(file, status.st_size):
-                raise truncated(name)
     except FileNotFoundError:
         raise InputError(f"{name} does not exist (looked for {path}).") from None
     except OSError as error:
-        raise unreadable(name, error) from error
+        raise unreadable_error(name, error) from error
 
 
 def check_pixels(size: Size, name: str, limits: Limits) -> None:
@@ -54,34 +58,59 @@ def check_pixels(size: Size, name: str, limits: Limits) -> None:
         raise InputError(f"{name} is too large: {size} pixels, and the limit is {limits.megapixels:g} megapixels.")
 
 
+def list_segments(path: Path, name: str) -> list[Segment]:
+    """The files that were joined into this one: nearly always one. A file that was cut off is refused."""
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if not size:
+                raise InputError(f"{name} is empty (0 bytes).")
+            with mmap.mmap(file.fileno(), size, mmap.MAP_PRIVATE, mmap.PROT_READ) as data:
+                return list(find_segments(data)) or [Segment(0, size, has_header=data[:3] == b"ID3")]
+    except EOFError:
+        raise truncated_error(name) from None
+    except OSError as error:
+        raise unreadable_error(name, error) from error
+
+
 @contextmanager
-def open_media(path: Path, name: str, kind: str) -> Iterator[InputContainer]:
+def open_media(path: Path, segment: Segment, name: str, kind: str) -> Iterator[InputContainer]:
     """Open audio or video. `kind` completes "is not ..." in the refusal of any other content.
 
-    FFmpeg gets a descriptor and may use no other protocol. It never sees the name, which it would read as a URL,
-    as a pattern, and as a hint of the format.
+    FFmpeg gets a range of a descriptor and may use no other protocol. It never sees the name, which it would read as a
+    URL, as a pattern, and as a hint of the format.
     """
     try:
-        with path.open("rb", buffering=0) as file:
-            head, overrun = file.read(36), wav_overrun(file, os.fstat(file.fileno()).st_size)
-            if overrun == "another file":
-                raise InputError(f"{name} is several WAV files end to end: join them with an audio program.")
-            file.seek(0)
-            options = {"fd": str(file.fileno()), "protocol_whitelist": "fd", "format_whitelist": _DEMUXERS}
-            if overrun or (head.startswith(b"RF64") and not any(head[28:])):  # the second was written to a pipe
-                options["ignore_length"] = "1"
+        with ExitStack() as stack:
+            file: BinaryIO = stack.enter_context(path.open("rb", buffering=0))
+            options = {"start": str(segment.start), "end": str(segment.end)}
+            if segment.patches and os.pread(file.fileno(), 4, segment.start + 8) == b"WAVE":
+                options["ignore_length"] = "1"  # the only demuxer that can be told so, which saves the copy
+            elif segment.patches:
+                file, options = stack.enter_context(_patched_copy(file, segment)), {}
+            options |= {"fd": str(file.fileno()), "protocol_whitelist": "subfile,fd", "format_whitelist": _DEMUXERS}
             try:
-                container = av.open("fd:", container_options=options, **_ANY_TAGS)
+                container = av.open("subfile:fd:", container_options=options, **_ANY_TAGS)
             except av.FFmpegError as error:
-                if head.startswith(_SIGNATURES) or head[4:8] == b"ftyp" or head[8:12] in (b"WAVE", b"AVI "):
-                    raise damaged(name) from error
-                raise InputError(f"{name} is not {kind} in any format that can be decoded.") from error
-            with container:
-                yield container
+                other = f"{name} is not {kind} in any format that can be decoded."
+                raise UnknownFormatError(str(damaged_error(name)) if segment.has_header else other) from error
+            yield stack.enter_context(container)
     except av.FFmpegError as error:
-        raise damaged(name) from error
+        raise damaged_error(name) from error
     except OSError as error:
-        raise unreadable(name, error) from error
+        raise unreadable_error(name, error) from error
+
+
+@contextmanager
+def _patched_copy(file: BinaryIO, segment: Segment) -> Iterator[BinaryIO]:
+    with tempfile.TemporaryFile() as copy:
+        for offset in range(segment.start, segment.end, _COPY_BYTES):
+            copy.write(os.pread(file.fileno(), min(_COPY_BYTES, segment.end - offset), offset))
+        for offset, patch in segment.patches:
+            copy.seek(offset - segment.start)
+            copy.write(patch)
+        copy.seek(0)
+        yield copy
 
 
 def main_stream(container: InputContainer, kind: str, name: str) -> Stream:
@@ -109,13 +138,13 @@ def packets(container: InputContainer, stream: Stream) -> Iterator[av.Packet]:
             return  # PyAV would go on to streams that appeared midway, and fail on them
 
 
-def truncated(name: str) -> InputError:
+def truncated_error(name: str) -> InputError:
     return InputError(f"{name} is truncated: it ends before its header says that it should.")
 
 
-def damaged(name: str) -> InputError:
+def damaged_error(name: str) -> InputError:
     return InputError(f"{name} is damaged or incomplete, and cannot be decoded.")
 
 
-def unreadable(name: str, error: OSError) -> InputError:
+def unreadable_error(name: str, error: OSError) -> InputError:
     return InputError(f"{name} cannot be read: {error.strerror}.")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from warmtalk.config.settings import Size
+from warmtalk.config.geometry import Size
 
 
 class Framing(NamedTuple):
@@ -40,9 +40,9 @@ def framing_notes(source: Size, size: Size) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def fit(image: Image.Image, shown: Size, size: Size) -> NDArray[np.uint8]:
-    """Frame an RGB image. `shown` is its size on a screen, which differs from its own if pixels are not square."""
-    resized, box = framing(shown, size)
+def resize_and_crop(image: Image.Image, display_size: Size, size: Size) -> NDArray[np.uint8]:
+    """Frame an RGB image. `display_size` differs from its own size if its pixels are not square."""
+    resized, box = framing(display_size, size)
     if resized.width * resized.height <= 64 * size.width * size.height:
         return np.array(image.resize(resized, Image.Resampling.BILINEAR).crop(box))
     # A sliver of a picture would take gigabytes to resize whole.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from warmtalk.config.settings import Box, Size
+from warmtalk.config.geometry import Box, Size
 from warmtalk.errors import InputError
 from warmtalk.media.read.framing import framing
 
@@ -24,16 +24,16 @@ def token_masks(boxes: list[Box], source: Size, size: Size) -> np.ndarray:
     x = np.arange(left, right + 1, TOKEN_SIDE) * source.width // resized.width
     masks = []
     for speaker, box in enumerate(boxes, 1):
-        named = f"Speaker {speaker}'s box ({','.join(map(str, box))})"
+        subject = f"Speaker {speaker}'s box ({','.join(map(str, box))})"
         if box.right > source.width or box.bottom > source.height:
-            raise InputError(f"{named} reaches outside the {source} picture.")
+            raise InputError(f"{subject} reaches outside the {source} picture.")
         masks.append(_within(y, box.top, box.bottom)[:, None] & _within(x, box.left, box.right))
         if not masks[-1].any():
-            raise InputError(f"{named} lies in the part of the picture that {size} crops away.")
+            raise InputError(f"{subject} lies in the part of the picture that {size} crops away.")
     return np.stack([*masks, ~(masks[0] | masks[1])])
 
 
 def _within(edges: np.ndarray, start: int, end: int) -> np.ndarray:
-    """The tokens that begin between `start` and `end`, or if none does, the one that holds that span."""
-    begun = (start <= edges[:-1]) & (edges[:-1] < end)
-    return begun if begun.any() else (edges[:-1] < end) & (start < edges[1:])
+    """The tokens that begin between `start` and `end`, or if none does, the one that contains that span."""
+    inside = (start <= edges[:-1]) & (edges[:-1] < end)
+    return inside if inside.any() else (edges[:-1] < end) & (start < edges[1:])

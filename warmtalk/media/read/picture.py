@@ -1,25 +1,32 @@
-"""A still picture, as a viewer would show it: upright, in 8-bit sRGB, on white."""
+"""A still picture, as a viewer would show it: cropped, upright, in 8-bit sRGB, on white."""
 
 from __future__ import annotations
 
 import io
+import re
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
+import av
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms
+from PIL.ImageFile import ImageFile
 
+from warmtalk.config.geometry import Size
 from warmtalk.config.limits import Limits
-from warmtalk.config.settings import Size
 from warmtalk.errors import InputError
 from warmtalk.media.read import color
-from warmtalk.media.read.files import check_pixels, damaged
-from warmtalk.media.read.framing import fit
+from warmtalk.media.read.display import Crop, container_crop
+from warmtalk.media.read.files import check_pixels, damaged_error, main_stream, open_media
+from warmtalk.media.read.framing import resize_and_crop
+from warmtalk.media.read.jpeg import load_jpeg
+from warmtalk.media.read.segments import Segment
 
 # Not all that Pillow knows: it would hand EPS to Ghostscript, and take MPEG video for a picture.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM", "PSD", "QOI")
-_UPRIGHT = {  # by EXIF orientation
+_TRANSPOSES = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -40,7 +47,7 @@ class Picture:
         self.notes = notes
 
     def frame(self, index: int, size: Size) -> NDArray[np.uint8]:
-        return fit(self._image, self.size, size)
+        return resize_and_crop(self._image, self.size, size)
 
 
 def read_picture(path: Path, name: str, limits: Limits) -> Picture | None:
@@ -54,16 +61,19 @@ def read_picture(path: Path, name: str, limits: Limits) -> Picture | None:
             check_pixels(Size(*image.size), name, limits)
             if image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False):
                 notes.append(f"{name} is animated, and only its first frame is used.")
+            if image.format in ("JPEG", "MPO"):
+                image = load_jpeg(image, file)
+            codes, crop = _display_metadata(image, path, name)
             image.load()
-            turn = _UPRIGHT.get(_orientation(image))
-        rgb = _flat_srgb(image, name, notes)
+            transpose = _TRANSPOSES.get(_orientation(image))
+        rgb = _to_srgb_on_white(image.crop(crop.box(*image.size)) if any(crop) else image, codes, name, notes)
     except (InputError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise InputError(f"{name} is too large: it has more pixels than its decoder allows.") from error
     except Exception as error:  # on broken data the decoders raise nearly anything
-        raise damaged(name) from error
-    return Picture(rgb if turn is None else rgb.transpose(turn), tuple(notes))
+        raise damaged_error(name) from error
+    return Picture(rgb if transpose is None else rgb.transpose(transpose), tuple(notes))
 
 
 def _open(file: BinaryIO, name: str) -> Image.Image | None:
@@ -83,7 +93,7 @@ def _open(file: BinaryIO, name: str) -> Image.Image | None:
         except SyntaxError:
             continue
     if openers:
-        raise damaged(name)
+        raise damaged_error(name)
     return None
 
 
@@ -94,36 +104,60 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _flat_srgb(image: Image.Image, name: str, notes: list[str]) -> Image.Image:
-    profile, codes = image.info.get("icc_profile"), image.info.get("nclx_profile", {})
-    primaries, transfer = codes.get("color_primaries", 1), codes.get("transfer_characteristics", 1)
+def _display_metadata(image: Image.Image, path: Path, name: str) -> tuple[tuple[int, int] | None, Crop]:
+    """What Pillow leaves out: H.273 codes for the primaries and transfer, if they apply, and a crop still to be made."""
+    codes, crop = None, Crop()
+    if nclx := image.info.get("nclx_profile"):
+        codes = nclx["color_primaries"], nclx["transfer_characteristics"]
+    elif image.format in ("AVIF", "HEIF"):
+        with suppress(InputError), open_media(path, Segment(0, path.stat().st_size), name, "a picture") as container:
+            stream = cast(av.VideoStream, main_stream(container, "video", name))
+            codes = stream.codec_context.color_primaries, stream.codec_context.color_trc
+            crop = container_crop(stream) if image.format == "AVIF" else crop  # libheif has applied a HEIF's
+    elif image.format == "PNG":
+        with path.open("rb") as file:
+            if chunk := re.search(rb"\0\0\0\x04cICP(.)(.)", file.read(cast(ImageFile, image).tile[0].offset), re.S):
+                return (ord(chunk[1]), ord(chunk[2])), crop  # it overrides an ICC profile
+    if profile := image.info.get("icc_profile"):  # which describes the colours instead, unless they are HDR
+        if tag := re.search(rb"cicp\0\0\0\0(.)(.)", profile, re.S):
+            codes = ord(tag[1]), ord(tag[2])
+        codes = codes if codes and codes[1] in color.HDR_TRANSFERS else None
+    return codes, crop
+
+
+def _to_srgb_on_white(image: Image.Image, codes: tuple[int, int] | None, name: str, notes: list[str]) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode == "RGBa":  # premultiplied
+        image = image.convert("RGBA")
     alpha = None
     if image.mode.startswith(("I", "F")):
-        image = _eight_bits(image)
+        image = _to_8_bit_grey(image)
     if image.has_transparency_data:
         alpha = image.convert("RGBA").getchannel("A")
         image.info.pop("transparency", None)
     if image.mode != "CMYK":
         image = image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
 
-    if profile:
+    if codes and color.needs_conversion(*codes):
+        image = color.to_srgb(np.asarray(image.convert("RGB")), *codes)
+        if codes[1] in color.HDR_TRANSFERS:
+            notes.append(color.hdr_note(name))
+    elif profile and not codes:
         try:
             image = _from_profile(image, profile)
         except (OSError, ImageCms.PyCMSError):
             notes.append(f"{name} has a colour profile that cannot be used, so its colours are read as sRGB.")
-    elif color.needs_conversion(primaries, transfer):
-        image = color.to_srgb(np.asarray(image.convert("RGB")), primaries, transfer)
     if image.mode != "RGB":
         image = image.convert("RGB")
 
     if alpha is not None and alpha.getextrema() != (255, 255):
-        notes.append(f"{name} has transparent parts, which are filled with white.")
+        notes.append(color.transparency_note(name))
         image = color.on_white(image, alpha)
     return image
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Deep grey, scaled. Pillow's own conversion clips it to white."""
+def _to_8_bit_grey(image: Image.Image) -> Image.Image:
+    """16-bit or float grey, scaled. Pillow's own conversion clips it to white."""
     values = np.nan_to_num(np.asarray(image, np.float32))
     white = next((top for top in (1, 255) if image.mode == "F" and values.max() <= 2 * top), 65_535)
     grey = Image.fromarray(np.rint(np.clip(values * (255 / white), 0, 255)).astype(np.uint8))

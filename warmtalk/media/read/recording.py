@@ -1,4 +1,4 @@
-"""A recording as the model hears it: 16 kHz mono, at a standard loudness."""
+"""A recording as the model takes it: 16 kHz mono, at a standard loudness."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from warmtalk.config.limits import DEFAULT_LIMITS, Limits
 from warmtalk.config.settings import SAMPLE_RATE, SAMPLES_PER_FRAME
 from warmtalk.errors import InputError
+from warmtalk.media.read.audio import Samples, is_longer_than, open_audio, resample
 from warmtalk.media.read.files import check_file
-from warmtalk.media.read.sound import Samples, lasts_longer, open_sound, resample
 
 TARGET_LUFS = -23
-SHORTEST_SECONDS = 0.2
-OVERLOAD = 2.0  # a peak beyond this is no codec's overshoot, but a float file on another scale
+MIN_SECONDS = 0.2
+MAX_PEAK = 2.0  # a peak beyond this is no codec's overshoot, but a float file on another scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,23 +39,25 @@ def read_recording(path: Path, limits: Limits = DEFAULT_LIMITS, name: str | None
     """Read the sound of an audio or video file. `name` is what messages call the file."""
     name = name or path.name or str(path)
     check_file(path, name, limits)
-    if lasts_longer(path, name, _most_seconds(limits)):
-        raise _too_long(name, limits)
+    if is_longer_than(path, name, _max_seconds(limits)):
+        raise _too_long_error(name, limits)
 
     notes = []
     mix = _Downmix(path, name, limits)
-    if (signs := _signs_against_cancelling(mix.products)) is not None:
+    if (signs := _phase_correction(mix.gram)) is not None:
         notes.append(f"{name} has channels out of phase: the lips follow the speech, but it may be silent in mono.")
         del mix
         mix = _Downmix(path, name, limits, signs)
     if mix.lost_packets:
         notes.append(f"{name} has parts that cannot be decoded, which are left out.")
+    if mix.shorter_than_stated:
+        notes.append(f"{name} is shorter than its header says, as after a lossless cut, and is used as far as it goes.")
     speech = mix.speech
-    if len(speech) < SHORTEST_SECONDS * SAMPLE_RATE:
+    if len(speech) < MIN_SECONDS * SAMPLE_RATE:
         milliseconds = 1000 * len(speech) // SAMPLE_RATE
-        raise InputError(f"{name} is too short: {milliseconds / 1000:g} s, and the least is {SHORTEST_SECONDS} s.")
+        raise InputError(f"{name} is too short: {milliseconds / 1000:g} s, and the minimum is {MIN_SECONDS} s.")
 
-    if mix.peak > OVERLOAD:
+    if mix.peak > MAX_PEAK:
         notes.append(f"{name} goes far beyond full scale, and is turned down.")
         speech /= mix.peak
     lufs = loudness(speech)
@@ -69,16 +71,16 @@ def read_recording(path: Path, limits: Limits = DEFAULT_LIMITS, name: str | None
 def loudness(speech: Samples) -> float | None:
     """Integrated loudness (BS.1770) in LUFS, or None for silence.
 
-    pyloudnorm measures the 0.4 s blocks a minute at a time: given an hour at once, it holds seven times the signal.
+    pyloudnorm measures the 0.4 s blocks a minute at a time: given an hour at once, it needs seven times the signal.
     """
     import pyloudnorm
 
-    hop, lead, count = SAMPLE_RATE // 10, 10, 600  # in `lead` hops the filters forget that they started afresh
+    hop, warm_up, count = SAMPLE_RATE // 10, 10, 600  # the filters settle within `warm_up` hops
     if len(speech) < 4 * hop:
         speech = np.resize(speech, 4 * hop)  # repeated, since padding would lower its level
     meter, levels = pyloudnorm.Meter(SAMPLE_RATE), []
     for first in range(0, len(speech) // hop, count):
-        skipped = min(first, lead)
+        skipped = min(first, warm_up)
         meter.integrated_loudness(speech[(first - skipped) * hop : (first + count + 3) * hop])
         levels += meter.blockwise_loudness[skipped:]
 
@@ -90,23 +92,23 @@ def loudness(speech: Samples) -> float | None:
 
 
 class _Downmix:
-    """One pass over a file: the mean of its channels at 16 kHz, and what was learnt on the way."""
+    """One pass over a file: the mean of its channels at 16 kHz, and statistics of the original."""
 
     def __init__(self, path: Path, name: str, limits: Limits, signs: NDArray[np.float64] | None = None) -> None:
-        with open_sound(path, name) as sound:
-            self.rate = sound.rate
-            self.channels = tuple(channel.name for channel in sound.layout.channels)
+        with open_audio(path, name) as audio:
+            self.rate = audio.rate
+            self.channels = tuple(channel.name for channel in audio.layout.channels)
             count = len(self.channels)
             self.peak = 0.0
-            self.products = np.zeros((count, count))  # of each channel with each, summed over time
+            self.gram = np.zeros((count, count))  # each channel times each, summed over time
             weights = (np.ones(count) if signs is None else signs) / count
-            gathered = bytearray()  # grows in place, where joining blocks would need twice the memory
-            for block in resample(self._mono(sound, name, weights), sound.rate, SAMPLE_RATE, 1):
-                gathered += block.tobytes()
-                if len(gathered) / block.itemsize / SAMPLE_RATE > _most_seconds(limits):
-                    raise _too_long(name, limits)  # the file understated its length
-            self.lost_packets = sound.lost_packets
-        self.speech = np.frombuffer(gathered, np.float32)
+            mono = bytearray()  # grows in place, where joining blocks would need twice the memory
+            for block in resample(self._mono(audio, name, weights), audio.rate, SAMPLE_RATE, 1):
+                mono += block.tobytes()
+                if len(mono) / block.itemsize / SAMPLE_RATE > _max_seconds(limits):
+                    raise _too_long_error(name, limits)  # the file understated its length
+            self.lost_packets, self.shorter_than_stated = audio.lost_packets, audio.shorter_than_stated
+        self.speech = np.frombuffer(mono, np.float32)
 
     def _mono(self, blocks: Iterable[Samples], name: str, weights: NDArray[np.float64]) -> Iterator[Samples]:
         for block in blocks:
@@ -115,20 +117,20 @@ class _Downmix:
                 raise InputError(f"{name} has samples that are not finite numbers (NaN or infinity).")
             self.peak = max(self.peak, peak)
             wide = block.astype(np.float64)
-            self.products += wide.T @ wide
+            self.gram += wide.T @ wide
             yield (wide @ weights).astype(np.float32)[:, None]
 
 
-def _signs_against_cancelling(products: NDArray[np.float64]) -> NDArray[np.float64] | None:
+def _phase_correction(gram: NDArray[np.float64]) -> NDArray[np.float64] | None:
     """If the channels' sum is far weaker than they are apart, the signs that put them in phase with the loudest."""
-    if products.sum() >= products.trace() / 4:
+    if gram.sum() >= gram.trace() / 4:
         return None
-    return np.where(products[products.diagonal().argmax()] < 0, -1.0, 1.0)
+    return np.where(gram[gram.diagonal().argmax()] < 0, -1.0, 1.0)
 
 
-def _most_seconds(limits: Limits) -> float:
+def _max_seconds(limits: Limits) -> float:
     return 60 * limits.audio_minutes + 0.25  # codecs pad a recording of exactly the limit
 
 
-def _too_long(name: str, limits: Limits) -> InputError:
+def _too_long_error(name: str, limits: Limits) -> InputError:
     return InputError(f"{name} is too long: the limit is {limits.audio_minutes:g} minutes of audio.")

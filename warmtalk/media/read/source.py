@@ -1,4 +1,4 @@
-"""What is made to talk: a picture, or a video to dub."""
+"""The source of a job: a picture, or a video to dub."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from warmtalk.config.geometry import Size
 from warmtalk.config.limits import DEFAULT_LIMITS, Limits
-from warmtalk.config.settings import Size
 from warmtalk.media.read.files import check_file
 from warmtalk.media.read.picture import read_picture
 from warmtalk.media.read.video import Video
@@ -25,7 +25,7 @@ class Source(Protocol):
         """The length of a video, and None for a still."""
 
     def frame(self, index: int, size: Size) -> NDArray[np.uint8]:
-        """What is shown at index/25 s, in sRGB, framed to `size`: [H, W, 3]. A video holds its last frame."""
+        """What is shown at index/25 s, in sRGB, framed to `size`: [H, W, 3]. A video repeats its last frame."""
 
 
 def read_source(path: Path, limits: Limits = DEFAULT_LIMITS, name: str | None = None) -> Source:

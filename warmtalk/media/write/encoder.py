@@ -18,7 +18,8 @@ from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTr
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
-from warmtalk.config.settings import FPS, Size
+from warmtalk.config.geometry import Size
+from warmtalk.config.settings import FPS
 from warmtalk.media.write.soundtrack import BLOCK, Soundtrack
 
 AI_NOTICE = "AI-generated video, made with warmtalk."

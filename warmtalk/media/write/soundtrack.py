@@ -9,8 +9,8 @@ import numpy as np
 
 from warmtalk.config.settings import FPS, SAMPLE_RATE
 from warmtalk.errors import GenerationError, InputError
-from warmtalk.media.read.recording import OVERLOAD, Recording
-from warmtalk.media.read.sound import Samples, open_sound, resample, silence
+from warmtalk.media.read.audio import Samples, open_audio, resample, silence
+from warmtalk.media.read.recording import MAX_PEAK, Recording
 
 BLOCK = 1024  # samples: one AAC frame
 
@@ -36,7 +36,7 @@ class Soundtrack:
         self._recordings, self._in_turn = recordings, in_turn
         rate = max(recording.rate for recording in recordings)
         self.rate = rate if rate in _AAC_RATES else 48_000
-        layouts = {_own_layout(recording) for recording in recordings}
+        layouts = {_aac_layout(recording) for recording in recordings}
         self.layout = (layouts.pop() if len(layouts) == 1 else None) or "stereo"
         self.channels = 2 if self.layout == "stereo" else len(recordings[0].channels)
 
@@ -52,13 +52,13 @@ class Soundtrack:
         gain = 1.0
         overlap = len(self._recordings) > 1 and not self._in_turn
         if overlap and sum(recording.peak for recording in self._recordings) > _CEILING:
-            gain = _CEILING / max(_CEILING, *(float(np.abs(block).max()) for block in self._sum()))
-        for block in self._sum():
+            gain = _CEILING / max(_CEILING, *(float(np.abs(block).max()) for block in self._mix()))
+        for block in self._mix():
             yield block * gain
 
-    def _sum(self) -> Iterator[Samples]:
+    def _mix(self) -> Iterator[Samples]:
         tracks = [
-            _even_blocks(chain(silence(start, self.channels), self._read(recording)))
+            _fixed_size_blocks(chain(silence(start, self.channels), self._read(recording)))
             for recording, start in zip(self._recordings, self._starts, strict=True)
         ]
         for start in range(0, self.samples, BLOCK):
@@ -69,16 +69,16 @@ class Soundtrack:
             yield mixed[: self.samples - start]
 
     def _read(self, recording: Recording) -> Iterator[Samples]:
-        matrix = np.eye(self.channels) if _own_layout(recording) == self.layout else _to_stereo(recording.channels)
-        matrix = (matrix / (recording.peak if recording.peak > OVERLOAD else 1)).astype(np.float32)
+        matrix = np.eye(self.channels) if _aac_layout(recording) == self.layout else _to_stereo(recording.channels)
+        matrix = (matrix / (recording.peak if recording.peak > MAX_PEAK else 1)).astype(np.float32)
         try:
-            with open_sound(recording.path, recording.name) as sound:
-                yield from resample((block @ matrix for block in sound), sound.rate, self.rate, self.channels)
+            with open_audio(recording.path, recording.name) as audio:
+                yield from resample((block @ matrix for block in audio), audio.rate, self.rate, self.channels)
         except InputError as error:  # the file was fine when the job began
             raise GenerationError(str(error)) from error
 
 
-def _own_layout(recording: Recording) -> str | None:
+def _aac_layout(recording: Recording) -> str | None:
     """A recording's channels as AAC names them, if it can. A plain WAV file only counts its channels."""
     by_count = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}
     if len(recording.channels) <= 2 or "FL" not in recording.channels:
@@ -87,13 +87,13 @@ def _own_layout(recording: Recording) -> str | None:
 
 
 def _to_stereo(channels: Sequence[str]) -> Samples:
-    """[channels, 2]: each side is the mean of the channels that lie on it or in the middle."""
+    """[channels, 2]: each side is the mean of the channels on that side or in the centre."""
     left, right = ("FL", "BL", "SL", "FLC"), ("FR", "BR", "SR", "FRC")
     matrix = np.array([(name not in right, name not in left) for name in channels], np.float32)
     return matrix / np.maximum(matrix.sum(axis=0), 1)
 
 
-def _even_blocks(blocks: Iterable[Samples]) -> Iterator[Samples]:
+def _fixed_size_blocks(blocks: Iterable[Samples]) -> Iterator[Samples]:
     rest = None
     for block in blocks:
         rest = block if rest is None else np.concatenate([rest, block])

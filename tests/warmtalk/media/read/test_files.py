@@ -14,7 +14,7 @@ from PIL import Image
 from tests.support.media_samples import SIZE, cut, marker, picture, voice, write_audio, write_mp4, write_video
 from warmtalk.config.limits import Limits
 from warmtalk.errors import InputError
-from warmtalk.media.read import files, sound
+from warmtalk.media.read import audio, files
 from warmtalk.media.read.recording import read_recording
 from warmtalk.media.read.source import read_source
 
@@ -126,7 +126,7 @@ def test_too_short(path):
 def test_too_long_is_refused_without_decoding(path, monkeypatch, made):
     write_audio(path, voice(3), **made)
     assert read_recording(path, Limits(audio_minutes=0.05)).frames == 75
-    monkeypatch.delattr(sound, "Sound")
+    monkeypatch.delattr(audio, "AudioReader")
     assert_refused(read_recording, path, "too long.* 0.04 minutes", audio_minutes=0.04)
 
 

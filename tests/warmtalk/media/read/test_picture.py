@@ -8,7 +8,7 @@ from PIL import Image, ImageCms, ImageOps
 from safetensors.numpy import load_file
 
 from tests.support.media_samples import SIZE, VALUES, difference, display_p3, picture
-from warmtalk.config.settings import Size
+from warmtalk.config.geometry import Size
 from warmtalk.media.read.framing import framing, framing_notes
 from warmtalk.media.read.source import read_source
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.support.media_samples import SIZE, VALUES, difference, marker, picture, write_video
 from warmtalk import InputError
-from warmtalk.config.settings import Size
+from warmtalk.config.geometry import Size
 from warmtalk.media.read import video
 from warmtalk.media.read.source import read_source
 

@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 
-from warmtalk.config.settings import Size
+from warmtalk.config.geometry import Size
 from warmtalk.errors import GenerationError
 from warmtalk.media.read.recording import read_recording
 from warmtalk.media.write.encoder import LEAD_FRAMES, FragmentEncoder
