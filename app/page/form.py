@@ -83,7 +83,7 @@ def _widget(option: Option, profile: Profile) -> Component:
     common: dict[str, Any] = {"label": option.label, "info": option.help, "elem_id": f"field-{option.name}"}
     if option.name == "size":
         named = () if profile.tiny else SIZE_NAMES  # they are full sizes, far too slow on a CPU
-        sizes = [("Automatic", ""), *(str(size) for size in (*profile.default_sizes, *named))]
+        sizes = [("Automatic", ""), *((str(size), str(size)) for size in (*profile.default_sizes, *named))]
         return gr.Dropdown(sizes, value="", allow_custom_value=True, **common)
     if option.value_type is bool:
         return gr.Checkbox(option.default, **common)

@@ -21,7 +21,7 @@ from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FORM_OPTIONS, FPS, Settings, parse_settings
 from warmtalk.errors import InputError
-from warmtalk.media.read.framing import fit, framing
+from warmtalk.media.read.framing import framing, resize_and_crop
 from warmtalk.media.read.recording import Recording, read_recording
 from warmtalk.media.read.source import read_source
 from warmtalk.pipeline.inputs import CheckedRequest, check_request
@@ -167,4 +167,4 @@ class _SourceThumbnail:
         return cls(source.size, source.still, source.notes, source.seconds, jpeg.getvalue())
 
     def frame(self, index: int, size: Size) -> np.ndarray:
-        return fit(Image.open(io.BytesIO(self.jpeg)), self.size, size)
+        return resize_and_crop(Image.open(io.BytesIO(self.jpeg)), self.size, size)
