@@ -18,7 +18,8 @@ from warmtalk.pipeline.loading import load_encoders, load_vae, open_profile_chec
 from warmtalk.weights import layout
 from warmtalk.weights.encoders import load_audio_encoder
 from warmtalk.weights.stand_in import StandIn
-from warmtalk.weights.tensors import WeightsFolder
+from warmtalk.weights.tensors import WeightsFolder, open_tensors
+from warmtalk.weights.transfer import CHUNK_BYTES, upload
 
 SHARD = f"{layout.WAN}/diffusion_pytorch_model-00003-of-00007.safetensors"
 
@@ -125,6 +126,25 @@ def test_a_missing_or_truncated_file_is_named(folder, path, harm):
     harm(folder / path)
     with pytest.raises(WeightsError, match=Path(path).name):
         load(folder)
+
+
+def test_a_pth_in_the_format_before_torch_1_6_loads(folder, tiny_folder):
+    torch.save(torch.load(folder / layout.VAE), folder / layout.VAE, _use_new_zipfile_serialization=False)
+    older, newer = (load_vae(WeightsFolder(each), CPU).state_dict() for each in (folder, tiny_folder))
+    torch.testing.assert_close(older, newer, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+def test_a_large_tensor_is_read_in_chunks_and_never_mapped(tmp_path, device, dtype):
+    state = {"small": torch.ones(3), "large": torch.randn(CHUNK_BYTES // 1000 + 1, 1000).to(dtype)}
+    save_file(state, path := tmp_path / "block.safetensors")
+    tensors = open_tensors(path)
+    loaded = {name: tensors.load(name, torch.device(device)) for name in state}
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    for name, expected in state.items():
+        for actual in (loaded[name], upload(expected, torch.device(device))):
+            assert actual.dtype == expected.dtype and torch.equal(actual.cpu().float(), expected.float())
 
 
 def test_a_pickle_cannot_run_code(folder, tmp_path):

@@ -1,0 +1,56 @@
+"""The calibration catches faults in an attention that one norm over all heads would hide, and passes our kernel."""
+
+import pytest
+import torch
+
+from tests.support.activations import trained_activations, widened
+from tests.support.reference import PORTRAIT, relative_error
+from warmtalk.kernels.attention import hopper
+from warmtalk.model.layers import attend
+from warmtalk.pipeline.calibration import attention_error
+from warmtalk.weights.derived.calibration import MAX_LAYER_ERROR
+
+
+@pytest.fixture(scope="module")
+def qkv():
+    """40 heads, whose values share a mean as trained ones do."""
+    q, k, v = torch.randn(3, 256, 40, 128, generator=torch.Generator().manual_seed(0))
+    return q, k, v + 3
+
+
+@pytest.fixture(params=["simulation", pytest.param("kernel", marks=pytest.mark.gpu)])
+def ours(request):
+    if request.param == "simulation":
+        return hopper.simulate
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return lambda *qkv: hopper.attend(*(x.to("cuda", torch.bfloat16) for x in qkv)).cpu()
+
+
+def ignoring_its_scores(q, k, v):
+    return v.mean(0).expand_as(q)
+
+
+def with_one_bad_head(q, k, v):
+    attended = attend(q, k, v).clone()
+    attended[:, 7] *= 0.4
+    return attended
+
+
+@pytest.mark.parametrize(("faulty", "expected"), [(ignoring_its_scores, 1.0), (with_one_bad_head, 0.6)])
+def test_a_fault_that_one_norm_would_pass_is_caught(qkv, faulty, expected):
+    assert relative_error(faulty(*qkv), attend(*qkv)) < MAX_LAYER_ERROR
+    assert attention_error(faulty, *qkv).item() == pytest.approx(expected, abs=0.01)
+
+
+def test_our_attention_passes_on_random_activations(qkv, ours):
+    assert attention_error(ours, *qkv) < MAX_LAYER_ERROR
+
+
+def test_our_attention_passes_on_trained_activations(ours):
+    try:
+        layers = trained_activations(PORTRAIT)
+    except OSError:
+        pytest.skip("needs the Hugging Face hub")
+    errors = [attention_error(ours, *widened(layer)).item() for layer in layers]
+    assert len(errors) == 12 and max(errors) < MAX_LAYER_ERROR / 2, errors
