@@ -108,11 +108,13 @@ def write_video(
     pix_fmt="yuv420p",
     x264="keyint=12",
     options=None,
+    piped=False,
 ):
     """The picture, with a white marker moving along its top edge. `store` makes of each frame what is stored."""
     times = [Fraction(index) / rate for index in range(round(2 * rate))] if times is None else times
     tick = 1 / Fraction(rate)
-    with av.open(f"file:{path}", "w", format, container_options=options or {}) as container:
+    target = _Pipe() if piped else f"file:{path}"
+    with av.open(target, "w", format, container_options=options or {}) as container:
         width, height = store(picture()).size
         settings = {"crf": "14", "preset": "veryfast", "x264-params": x264} if codec == "libx264" else {}
         stream = container.add_stream(codec, rate, settings, width=width, height=height, pix_fmt=pix_fmt)
@@ -125,6 +127,8 @@ def write_video(
             frame.pts, frame.time_base = round((start + time) / tick), tick
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+    if piped:
+        path.write_bytes(target.getvalue())
     return path
 
 

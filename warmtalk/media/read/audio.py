@@ -208,7 +208,7 @@ def _ends_with_whole_frame(last: av.Packet, segment: Segment, format: str) -> bo
 def _decode_amr(decoder: av.AudioCodecContext, packet: av.Packet) -> list[av.AudioFrame]:
     """With silence for the frames of a pause (DTX), which FFmpeg's decoders reject. A packet may hold several."""
     frames = []
-    for part in decoder.parse(bytes(packet)) if packet.size else []:
+    for part in decoder.parse(bytes(packet) or None):
         if part.size > _AMR_PAUSE_BYTES * decoder.channels:
             frames += decoder.decode(part)
         else:

@@ -17,7 +17,9 @@ _FILL_COLORS = (128, (128, 128, 128))  # of the blocks that libjpeg had no data 
 
 
 def load_jpeg(image: Image.Image, file: BinaryIO) -> Image.Image:
-    """Decode an image that has just been opened, so that `file` is at its first scan. Raises `OSError` if cut off."""
+    """Decode `image`, which was opened from `file`. Raises `OSError` if it was cut off."""
+    file.seek(0)
+    JpegImageFile(file)  # reads the headers, and with them any thumbnail
     first_scan = file.tell()
     file.seek(0)
     data = file.read()
@@ -29,6 +31,7 @@ def load_jpeg(image: Image.Image, file: BinaryIO) -> Image.Image:
             return image
 
     scans = data[: min(end, len(data[:end].rstrip(b"\0")) + 8)]  # an unfinished download may be padded with zeros
+    scans = scans.rstrip(b"\xff")  # half a marker
     if progressive and _final_coefficients(scans[first_scan - 16 :]) < 64 * len(image.getbands()):
         raise OSError("scans are missing")
     # If the decoder needs anything beyond the data, its result depends on what is there.

@@ -55,7 +55,8 @@ def find_segments(data: mmap) -> Iterator[Segment]:
         else:
             audio = has_header or re.match(_BARE_FRAME, head)
             end = _find(_BOUNDARY, data, start + 1) if start or audio else len(data)
-            if audio or end - start > _SLACK:  # and not the padding around a tag
+            is_part_of_tag = end - start <= _SLACK or data[end : end + 8] == b"APETAGEX"  # its padding, or its items
+            if audio or not is_part_of_tag:
                 yield Segment(start, end, has_header)
         start = end
 
@@ -82,9 +83,11 @@ def _length_field(data: mmap, start: int) -> tuple[int, str, int] | None:
     """Of the samples in a WAV, AIFF, CAF or AU: its offset, its format, and the offset from which it counts."""
     if (signature := data[start : start + 4]) == b".snd":
         return start + 8, ">I", start + int.from_bytes(data[start + 4 : start + 8])
-    chunk, first, align = _CHUNKS.get(signature, ("", len(data), 0))
+    if signature not in _CHUNKS:
+        return None
+    chunk, first, align = _CHUNKS[signature]
     offset, number = start + first, chunk[:1] + chunk[-1:]
-    while (body := offset + struct.calcsize(chunk)) < len(data):
+    while (body := offset + struct.calcsize(chunk)) <= len(data):
         name, length = struct.unpack_from(chunk, data, offset)
         base = offset if signature == b"riff" else body
         if name in (b"data", b"SSND"):
@@ -111,14 +114,16 @@ def _pcm_segment(data: mmap, start: int, field: int, number: str, base: int) -> 
 
 def _mp4_end(data: mmap, start: int) -> int:
     offset = start
-    while len(box := data[offset : offset + 16]) >= 8 and (offset == start or box[4:8] != b"ftyp"):
-        length = int.from_bytes(box[8:] if box[:4] == b"\0\0\0\1" else box[:4])
+    while len(box := data[offset : offset + 128]) >= 8:
+        if offset > start and (box[4:8] == b"ftyp" or re.match(_TAGS, box, re.S)):
+            return offset
+        length = int.from_bytes(box[8:16] if box[:4] == b"\0\0\0\1" else box[:4])
         if length < 8 or (length + 1) % (1 << 31) <= 1:  # unknown: it runs to the end of the file
             return len(data)
         offset += length
         if offset > len(data) and box[4:8] in (b"mdat", b"moov", b"moof"):  # phones append data that is no box
             raise EOFError
-    return offset if box[4:8] == b"ftyp" else len(data)
+    return len(data)
 
 
 def _wrapper_end(data: mmap, start: int) -> int:

@@ -1,6 +1,6 @@
 """75 files of the kinds that people bring, all made from one drawn picture and one synthetic voice.
 
-The archive's expected.json says of each whether it equals the clean file, is merely accepted, or is refused.
+expected.json says of each whether it equals the clean file, is merely accepted, or is refused.
 """
 
 import json
@@ -17,9 +17,8 @@ from app.cli import main
 from tests.support.media_samples import VALUES, difference, likeness
 from warmtalk import Job, Profile, Settings, read_job
 
-ARCHIVE = VALUES / "brought.tar.xz"
-with tarfile.open(ARCHIVE) as archive:
-    EXPECTED = json.load(archive.extractfile("./expected.json"))
+CASES = VALUES.with_name("real_world_inputs")
+EXPECTED = json.loads((CASES / "expected.json").read_text(encoding="utf-8"))
 REFUSED = [name for name, case in EXPECTED.items() if case["expect"].startswith("refused")]
 AS_CLEAN = Settings(size="240x320")
 QUICK = Settings(size="16x16", steps=1, window=101, motion_frames=1)
@@ -27,8 +26,8 @@ QUICK = Settings(size="16x16", steps=1, window=101, motion_frames=1)
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("brought"), filter="data")
+    with tarfile.open(CASES / "files.tar.xz") as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("inputs"), filter="data")
     return folder
 
 
@@ -62,8 +61,8 @@ def test_accepted(name, tiny_pipeline, tmp_path):
             assert case["role"] != "video" or abs(square(inputs.picture(frame)) - 2 * frame) <= 4
 
     warmtalk.generate(tiny_pipeline(), read(name, QUICK), tmp_path / "out.mp4")
-    with av.open(tmp_path / "out.mp4") as made:
-        assert made.streams.video[0].frames == inputs.frames and made.streams.audio
+    with av.open(tmp_path / "out.mp4") as container:
+        assert container.streams.video[0].frames == inputs.frames and container.streams.audio
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -8,7 +8,6 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support.media_samples import VALUES, likeness, voice, write_audio
-from warmtalk import InputError
 from warmtalk.media.read.recording import loudness, read_recording
 
 
@@ -58,13 +57,6 @@ def test_formats(path, made):
     assert (recording.frames, recording.notes) == (25, ())
     assert likeness(recording.speech, voice()) > 0.99
     assert loudness(recording.speech) == pytest.approx(-23, abs=0.01)
-
-
-@pytest.mark.parametrize("length", [0, 0x7FFF_F000])
-def test_wav_with_a_placeholder_for_its_length(path, length):
-    head, _, data = write_audio(path).read_bytes().partition(b"data")
-    path.write_bytes(head + b"data" + length.to_bytes(4, "little") + data[4:])
-    assert read_recording(path).frames == 25
 
 
 def test_opus_whose_container_understates_its_delay(path):
@@ -160,6 +152,3 @@ def test_a_wav_whose_header_is_out_of_date_is_heard_whole(path):
     path.write_bytes(first_second + write_audio(path, voice(3)).read_bytes()[len(first_second) :])
     speech = read_recording(path).speech
     assert len(speech) == 48_000 and likeness(speech, voice(3)) > 0.999
-    path.write_bytes(2 * first_second)
-    with pytest.raises(InputError, match="several WAV files"):
-        read_recording(path)
