@@ -221,7 +221,7 @@ def _decode_amr(decoder: av.AudioCodecContext, packet: av.Packet) -> list[av.Aud
 
 
 def _with_full_pre_skip(packet: av.Packet, header: bytes) -> av.Packet:
-    """Opus's first packet. Some muxers understate its delay; given none, the decoder uses the pre-skip in the header."""
+    """Opus's first packet. Some muxers understate its delay; given none, the decoder uses the header's pre-skip."""
     stated = bytes(packet.get_sidedata("skip_samples"))[:4] if packet.has_sidedata("skip_samples") else b""
     if not stated or int.from_bytes(stated, "little") >= int.from_bytes(header[10:12], "little"):
         return packet

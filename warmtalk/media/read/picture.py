@@ -105,7 +105,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _display_metadata(image: Image.Image, path: Path, name: str) -> tuple[tuple[int, int] | None, Crop]:
-    """What Pillow leaves out: H.273 codes for the primaries and transfer, if they apply, and a crop still to be made."""
+    """What Pillow leaves out: H.273 codes for the primaries and transfer, if they apply, and a crop to be made."""
     codes, crop = None, Crop()
     if nclx := image.info.get("nclx_profile"):
         codes = nclx["color_primaries"], nclx["transfer_characteristics"]

@@ -70,7 +70,7 @@ def _find(pattern: re.Pattern[bytes], data: mmap, start: int) -> int:
 
 
 def _stated_end(data: mmap, base: int, length: int) -> int:
-    """`base + length`, or `base` if the length is a streaming writer's placeholder: near 2 or 4 GiB, or huge and round."""
+    """`base + length`, or `base` for a streaming writer's placeholder: near 2 or 4 GiB, or huge and round."""
     if base + length <= len(data) + _SLACK:
         return base + length
     is_round = length > 9e7 and any((length + 4096) % unit <= 8192 for unit in (1 << 24, 10**8))
