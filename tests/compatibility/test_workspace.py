@@ -7,8 +7,8 @@ import pytest
 
 from app.cli.profile_file import read_profile
 from app.server.config import ServerConfig
-from tests.support.hub import Hub
-from tests.support.restore import restore_tiny, run_step, serving, small_profile, snapshot
+from tests.support.hub import LoopbackHub
+from tests.support.restore import restore_tiny, run_step, small_profile, snapshot
 from tests.support.server import ROOT
 from warmtalk import Limits, Profile
 
@@ -23,11 +23,11 @@ def workspace(tmp_path):
 
 
 def test_no_weights_are_fetched_again(workspace, monkeypatch):
-    profile, hub, before = Profile(workspace=workspace, two_speakers=True), Hub({}), snapshot(workspace / "weights")
-    with serving(hub.handler) as address:
+    profile, before = Profile(workspace=workspace, two_speakers=True), snapshot(workspace / "weights")
+    with (hub := LoopbackHub({})).running() as address:
         monkeypatch.setenv("HF_ENDPOINT", address)
         state, warnings = run_step("weights", profile)
-    assert (state.status, warnings, hub.requests) == ("ok", "", 0)
+    assert (state.status, warnings, hub.requests) == ("ok", "", [])
     assert snapshot(workspace / "weights") == before
 
 

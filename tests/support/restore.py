@@ -1,14 +1,18 @@
 import os
+import shutil
 import threading
 import time
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
+from pathlib import Path
 
+import warmtalk
 from bootstrap.restore.runner import restore
 from bootstrap.restore.step import Note
 from warmtalk import Profile
 from warmtalk.system.digests import Digests
 from warmtalk.weights.derived.inventory import CHECKPOINT_FILES, Inventory
+from warmtalk.weights.derived.proof import read_verdict
 
 H100 = "0, GPU-5a1c9d2e-77b0-4c1f-9e52-0d6f3b8a41c7, NVIDIA H100 80GB HBM3, 580.95.05, 81559, 0, 9.0"
 
@@ -83,3 +87,17 @@ def delete_checkpoint(profile):
 
 def inventory_of(profile, **options):
     return Inventory(profile, Digests(profile.home, remember=False), **options)
+
+
+def plant(tmp_path, monkeypatch, file, right, wrong):
+    """The restore's child processes now run a copy of the library, with one line changed."""
+    copy = shutil.copytree(Path(warmtalk.__file__).parent, tmp_path / "project/warmtalk")
+    (copy.parent / "bootstrap").symlink_to(Path(warmtalk.__file__).parents[1] / "bootstrap")
+    source = (copy / file).read_text()
+    assert right in source
+    (copy / file).write_text(source.replace(right, wrong))
+    monkeypatch.syspath_prepend(copy.parent)
+
+
+def outcomes(profile):
+    return {subject: trial.outcome for subject, trial in read_verdict(profile.paths.proof).items()}

@@ -33,8 +33,10 @@ def inside():
     with socket.create_server(("127.0.0.1", 0)) as free:  # buildah's container may share this machine's network
         address = ["--env=WARMTALK_HOST=127.0.0.1", f"--env=WARMTALK_PORT={free.getsockname()[1]}"]
 
+    hub = [f"--env={name}={value}" for name, value in os.environ.items() if re.match("HF_(HUB_D|HUB_E|ENDPOINT)", name)]
+
     def flags(workspace):
-        return [*address, f"--volume={workspace}:/workspace", f"--volume={ROOT / 'tests'}:/tests:ro"]
+        return [*address, *hub, f"--volume={workspace}:/workspace", f"--volume={ROOT / 'tests'}:/tests:ro"]
 
     if shutil.which("buildah"):
         subprocess.run(["buildah", "build", "--format=docker", *options], check=True)
@@ -56,6 +58,15 @@ def volume():
 
 def test_the_dockerfile_passes_hadolint():
     assert output_of(Path(sys.executable).with_name("hadolint"), ROOT / "Dockerfile") == ""
+
+
+def test_compose_reads_its_file():
+    compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    config = json.loads(output_of(*compose, "--file", ROOT / "compose.yaml", "config", "--format=json"))
+    service = config["services"]["warmtalk"]
+    assert [(port["host_ip"], port["target"]) for port in service["ports"]] == [("127.0.0.1", 7860)]
+    assert [volume["target"] for volume in service["volumes"]] == ["/workspace"]
+    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 
 def test_nothing_runs_as_root_or_can_change_the_code(inside, volume):
@@ -83,6 +94,13 @@ def test_it_restores_into_a_fresh_volume_and_makes_a_video(inside, volume):
     inside(volume, "warmtalk", "generate", "--tiny", *inputs, "-o", "talk.mp4")
     with av.open(volume / "talk.mp4") as video:
         assert len(list(video.decode(video=0))) in (37, 38)
+
+
+def test_it_speaks_a_text(inside, volume):
+    picture = "/tests/data/reference/inputs/portrait.png"
+    inside(volume, "warmtalk", "generate", "--tiny", picture, "--text", "Good morning.", "-o", "talk.mp4")
+    with av.open(volume / "talk.mp4") as video:
+        assert max(abs(frame.to_ndarray()).max() for frame in video.decode(audio=0)) > 0.1
 
 
 def test_it_compiles_a_triton_kernel_its_launcher_and_an_nvrtc_kernel(inside, volume):

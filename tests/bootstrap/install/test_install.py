@@ -41,6 +41,9 @@ def test_a_fresh_clone_needs_only_python(run, tmp_path):
     assert time.monotonic() - started < 5
     assert not (tmp_path / ".venv/bin/pytest").exists()
     assert run("git", "status", "--short") == ""
+    run(".venv/bin/warmtalk", "generate", "--tiny", INPUTS[0], "--text", "Good morning.", "-o", "spoken.mp4")
+    with av.open(tmp_path / "spoken.mp4") as video:
+        assert max(abs(frame.to_ndarray()).max() for frame in video.decode(audio=0)) > 0.1
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

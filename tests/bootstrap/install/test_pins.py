@@ -7,6 +7,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from bootstrap.install import lock, pins
+from bootstrap.install.environment import SERVING
 from bootstrap.install.pins import ROOT
 from warmtalk.config.profile import Profile
 from warmtalk.weights import manifest
@@ -37,8 +38,9 @@ def test_the_lock_has_a_hash_for_everything_and_names_no_index():
     assert "://" not in LOCK
 
 
-def test_serving_needs_no_test_tools():
-    assert not {pin.name for pin in pins.locked_pins(ROOT, "base")} & {"pytest", "nox", "ray", "piper-tts", "diffusers"}
+def test_serving_installs_a_voice_and_no_test_tools():
+    names = {pin.name for pin in pins.locked_pins(ROOT, *SERVING)}
+    assert names & {"piper-tts", "pytest", "nox", "ray", "diffusers"} == {"piper-tts"}
 
 
 def test_versions_txt_is_current():

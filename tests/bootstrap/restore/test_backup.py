@@ -39,7 +39,13 @@ FILES = {
     "cache/cuda/kernel.cubin": b"cubin",
     "jobs/video_1/video.mp4": b"my video",
 }
-LEFT_OUT = ("weights/vae.pth", "proof/verdict.json", "token", "jobs/scratch/upload", "cache/triton/KEY/tmp.pid_1/half")
+LEFT_OUT = (
+    "weights/vae.pth",
+    "proof/verdict.json",
+    "server-token",
+    "jobs/scratch/upload",
+    "cache/triton/KEY/tmp.1/half",
+)
 
 
 def write(folder, files):
@@ -89,7 +95,8 @@ def old(tmp_path):
     for name in list(FILES)[:4]:
         record = {"files": {Path(name).name: hashlib.sha256(FILES[name]).hexdigest()}}
         (profile.home / name).with_name("record.json").write_text(json.dumps(record))
-    JobStore(profile.paths.job_database).close()
+    with closing(JobStore(profile.paths.job_database)) as store:
+        store.repair([])
     with closing(sqlite3.connect(profile.paths.job_database)) as database, database:
         database.execute("INSERT INTO jobs (id) VALUES ('video_1')")
     return profile
@@ -166,7 +173,7 @@ def test_a_cut_or_a_flipped_bit_anywhere_is_named_and_harms_nothing(old, new):
 
 
 @pytest.mark.parametrize(
-    "name", ["../out", "cache/../../out", "{tmp}/out", "weights/vae.pth", "proof/x", "token", "cache"]
+    "name", ["../out", "cache/../../out", "{tmp}/out", "weights/vae.pth", "proof/x", "server-token", "cache"]
 )
 @pytest.mark.parametrize("listed", [None, []])
 def test_a_name_outside_its_folders_is_refused(new, tmp_path, name, listed):

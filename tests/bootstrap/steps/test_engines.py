@@ -220,7 +220,7 @@ def test_where_the_step_does_not_apply(built, tmp_path, monkeypatch):
     fake_nvidia_smi(tmp_path / "bin", monkeypatch, H100.replace("9.0", "8.0"))
     assert "has no FP8" in why(built, "skipped")
     fake_nvidia_smi(tmp_path / "bin", monkeypatch, "No devices were found", code=6)
-    assert why(built, "skipped") == "it needs a GPU, but nvidia-smi says: No devices were found"
+    assert why(built, "skipped") == "it needs a GPU, but nvidia-smi reports: No devices were found"
 
 
 def test_a_disk_with_no_room_for_them_is_left_alone(built):

@@ -70,11 +70,11 @@ def test_a_machine_that_is_enough(host, differences, expected):
         ({"smi": f"{H100}\n{T4}", "visible": "0,7,1", "gpus": 2}, "this machine shows 1"),
         ({"smi": A100, "backend": "fp8"}, "needs FP8"),
         ({"smi": H100.replace("580.95.05", "530.30.02"), "backend": "tensorrt"}, "needs NVIDIA driver 535"),
-        ({"toolchain": ["No compiler."], "disk": GB}, "No compiler. 115.7 GB of disk"),
+        ({"toolchain": ["No compiler."], "disk": GB}, "No compiler. 115.3 GB of disk"),
         ({"visible": ""}, "CUDA_VISIBLE_DEVICES"),
         ({"ram": 16 * GB}, "30.0 GB of RAM is needed, and this process may use 16.0 GB"),
-        ({"disk": 100 * GB}, "115.7 GB of disk is needed"),
-        ({"disk": 120 * GB, "two_speakers": True}, "125.7 GB of disk is needed"),
+        ({"disk": 100 * GB}, "115.3 GB of disk is needed"),
+        ({"disk": 120 * GB, "two_speakers": True}, "125.3 GB of disk is needed"),
         ({"stand_in": True, "tmpfs": True, "ram": 64 * GB}, "files on a tmpfs"),
     ],
 )
@@ -96,7 +96,7 @@ def test_a_quota_is_a_full_disk_and_the_whole_need_is_named(tmp_path, monkeypatc
 
     monkeypatch.setattr("bootstrap.steps.weights.run", exceed)
     state, _ = run_step("weights", Profile(workspace=tmp_path))
-    assert (state.status, "quota is full" in state.detail, "115.7 GB in all" in state.detail) == ("failed", True, True)
+    assert (state.status, "quota is full" in state.detail, "115.3 GB in all" in state.detail) == ("failed", True, True)
 
 
 @pytest.mark.parametrize("check", [False, True])

@@ -2,36 +2,24 @@
 
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import av
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 import warmtalk
-from tests.support.restore import delete_checkpoint, restore_tiny, run_step, snapshot, statuses
+from tests.support.restore import delete_checkpoint, outcomes, plant, restore_tiny, run_step, snapshot, statuses
 from warmtalk import UnavailableError
 from warmtalk.backends.dit import Dit
 from warmtalk.system.process import ChildError
 from warmtalk.weights.derived.proof import read_verdict, write_verdict
 from warmtalk.weights.derived.verdict import Way
 
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="expects the ways that a CPU offers")
+
 FP8, REFERENCE = "fp8 with sdpa, no kernels", "reference with sdpa"
-
-
-def plant(tmp_path, monkeypatch, file, right, wrong):
-    """The restore's child processes now run a copy of the library, with one line changed."""
-    copy = shutil.copytree(Path(warmtalk.__file__).parent, tmp_path / "project/warmtalk")
-    (copy.parent / "bootstrap").symlink_to(Path(warmtalk.__file__).parents[1] / "bootstrap")
-    source = (copy / file).read_text()
-    assert right in source
-    (copy / file).write_text(source.replace(right, wrong))
-    monkeypatch.syspath_prepend(copy.parent)
-
-
-def outcomes(profile):
-    return {subject: trial.outcome for subject, trial in read_verdict(profile.paths.proof).items()}
 
 
 def forget(profile, subject):
@@ -136,12 +124,3 @@ def test_a_planted_fault_is_rejected_with_a_warning(proved, tmp_path, monkeypatc
     shutil.rmtree(proved.paths.calibration)  # as a restore that was killed there leaves it
     with pytest.raises(UnavailableError, match=reason):
         warmtalk.load(replace(proved, backend="fp8"))
-
-
-@pytest.mark.gpu
-def test_a_planted_fault_in_the_attention_kernel_falls_back_to_another(prepared, tmp_path, monkeypatch):
-    plant(tmp_path, monkeypatch, "kernels/attention/hopper_attend.cu", "by = weight * v_scale", "by = v_scale / 256")
-    state, warnings = run_step("prove", prepared)
-    assert state.status == "done" and "fp8 with hopper is REJECTED" in warnings
-    assert outcomes(prepared)["fp8 with cudnn"] == "passed"
-    assert "hopper" not in warmtalk.load(prepared).dit.attention

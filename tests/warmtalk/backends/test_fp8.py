@@ -118,4 +118,4 @@ def test_kernels_that_cannot_run_are_replaced_out_loud(monkeypatch, caplog):
     assert "hopper attention cannot run here: No compiler. Falling back" in caplog.text
     monkeypatch.setattr(ops, "check", refuse)
     assert case_psnr(warmtalk.load(Profile(tiny=True)), "distilled_timesteps") > 20
-    assert "Falling back to plain PyTorch" in caplog.text
+    assert "Falling back to fp8 with cudnn, no kernels" in caplog.text

@@ -37,6 +37,7 @@ from warmtalk.model.block import BlockContext
 from warmtalk.model.layers import attend, split_heads
 from warmtalk.model.stem import grid_rope
 from warmtalk.pipeline.loading import open_profile_checkpoint
+from warmtalk.weights.derived.inventory import Inventory
 from warmtalk.weights.derived.recipe import RECIPE, Recipe, installed_tensorrt, plan_path
 from warmtalk.weights.stand_in import StandIn
 
@@ -178,10 +179,11 @@ def peak_of(work, *arguments):
     return free - least_free
 
 
-@pytest.mark.parametrize("size", ["tiny", "full"])
+@pytest.mark.parametrize("size", ["tiny", pytest.param("full", marks=pytest.mark.soak)])
 def test_a_restore(tmp_path, monkeypatch, size):
     # The workers draw their stand-in weights too, where a restore would first write 53 GB of them.
     monkeypatch.setattr(worker, "replace", lambda profile, **_: profile)
+    monkeypatch.setattr(Inventory, "missing_checkpoint_files", lambda _: [])
     profile = small_profile(tmp_path) if size == "tiny" else Profile(workspace=tmp_path, stand_in=True)
     profile = replace(profile, backend="tensorrt")
     folder = profile.home / "engines"

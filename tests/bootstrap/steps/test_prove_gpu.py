@@ -1,4 +1,4 @@
-"""Engines serve only once `prove` has passed them. Unlike the tests of the engines alone, these write a video."""
+"""Our kernels, and the engines, serve only once `prove` has passed them."""
 
 from dataclasses import replace
 
@@ -8,14 +8,24 @@ import warmtalk
 from app.bench.measure import bench
 from app.cli.bench import _engines
 from app.server.workers.warmup import warm_up
-from tests.support.restore import flip_a_byte, restore_tiny, run_step
+from tests.support.restore import flip_a_byte, outcomes, plant, restore_tiny, run_step
 from warmtalk import UnavailableError
 from warmtalk.weights.derived.proof import read_verdict, write_verdict
 from warmtalk.weights.derived.recipe import installed_tensorrt
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not installed_tensorrt(), reason="needs TensorRT or TensorRT-RTX")]
+pytestmark = pytest.mark.gpu
+needs_tensorrt = pytest.mark.skipif(not installed_tensorrt(), reason="needs TensorRT or TensorRT-RTX")
 
 
+def test_a_planted_fault_in_the_attention_kernel_falls_back_to_another(prepared, tmp_path, monkeypatch):
+    plant(tmp_path, monkeypatch, "kernels/attention/hopper_attend.cu", "by = weight * v_scale", "by = v_scale / 256")
+    state, warnings = run_step("prove", prepared)
+    assert state.status == "done" and "fp8 with hopper is REJECTED" in warnings
+    assert outcomes(prepared)["fp8 with cudnn"] == "passed"
+    assert "hopper" not in warmtalk.load(prepared).dit.attention
+
+
+@needs_tensorrt
 def test_from_building_to_serving(prepared, caplog):
     restore_tiny(replace(prepared, backend="tensorrt"), "engines", "prove")
     verdict = read_verdict(prepared.paths.proof)
@@ -40,6 +50,7 @@ def test_from_building_to_serving(prepared, caplog):
         warmtalk.load(replace(prepared, backend="tensorrt"))
 
 
+@needs_tensorrt
 def test_auto_times_one_engine_beside_fp8(prepared):
     state, warnings = run_step("engines", prepared)
     assert "ms on an engine and" in state.detail, warnings
