@@ -8,35 +8,32 @@ from importlib import metadata
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from warmtalk.backends.attention import attention_named
+from warmtalk.backends.attention import ATTENTIONS, attention_named
 from warmtalk.errors import UnavailableError
-from warmtalk.kernels.attention import hopper
 from warmtalk.model.layers import HEAD_WIDTH, attend
 
 SECONDS = 1.0  # each runs back to back for this long, so that it meets the power limit as it would in a job
 
 
-def time_attentions(tokens: int, heads: int, device: torch.device, say: Callable[[str], None]) -> dict[str, float]:
+def time_attentions(tokens: int, heads: int, device: torch.device, announce: Callable[[str], None]) -> dict[str, float]:
     """Milliseconds a call, for every attention that can run here."""
     q, k, v = torch.randn(3, tokens, heads, HEAD_WIDTH, dtype=torch.bfloat16, device=device)
     calls: dict[str, Callable[[], object]] = {
         "FlashAttention-2": partial(sdpa_kernel(SDPBackend.FLASH_ATTENTION)(attend), q, k, v)
     }
-    for name in ("cudnn", "xformers", "flash-attn", "hopper"):
+    for name in (name for name, kernel in ATTENTIONS.items() if kernel.needs_gpu):
         try:
-            calls[name] = partial(attention_named(name, device).attend, q, k, v)
+            calls[name] = partial(attention_named(name, device), q, k, v)
         except UnavailableError as reason:
-            say(str(reason))
-    if "hopper" in calls:
-        calls["hopper, kernel alone"] = partial(hopper.attend_packed, hopper.pack(q, k, v))
-    milliseconds = {name: 1000 * _sustained(call) for name, call in calls.items()}
+            announce(str(reason))
+    milliseconds = {name: 1000 * _sustained_seconds(call) for name, call in calls.items()}
     try:
         from sageattention import sageattn
 
         call = partial(sageattn, q[None], k[None], v[None], tensor_layout="NHD")
-        milliseconds[f"SageAttention{(sage_version() or '2').partition('.')[0]}"] = 1000 * _sustained(call)
+        milliseconds[f"SageAttention{(sage_version() or '2').partition('.')[0]}"] = 1000 * _sustained_seconds(call)
     except Exception as error:  # absent, or built for another torch or GPU: no reason to lose the other figures
-        say(f"SageAttention cannot run here: {error}")
+        announce(f"SageAttention cannot run here: {error}")
     return milliseconds
 
 
@@ -45,7 +42,7 @@ def sage_version() -> str | None:
     return next((each.version for each in metadata.distributions(name="sageattention")), None)
 
 
-def _sustained(call: Callable[[], object]) -> float:
+def _sustained_seconds(call: Callable[[], object]) -> float:
     def mean_of(count: int) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()

@@ -17,6 +17,7 @@ import torch
 
 from app.bench import baselines
 from app.bench.attention import sage_version, time_attentions
+from app.bench.kernels import kernel_flop, kernel_table, profile_kernels
 from app.bench.shares import project
 from warmtalk.backends.attention import attention_named, fastest_attention
 from warmtalk.backends.build import reference_dit
@@ -41,6 +42,7 @@ from warmtalk.pipeline.loading import (
     vae_functions,
 )
 from warmtalk.pipeline.runtime import Runtime, choose_device, compute_dtype, select_runtime
+from warmtalk.pipeline.sampler import guidance_branches
 from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.recipe import Recipe, installed_tensorrt
 
@@ -51,10 +53,10 @@ CROSS_KEYS = 512 + 257 + 32  # the prompt's, the picture's and a frame's audio
 
 def bench(
     profile: Profile,
-    size: str | None,
+    settings: Settings,
     windows: int,
     with_baselines: bool,
-    say: Callable[[str], None],
+    announce: Callable[[str], None],
     engines: Path | None = None,
     with_shares: bool = False,
 ) -> dict:
@@ -66,8 +68,8 @@ def bench(
     chosen = select_runtime(profile, device, Artifacts(engines=engines if profile.backend == "tensorrt" else None))
     weights = open_weights(profile, device)
     checkpoint = open_profile_checkpoint(weights, profile)
-    inputs = _inputs(profile, size, windows)
-    say("Loading")
+    inputs = random_inputs(profile, settings, windows + 2)  # beside the timed: one to record a graph, one to profile
+    announce("Loading")
     encoders, vae = load_encoders(weights, device), load_vae(weights, device)
     probe = _probe(inputs, encoders, device)
 
@@ -93,24 +95,24 @@ def bench(
         if chosen.backend == "tensorrt":
             fit.require(whole.settings, 1)
         if why := fit.misfit(whole.settings, 1):
-            say(f"Leaving out tensorrt: the engines {why}.")
+            announce(f"Leaving out tensorrt: the engines {why}.")
         else:
             attention = attention_named(chosen.attention, device)
             contenders.append((partial(engine_dit, engines, checkpoint, device, attention), chosen))
 
-    tokens = probe.latent[0].numel() // 4
+    tokens = probe.tokens
     floor = checkpoint.blocks * _block_flop(checkpoint.block_sizes, tokens) / FP8_RATE
     rows, shares = [], []
     for build, runtime in contenders:
         dit = build()
-        say(f"Timing {dit.backend}")
+        announce(f"Timing {dit.backend}")
         own = profile if runtime is chosen else replace(profile, cuda_graphs=False)
         coders = vae_functions(vae, runtime.fast_vae)
         pipeline = DevicePipeline(own, device, encoders, dit, *coders, lambda _: checkpoint, runtime=runtime)
         job = whole if dit.backend == "tensorrt" else inputs
         rows.append(_measure(pipeline, job, windows if runtime is chosen else 1, probe, answer, floor))
         if with_shares and runtime is chosen and dit.backend != "tensorrt":
-            say("Timing one rank's share")
+            announce("Timing one rank's share")
             shares = [project(pipeline, whole, gpus) for gpus in GPU_COUNTS[1:]]
         del dit, pipeline
         gc.collect()
@@ -121,12 +123,14 @@ def bench(
         "weights": "tiny" if profile.tiny else "stand-in" if profile.stand_in else str(profile.weights_folder),
         "size": inputs.settings.size,
         "window": inputs.settings.window,
+        "motion_frames": inputs.settings.motion_frames,
+        "preset": inputs.settings.preset,
         "video_seconds_a_window": (inputs.settings.window - inputs.settings.motion_frames) / FPS,
         "tokens": tokens,
         "floor_seconds": floor,
         "rows": rows,
         "shares": shares,
-        "attention_ms": time_attentions(tokens, heads, device, say) if device.type == "cuda" else {},
+        "attention_ms": time_attentions(tokens, heads, device, announce) if device.type == "cuda" else {},
     }
 
 
@@ -139,16 +143,23 @@ def _measure(
         torch.cuda.reset_peak_memory_stats()
     error = relative_error(probe.run(pipeline.dit)[0], answer).item()
 
-    made = pipeline.windows(inputs)
-    next(made)  # a short first window: it holds the job's one-off work, and compiles the VAE's kernels
+    results = pipeline.windows(inputs)
+    next(results)  # a short first window: it holds the job's one-off work, and compiles the VAE's kernels
     if pipeline.profile.cuda_graphs:
-        next(made)  # records the graph
+        next(results)  # records the graph
     start = time.perf_counter()
-    stages = [window.seconds for window in islice(made, windows)]
+    stages = [window.seconds for window in islice(results, windows)]
     window = (time.perf_counter() - start) / windows
     by_stage = {stage: fmean(seconds[stage] for seconds in stages) for stage in stages[0]}
-    forward = by_stage["denoise"] / inputs.settings.steps
+    forwards = inputs.settings.steps * len(guidance_branches(inputs.settings))
+    forward = by_stage["denoise"] / forwards
     outside = pipeline.dit.bytes if isinstance(pipeline.dit, EngineDit) else 0
+    peak_gb = (torch.cuda.max_memory_reserved() + outside) / 1e9 if on_gpu else None
+    kernels = []
+    if on_gpu and pipeline.dit.backend == "fp8":
+        by_block = kernel_flop(pipeline.dit.blocks[0].sizes, probe.tokens, len(probe.text) + len(probe.image))
+        flop = {name: each * len(pipeline.dit.blocks) * forwards for name, each in by_block.items()}
+        kernels = kernel_table(profile_kernels(partial(next, results)), flop)
     return {
         "name": pipeline.dit.backend,
         "attention": pipeline.dit.attention,
@@ -156,17 +167,19 @@ def _measure(
         "forward_seconds": forward,
         "over_floor": forward / floor if on_gpu else None,
         "window_seconds": window,
+        "frames_a_second": (inputs.settings.window - inputs.settings.motion_frames) / window,
         "stage_seconds": by_stage,
-        "peak_gb": (torch.cuda.max_memory_reserved() + outside) / 1e9 if on_gpu else None,
+        "peak_gb": peak_gb,
         "error": error,
+        "kernels": kernels,
     }
 
 
-def _inputs(profile: Profile, size: str | None, windows: int) -> Inputs:
-    """A job of random pixels and noise, long enough that every timed window has another after it."""
-    first = Settings(size=size, first_window=profile.motion_frames + 4)
-    settings = first.resolved(profile, profile.default_sizes[0])
-    frames = settings.window + (windows + 2) * (settings.window - settings.motion_frames)
+def random_inputs(profile: Profile, asked: Settings, windows: int) -> Inputs:
+    """A job of random pixels and noise: a short first window, and then `windows` that each have another after them."""
+    settings = asked.resolved(profile, profile.default_sizes[0])
+    settings = replace(settings, first_window=settings.motion_frames + 4)
+    frames = settings.first_window + (windows + 1) * (settings.window - settings.motion_frames)
     width, height = Size.parse(settings.size)
     random = np.random.default_rng(0)
     picture = random.integers(0, 256, (height, width, 3), dtype=np.uint8)

@@ -17,8 +17,8 @@ COLLECTIVE_SECONDS = 50e-6
 
 
 @dataclass(frozen=True)
-class Alone(RankGroup):
-    """A rank that hears only its own echo, at no cost."""
+class LoneRank(RankGroup):
+    """A rank with no peers: each collective returns its own input at no cost, and counts the bytes."""
 
     sent: list[int] = field(default_factory=list)  # bytes, by collective
 
@@ -32,12 +32,12 @@ class Alone(RankGroup):
 
 
 def project(pipeline: DevicePipeline, inputs: Inputs, gpus: int) -> dict[str, Any]:
-    group = Alone(gpus // 2, gpus)  # in the middle, where a strip has two margins
-    made = split(pipeline, group).windows(inputs)
-    next(made)  # the job's one-off work, and any compiling
+    group = LoneRank(gpus // 2, gpus)  # in the middle, where a strip has two margins
+    windows = split(pipeline, group).windows(inputs)
+    next(windows)  # the job's one-off work, and any compiling
     group.sent.clear()
     start = time.perf_counter()
-    stages = next(made).seconds
+    stages = next(windows).seconds
     share = time.perf_counter() - start
     return {
         "gpus": gpus,

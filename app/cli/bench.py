@@ -12,6 +12,7 @@ from app.cli.terminal import console
 from bootstrap.restore.step import StepContext
 from bootstrap.steps import engines
 from warmtalk.config.profile import Profile, check_weights_folder
+from warmtalk.config.settings import Preset, Settings
 from warmtalk.errors import InputError
 from warmtalk.system.digests import Digests
 
@@ -20,12 +21,16 @@ from warmtalk.system.digests import Digests
 def bench(
     profile: Profile,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT. By default the profile's first.")] = None,
+    window: Annotated[int | None, typer.Option(help="Frames in a window. By default the profile's.")] = None,
+    motion_frames: Annotated[int | None, typer.Option(help="Frames that it takes from the one before.")] = None,
+    preset: Annotated[Preset, typer.Option(help="Sets the forward passes of a window.")] = "standard",
     windows: Annotated[int, typer.Option(min=1, max=100, help="How many to time on the fastest backend.")] = 4,
     baselines: Annotated[bool, typer.Option(help="Time the eager and the compiled baseline too.")] = True,
     shares: Annotated[bool, typer.Option(help="Time one rank's share too, and project 2, 4 and 8 GPUs.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Time this machine, on stand-in weights unless --weights names others."""
+    settings = Settings(size=size, window=window, motion_frames=motion_frames, preset=preset)
     if profile.gpus > 1:
         raise InputError("bench times one GPU: --shares projects more, and `generate --stand-in --gpus N` times them.")
     if shares and (profile.backend == "tensorrt" or profile.cuda_graphs):
@@ -37,12 +42,12 @@ def bench(
     check_weights_folder(profile)
     from app.bench import measure
 
-    figures = measure.bench(profile, size, windows, baselines, console.print, _engines(profile), shares)
+    figures = measure.bench(profile, settings, windows, baselines, console.print, _engines(profile), shares)
     print(json.dumps(figures, indent=2) if as_json else as_text(figures))
 
 
 def _engines(profile: Profile) -> Path | None:
-    """The restore's engines for these weights, if they hold. A benchmark builds none."""
+    """The restore's engines for these weights, if they are up to date. A benchmark builds none."""
     built = engines.check(StepContext("bench", profile, Digests(profile.home, remember=False)))
     if built.status == "needed":
         console.print(f"Leaving out tensorrt, as no restore has built engines from these weights ({built.detail}).")
@@ -62,6 +67,7 @@ def as_text(figures: dict[str, Any]) -> str:
             "  error against reference": f"{row['error']:.4f}",
             "a later window, s": f"{row['window_seconds']:.2f}",
             **{f"  {stage}": f"{seconds:.3f}" for stage, seconds in row["stage_seconds"].items()},
+            "new frames a second": f"{row['frames_a_second']:.1f}",
             "windows timed": str(row["windows"]),
             "peak GPU memory, GB": f"{row['peak_gb']:.1f}" if row["peak_gb"] else "",
         }
@@ -69,13 +75,20 @@ def as_text(figures: dict[str, Any]) -> str:
     ]
     lines = [
         f"{machine.pop('device')}; " + ", ".join(f"{name} {version}" for name, version in machine.items()),
-        f"{figures['weights']} weights; {figures['window']} frames of {figures['size']}, {figures['tokens']:,} tokens"
+        f"{figures['weights']} weights; {figures['preset']} preset; {figures['window']} frames of {figures['size']}, "
+        f"{figures['motion_frames']} of them motion frames; {figures['tokens']:,} tokens"
         + (f"; an H100's floor is {figures['floor_seconds']:.3g} s a forward" if rows[0]["over_floor"] else ""),
         "",
     ]
     for label in columns[0]:
         if any(column[label] for column in columns):
             lines.append(f"{label:<26}" + "".join(f"{column[label]:>19}" for column in columns))
+    for row in (row for row in rows if row["kernels"]):
+        lines += [
+            "",
+            f"{'kernels in a window of ' + row['name']:<52}{'ms':>9}{'share':>8}{'launches':>10}{'TFLOP/s':>9}",
+        ]
+        lines += map(_kernel_line, row["kernels"])
     if figures["attention_ms"]:
         lines += ["", "self-attention, ms"]
         lines += [f"  {name:<24}{ms:>19.2f}" for name, ms in figures["attention_ms"].items()]
@@ -88,3 +101,9 @@ def as_text(figures: dict[str, Any]) -> str:
             f"sent and one rank's {share['share_seconds']:.2f} s ({stages})"
         )
     return "\n".join(lines)
+
+
+def _kernel_line(kernel: dict[str, Any]) -> str:
+    name = kernel["name"].removeprefix("void ").replace("at::native::", "")
+    rate = f"{kernel['tflops']:9,.0f}" if kernel["tflops"] else ""
+    return f"  {name:<50.50}{1000 * kernel['seconds']:9.1f}{kernel['share']:8.1%}{kernel['launches']:10}{rate}"

@@ -22,6 +22,10 @@ class Probe:
     image: Tensor
     speech: Tensor
 
+    @property
+    def tokens(self) -> int:
+        return self.latent[0].numel() // 4  # a token is 2x2 latent pixels
+
     def save(self, path: Path) -> None:
         save_file({name: value.contiguous() for name, value in vars(self).items()}, path)
 

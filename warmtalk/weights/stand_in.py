@@ -20,11 +20,12 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 
+from warmtalk.system.atomic import rename_durably
 from warmtalk.weights.layout import TOKENIZER, LayoutName, layout, shapes
 from warmtalk.weights.tensors import Tensors
 
-# (mean, deviation) of tensors that are not weight matrices, by "<file label>/<name>". The first match holds.
-_SPREADS = {
+# (mean, standard deviation) of tensors that are not weight matrices, by "<file label>/<name>". The first match applies.
+_DISTRIBUTIONS = {
     r"(\.diff|\.diff_b|bias)$": (0.0, 0.05),
     r"modulation$": (0.0, 0.3),
     r"(token_embedding|pos_embedding\.embedding)\.weight$": (0.0, 1.0),
@@ -61,9 +62,9 @@ class StandIn:
             seed = zlib.crc32(key.encode())
             if self.name == "tiny":  # RandomState's stream is the same in every numpy, on every machine
                 normal = torch.as_tensor(np.random.RandomState([0, seed]).standard_normal(shape))
-                return _shaped(key, normal).float().to(getattr(torch, entry["dtype"]))
+                return _rescale(key, normal).float().to(getattr(torch, entry["dtype"]))
             generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(seed)
-            return _shaped(key, torch.randn(shape, generator=generator, device=self.device)).bfloat16()
+            return _rescale(key, torch.randn(shape, generator=generator, device=self.device)).bfloat16()
 
         return Tensors(f"the stand-in for {path}", listed, read)
 
@@ -80,11 +81,13 @@ class StandIn:
         return tokenizer
 
 
-def _shaped(key: str, normal: Tensor) -> Tensor:
+def _rescale(key: str, normal: Tensor) -> Tensor:
     """Standard normal values, scaled so that every input of the model shows in its output."""
-    spread = next((spread for pattern, spread in _SPREADS.items() if re.search(pattern, key)), None)
-    if spread or normal.ndim < 2:
-        mean, deviation = spread or (1.0, 0.2)
+    distribution = next(
+        (distribution for pattern, distribution in _DISTRIBUTIONS.items() if re.search(pattern, key)), None
+    )
+    if distribution or normal.ndim < 2:
+        mean, deviation = distribution or (1.0, 0.2)
         return mean + deviation * normal
     if re.match(r"vae/decoder\.(upsamples\.([3-9]|1\d)|head)", key) and normal.shape[-2:] == (3, 3):
         tent = normal.new_tensor([1, 2, 1])  # smooth frames, which a video codec can carry
@@ -106,7 +109,7 @@ def write_stand_in(
             unfinished = folder / f"{path}.partial"
             unfinished.parent.mkdir(parents=True, exist_ok=True)
             save(unfinished)
-            unfinished.replace(folder / path)
+            rename_durably(unfinished, folder / path)
 
     def save_json(content: object, file: Path) -> None:
         file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
