@@ -1,11 +1,13 @@
 """The autoencoder on a GPU: the maths of `warmtalk.model.vae`, with few passes over memory.
 
-Pictures are [time, height, width, channels] here. A convolution's epilogue applies the norm and SiLU that belong to the
-next convolution, its reader, and writes the result straight behind the two frames which that reader remembers.
+Feature maps are [time, height, width, channels] here. A convolution's epilogue applies the norm and SiLU that belong to
+the next convolution, and writes the result straight into that one's input buffer, behind its two cached frames.
 """
 
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from functools import cache, partial
 from itertools import pairwise
 
 import torch
@@ -13,58 +15,94 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from warmtalk.kernels.vae.convolution import convolve, convolve_plain, pack
-from warmtalk.kernels.vae.epilogue import Epilogue, finish
+from warmtalk.kernels.vae.epilogue import Epilogue, apply_epilogue
 from warmtalk.model.vae import (
-    EVERYWHERE,
-    Attention,
+    WHOLE_FRAME,
     CausalConv,
-    Chain,
-    Down,
-    History,
+    CausalSequential,
+    Downsample,
     Region,
-    Residual,
-    Up,
+    ResidualBlock,
+    SpatialAttention,
+    Upsample,
     Vae,
-    chunks,
+    hold_last_frame,
 )
+
+log = logging.getLogger(__name__)
+
+CHUNK_FRAMES = 8  # at full resolution, which bounds the memory
 
 
 def fast_decoder(vae: Vae, dtype: torch.dtype = torch.bfloat16) -> Callable[..., Tensor]:
     """`vae.decode` in `dtype`, from a copy of the weights. The frames come back in fp32."""
-    # At the latent's size the whole clip is small, and a chunk of it would not fill the GPU.
-    whole, chunked = (_prepare(half, dtype) for half in vae.decoder.halves())
+    at_latent_size, upsampling = (_prepare(half, dtype) for half in vae.decoder.halves())
 
     @torch.no_grad()
-    def decode(latent: Tensor, region: Region = EVERYWHERE) -> Tensor:
-        x = _Stream().run(whole, vae.from_latent(latent).to(dtype))[..., *region]
+    def decode(latent: Tensor, region: Region = WHOLE_FRAME) -> Tensor:
+        # At the latent's size the whole clip is small, and a chunk of it would not fill the GPU.
+        (x,) = _run(at_latent_size, vae.from_latent(latent).to(dtype), latent.shape[1])
+        x = x[..., *region]
         _, length, height, width = x.shape
         frames = latent.new_empty(3, 4 * length - 3, 8 * height, 8 * width, dtype=torch.float32)
-        stream = _Stream()
-        for chunk, target in zip(chunks(x, 2), chunks(frames, 8), strict=True):
-            target.copy_(stream.run(chunked, chunk).clamp_(-1, 1))
+        for chunk, target in zip(_run(upsampling, x, CHUNK_FRAMES // 4), _split(frames, CHUNK_FRAMES), strict=True):
+            target.copy_(chunk.clamp_(-1, 1))
         return frames
 
     return decode
 
 
-def fast_encoder(vae: Vae) -> Callable[[Tensor], Tensor]:
-    """`vae.encode` in fp32 with TF32 products, from a copy of the weights."""
-    encoder = vae.encoder
-    chunked = _prepare([encoder.conv1, *list(encoder.downsamples)[:-2]], torch.float32)
-    whole = _prepare([*list(encoder.downsamples)[-2:], *encoder.middle, encoder.head], torch.float32)
+def fast_encoder(vae: Vae) -> Callable[..., Tensor]:
+    """`vae.encode` in fp16, or in fp32 for frames on which that overflows. To know which, it waits for the GPU."""
+    in_fp16, make_fp32 = encoder_in(vae, torch.float16), cache(partial(encoder_in, vae, torch.float32))
 
-    @torch.no_grad()
-    def encode(frames: Tensor) -> Tensor:
-        stream = _Stream()
-        x = torch.cat([stream.run(chunked, chunk.float()) for chunk in chunks(frames, 4)], dim=1)
-        return vae.to_latent(_Stream().run(whole, x)).contiguous()
+    def encode(frames: Tensor, length: int | None = None) -> Tensor:
+        latent = in_fp16(frames, length)  # an overflow in any layer reaches the next norm, and leaves it as NaN
+        if latent.isfinite().all() or not frames.isfinite().all():
+            return latent
+        log.warning("The VAE's encoder overflowed in fp16. Falling back to fp32 for these frames, which is slower.")
+        return make_fp32()(frames, length)
 
     return encode
 
 
-def _fuses(inputs: int, outputs: int, upsample: bool) -> bool:
-    """Whether our kernel takes a convolution. cuDNN is fast on wide ones, but has to read a doubled picture whole."""
+def encoder_in(vae: Vae, dtype: torch.dtype) -> Callable[..., Tensor]:
+    """`vae.encode` in `dtype`, from a copy of the weights. bf16 is too coarse for it.
+
+    A layer reads only a few frames back. So once its input stops changing, its output soon does too, and each stage
+    computes a held frame only that far. For a picture followed by 80 grey frames, that is a third of the work.
+    """
+    encoder = vae.encoder
+    stages: list[list[_Layer]] = [[]]  # one for each resolution
+    for layer in _prepare([encoder.conv1, *encoder.downsamples, *encoder.middle, encoder.head], dtype):
+        stages[-1].append(layer)
+        if isinstance(layer, Downsample):
+            stages.append([])
+
+    @torch.no_grad()
+    def encode(frames: Tensor, length: int | None = None) -> Tensor:
+        x, length = frames.to(dtype), length or frames.shape[1]
+        for index, stage in enumerate(stages):
+            halves_time = isinstance(stage[-1], Downsample) and stage[-1].time_conv is not None
+            needed = x.shape[1] + 2 * sum(isinstance(layer, _Conv) for layer in stage)
+            if halves_time:
+                needed = (needed + 2) | 1  # its convolution takes the first frame, and then pairs
+            x = hold_last_frame(x, min(needed, length))
+            x = torch.cat([chunk.movedim(0, -1) for chunk in _run(stage, x, CHUNK_FRAMES << index)]).movedim(-1, 0)
+            length = (length + 1) // 2 if halves_time else length
+        return vae.to_latent(hold_last_frame(x, length).float()).contiguous()
+
+    return encode
+
+
+def _uses_our_kernel(inputs: int, outputs: int, upsample: bool) -> bool:
+    """cuDNN is fast on wide convolutions, but has to read an upsampled frame whole."""
     return inputs % 16 == 0 and outputs <= (256 if upsample else 128)
+
+
+def _norm_gain(norm: nn.Module) -> Tensor:
+    gamma = norm.get_parameter("gamma").detach().float().flatten()
+    return gamma * len(gamma) ** 0.5
 
 
 class _Conv:
@@ -90,8 +128,8 @@ class _Conv:
         self.inner, self.upsample = inner, upsample
         self.shortcut = None if shortcut is None else deepcopy(shortcut).to(dtype)
         self.bias = conv.get_parameter("bias").detach().float()
-        self.gain = None if norm is None else norm.get_parameter("gamma").detach().float().flatten() * inputs**0.5
-        self.fused = _fuses(inputs, self.outputs, upsample)
+        self.gain = None if norm is None else _norm_gain(norm)
+        self.fused = _uses_our_kernel(inputs, self.outputs, upsample)
         weight = pack(weight, upsample) if self.fused else weight.contiguous(memory_format=torch.channels_last_3d)
         self.weight = weight.to(dtype)
 
@@ -99,66 +137,84 @@ class _Conv:
         if self.fused:
             convolve(x, self.weight, epilogue)
         else:
-            finish(convolve_plain(x, self.weight, self.upsample), epilogue)
+            apply_epilogue(convolve_plain(x, self.weight, self.upsample), epilogue)
 
 
 _Layer = _Conv | nn.Module  # A bare `CausalConv` is the one that doubles the frames.
 
 
 def _prepare(modules: Iterable[nn.Module], dtype: torch.dtype) -> list[_Layer]:
+    def copy(module: nn.Module) -> nn.Module:
+        module = nn.utils.convert_conv2d_weight_memory_format(deepcopy(module).to(dtype), torch.channels_last)
+        return nn.utils.convert_conv3d_weight_memory_format(module, torch.channels_last_3d)
+
     layers: list[_Layer] = []
     for module in modules:
         match module:
             case CausalConv():
                 layers.append(_Conv(module, dtype))
-            case Chain():
+            case CausalSequential():
                 norm, _, conv = module  # The head.
                 layers.append(_Conv(conv, dtype, norm))
-            case Residual():
+            case ResidualBlock():
                 norm1, _, conv1, norm2, _, _, conv2 = module.residual
                 layers.append(_Conv(conv1, dtype, norm1, inner=True))
                 layers.append(_Conv(conv2, dtype, norm2, shortcut=module.shortcut))
-            case Up():
+            case Upsample():
                 if module.time_conv is not None:
-                    conv = deepcopy(module.time_conv).to(dtype)
-                    layers.append(nn.utils.convert_conv3d_weight_memory_format(conv, torch.channels_last_3d))
+                    layers.append(copy(module.time_conv))
                 layers.append(_Conv(module.resample[1], dtype, upsample=True))
             case _:
-                layers.append(deepcopy(module).to(dtype))
+                layers.append(copy(module))
     return layers
 
 
-class _Stream:
+def _split(clip: Tensor, size: int) -> tuple[Tensor, ...]:
+    """Chunks of `size` frames, and the clip's first frame in front of the first."""
+    return clip.tensor_split(list(range(1 + size, clip.shape[1], size)), dim=1)
+
+
+def _run(layers: list[_Layer], clip: Tensor, chunk_size: int) -> Iterator[Tensor]:
+    """Each chunk's output. Takes and yields [channels, time, height, width]."""
+    runner, chunks = _ChunkRunner(), _split(clip, chunk_size)
+    for chunk in chunks:
+        yield runner.run(layers, chunk, is_last=chunk is chunks[-1])
+
+
+class _ChunkRunner:
     """One clip on its way through some layers, a chunk at a time."""
 
     x: Tensor  # The chunk so far.
+    is_last: bool
 
     def __init__(self) -> None:
-        self.history: History = {}
-        self.past: dict[_Layer, Tensor] = {}  # The last two frames that each convolution read.
-        self.window: Tensor | None = None  # The next convolution's input, if the last one has written it.
+        self.cache: dict[_Layer, Tensor] = {}  # The last frames that each temporal convolution read.
+        self.buffer: Tensor | None = None  # The next convolution's input, if the last one has written it.
 
-    def run(self, layers: list[_Layer], chunk: Tensor) -> Tensor:
-        """Takes and returns [channels, time, height, width]."""
-        self.x = chunk.movedim(0, -1).contiguous()
+    def run(self, layers: list[_Layer], chunk: Tensor, is_last: bool) -> Tensor:
+        self.x, self.is_last = chunk.movedim(0, -1).contiguous(), is_last
         for layer, following in pairwise([*layers, None]):
             match layer:
                 case _Conv():
-                    reader = following if isinstance(following, _Conv) and following.gain is not None else None
-                    self._convolve(layer, reader)
+                    next_conv = following if isinstance(following, _Conv) and following.gain is not None else None
+                    self._convolve(layer, next_conv)
                 case CausalConv():
                     self._double_frames(layer)
-                case Down():
-                    self.x = layer(self.x.movedim(-1, 0), self.history).movedim(0, -1).contiguous()
-                case Attention():
-                    self.x = layer(self.x.movedim(-1, 0)).movedim(0, -1).contiguous()
+                case Downsample():
+                    self.x = layer.resample(self.x.movedim(-1, 1)).movedim(1, -1).contiguous()
+                    if layer.time_conv is not None:
+                        self._halve_frames(layer.time_conv)
+                case SpatialAttention():
+                    # In fp16 a pixel's length could overflow alone, and the norm would then give zeros and no NaN.
+                    normed = F.normalize(self.x.float(), dim=-1) * _norm_gain(layer.norm)
+                    self.x = self.x + layer.attend(normed.to(self.x.dtype).flatten(1, 2)).view_as(self.x)
         return self.x.movedim(-1, 0)
 
-    def _convolve(self, conv: _Conv, reader: _Conv | None) -> None:
+    def _convolve(self, conv: _Conv, next_conv: _Conv | None) -> None:
         frames, height, width, _ = self.x.shape
         scale = 2 if conv.upsample else 1
         shape = (frames, height * scale, width * scale, conv.outputs)
-        source = self.x if conv.upsample else self._take_window(conv)
+        source = self.x if conv.upsample else self._take_buffer(conv)
 
         skip = total = gain = activated = None
         if isinstance(conv.shortcut, nn.Conv3d):
@@ -167,36 +223,48 @@ class _Stream:
             skip = total = self.x
         elif not conv.inner:
             total = self.x = self.x.new_empty(shape)
-        if reader is not None:
-            self.window = self._new_window(reader, shape)
-            gain, activated = reader.gain, self.window[2:]
+        if next_conv is not None:
+            self.buffer = self._new_buffer(next_conv, shape)
+            gain, activated = next_conv.gain, self.buffer[2:]
         conv(source, Epilogue(conv.bias, skip, gain, total, activated))
 
     def _double_frames(self, conv: CausalConv) -> None:
-        if conv not in self.past:  # The first frame passes by, and the convolution never sees it.
-            self.past[conv] = self.x.new_zeros(2, *self.x.shape[1:])
+        bypassed = int(conv not in self.cache)  # The clip's first frame bypasses the convolution.
+        first, rest = self.x[:bypassed], self.x[bypassed:]
+        if not len(rest):
             return
-        window = torch.cat([self.past[conv], self.x])
-        self.past[conv] = window[-2:]
-        y = convolve_plain(window, conv.weight) + conv.get_parameter("bias")
-        self.x = y.unflatten(-1, (2, -1)).movedim(-2, 1).flatten(0, 1)
+        buffer = self._new_buffer(conv, rest.shape)
+        buffer[2:], self.cache[conv] = rest, buffer[-2:]
+        self.x = rest.new_empty(bypassed + 2 * len(rest), *rest.shape[1:])
+        self.x[:bypassed] = first
+        pairs = self.x[bypassed:].unflatten(0, (-1, 2)).movedim(1, -2)  # Each half of the channels is a frame.
+        y = convolve_plain(buffer, conv.weight).unflatten(-1, (2, -1))
+        torch.add(y, conv.get_parameter("bias").view(2, -1), out=pairs)
 
-    def _new_window(self, conv: _Conv, shape: tuple[int, ...]) -> Tensor:
-        """The two frames that `conv` remembers, and room for a chunk behind them."""
-        window = self.x.new_empty(2 + shape[0], *shape[1:])
-        if conv in self.past:
-            window[:2] = self.past.pop(conv)
+    def _halve_frames(self, conv: nn.Conv3d) -> None:
+        previous, self.cache[conv] = self.cache.get(conv), self.x[-1:]
+        source = self.x if previous is None else torch.cat([previous, self.x])
+        if len(source) > 1:
+            y = conv(source[None].movedim(-1, 1))[0].movedim(0, -1).contiguous()
+            self.x = torch.cat([source[:1], y]) if previous is None else y
+
+    def _new_buffer(self, conv: _Layer, shape: tuple[int, ...]) -> Tensor:
+        """The two cached frames of `conv`, and room for a chunk behind them."""
+        buffer = self.x.new_empty(2 + shape[0], *shape[1:])
+        if conv in self.cache:
+            buffer[:2] = self.cache.pop(conv)
         else:
-            window[:2].zero_()
-        return window
+            buffer[:2].zero_()
+        return buffer
 
-    def _take_window(self, conv: _Conv) -> Tensor:
-        window, self.window = self.window, None
-        if window is None:
-            window = self._new_window(conv, self.x.shape)
+    def _take_buffer(self, conv: _Conv) -> Tensor:
+        buffer, self.buffer = self.buffer, None
+        if buffer is None:
+            buffer = self._new_buffer(conv, self.x.shape)
             if conv.gain is None:
-                window[2:] = self.x
+                buffer[2:] = self.x
             else:
-                finish(self.x, Epilogue(gain=conv.gain, activated=window[2:]))
-        self.past[conv] = window[-2:].clone()
-        return window
+                apply_epilogue(self.x, Epilogue(gain=conv.gain, activated=buffer[2:]))
+        if not self.is_last:
+            self.cache[conv] = buffer[-2:].clone()
+        return buffer

@@ -21,11 +21,11 @@ LATENT_STD = (2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743,
 
 History = dict[nn.Module, Tensor]
 Region = tuple[slice, slice]  # rows and columns of the latent
-EVERYWHERE = slice(None), slice(None)
+WHOLE_FRAME = slice(None), slice(None)
 
 # The decoder's attention sees the whole frame, but from its first upsampling on a pixel depends only on its neighbours:
 # on one more for each of seven convolutions at twice the latent's size, seven at four times and eight at eight times.
-REACH = math.ceil(7 / 2 + 7 / 4 + 8 / 8)
+HALO = math.ceil(7 / 2 + 7 / 4 + 8 / 8)
 
 
 @cache
@@ -40,23 +40,29 @@ def chunks(clip: Tensor, size: int) -> tuple[Tensor, ...]:
     return clip.tensor_split(list(range(1, clip.shape[1], size)), dim=1)
 
 
+def hold_last_frame(clip: Tensor, length: int) -> Tensor:
+    """The clip, with its last frame repeated until it has `length` frames."""
+    missing = length - clip.shape[1]
+    return torch.cat([clip, clip[:, -1:].expand(-1, missing, -1, -1)], dim=1) if missing else clip
+
+
 def per_frame(layer: nn.Module, x: Tensor) -> Tensor:
     return layer(x.transpose(0, 1)).transpose(0, 1)
 
 
-class Causal(nn.Module):
+class CausalLayer(nn.Module):
     """A layer that is called with a chunk and the history."""
 
 
-class Chain(nn.Sequential, Causal):
+class CausalSequential(nn.Sequential, CausalLayer):
     def forward(self, x: Tensor, history: History) -> Tensor:  # type: ignore[override]
         for layer in self:
-            x = layer(x, history) if isinstance(layer, Causal) else layer(x)
+            x = layer(x, history) if isinstance(layer, CausalLayer) else layer(x)
         return x
 
 
-class CausalConv(nn.Conv3d, Causal):
-    """Sees a frame and the two before it, which are zeros at the start of a clip."""
+class CausalConv(nn.Conv3d, CausalLayer):
+    """Reads a frame and the two before it, which are zeros at the start of a clip."""
 
     def __init__(self, inputs: int, outputs: int, side: int = 3) -> None:
         super().__init__(inputs, outputs, (3, side, side), padding=(0, side // 2, side // 2))
@@ -66,12 +72,12 @@ class CausalConv(nn.Conv3d, Causal):
         history[self] = x[:, -2:].clone()
         if not x.is_cpu:
             return super().forward(x)
-        # The same sum over a batch of pictures, each with its three frames as channels: on a CPU, five times as fast.
-        pictures = x.unfold(1, 3, 1).permute(1, 0, 4, 2, 3).flatten(1, 2)
-        return F.conv2d(pictures, self.weight.flatten(1, 2), self.bias, padding=self.padding[1:]).transpose(0, 1)
+        # The same sum over a batch of images, each with its three frames as channels: on a CPU, five times as fast.
+        images = x.unfold(1, 3, 1).permute(1, 0, 4, 2, 3).flatten(1, 2)
+        return F.conv2d(images, self.weight.flatten(1, 2), self.bias, padding=self.padding[1:]).transpose(0, 1)
 
 
-class Norm(nn.Module):
+class ChannelNorm(nn.Module):
     """RMS norm over the channels of each pixel."""
 
     def __init__(self, width: int, axes: int = 3) -> None:
@@ -82,12 +88,17 @@ class Norm(nn.Module):
         return F.normalize(x, dim=0) * (self.gamma.view(-1, 1, 1, 1) * len(x) ** 0.5)
 
 
-class Residual(Causal):
+class ResidualBlock(CausalLayer):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.residual = Chain(
-            *(Norm(inputs), nn.SiLU(), CausalConv(inputs, outputs)),
-            *(Norm(outputs), nn.SiLU(), nn.Identity(), CausalConv(outputs, outputs)),  # Identity: dropout in training
+        self.residual = CausalSequential(
+            *(ChannelNorm(inputs), nn.SiLU(), CausalConv(inputs, outputs)),
+            *(
+                ChannelNorm(outputs),
+                nn.SiLU(),
+                nn.Identity(),
+                CausalConv(outputs, outputs),
+            ),  # Identity: dropout in training
         )
         self.shortcut = nn.Identity() if inputs == outputs else nn.Conv3d(inputs, outputs, 1)
 
@@ -95,23 +106,25 @@ class Residual(Causal):
         return self.residual(x, history) + self.shortcut(x)
 
 
-class Attention(nn.Module):
+class SpatialAttention(nn.Module):
     """One head over all the pixels of a frame."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm = Norm(width, axes=2)
+        self.norm = ChannelNorm(width, axes=2)
         self.to_qkv = nn.Conv2d(width, 3 * width, 1)
         self.proj = nn.Conv2d(width, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        pixels = self.norm(x).flatten(2).permute(1, 2, 0)[:, None]  # [time, head, pixel, channels]
-        q, k, v = F.linear(pixels, self.to_qkv.weight.flatten(1), self.to_qkv.bias).chunk(3, dim=-1)
-        pixels = F.linear(F.scaled_dot_product_attention(q, k, v), self.proj.weight.flatten(1), self.proj.bias)
-        return x + pixels[:, 0].permute(2, 0, 1).reshape(x.shape)
+        return x + self.attend(self.norm(x).flatten(2).permute(1, 2, 0)).permute(2, 0, 1).reshape(x.shape)
+
+    def attend(self, pixels: Tensor) -> Tensor:
+        """Takes and returns [time, pixels, channels]."""
+        q, k, v = F.linear(pixels[:, None], self.to_qkv.weight.flatten(1), self.to_qkv.bias).chunk(3, dim=-1)
+        return F.linear(F.scaled_dot_product_attention(q, k, v), self.proj.weight.flatten(1), self.proj.bias)[:, 0]
 
 
-class Down(Causal):
+class Downsample(CausalLayer):
     """Halves height and width; with `time`, also the number of frames after the first."""
 
     def __init__(self, width: int, time: bool) -> None:
@@ -127,7 +140,7 @@ class Down(Causal):
         return x if previous is None else self.time_conv(torch.cat([previous, x], dim=1))
 
 
-class Up(Causal):
+class Upsample(CausalLayer):
     """Doubles height and width, and halves the channels; with `time`, doubles the number of frames after the first."""
 
     def __init__(self, width: int, time: bool) -> None:
@@ -139,31 +152,31 @@ class Up(Causal):
         if self.time_conv is not None:
             if self in history:
                 x = torch.stack(self.time_conv(x, history).chunk(2), dim=2).flatten(1, 2)
-            else:  # The first frame passes by, and the convolution never sees it.
+            else:  # The first frame bypasses the convolution.
                 history[self] = x.new_empty(0)
         return per_frame(self.resample, x)
 
 
-def middle(width: int) -> Chain:
-    return Chain(Residual(width, width), Attention(width), Residual(width, width))
+def middle_block(width: int) -> CausalSequential:
+    return CausalSequential(ResidualBlock(width, width), SpatialAttention(width), ResidualBlock(width, width))
 
 
-def head(inputs: int, outputs: int) -> Chain:
-    return Chain(Norm(inputs), nn.SiLU(), CausalConv(inputs, outputs))
+def output_head(inputs: int, outputs: int) -> CausalSequential:
+    return CausalSequential(ChannelNorm(inputs), nn.SiLU(), CausalConv(inputs, outputs))
 
 
 class Encoder(nn.Module):
     def __init__(self, c: int) -> None:
         super().__init__()
         self.conv1 = CausalConv(3, c)
-        self.downsamples = Chain(
-            *(Residual(c, c), Residual(c, c), Down(c, time=False)),
-            *(Residual(c, 2 * c), Residual(2 * c, 2 * c), Down(2 * c, time=True)),
-            *(Residual(2 * c, 4 * c), Residual(4 * c, 4 * c), Down(4 * c, time=True)),
-            *(Residual(4 * c, 4 * c), Residual(4 * c, 4 * c)),
+        self.downsamples = CausalSequential(
+            *(ResidualBlock(c, c), ResidualBlock(c, c), Downsample(c, time=False)),
+            *(ResidualBlock(c, 2 * c), ResidualBlock(2 * c, 2 * c), Downsample(2 * c, time=True)),
+            *(ResidualBlock(2 * c, 4 * c), ResidualBlock(4 * c, 4 * c), Downsample(4 * c, time=True)),
+            *(ResidualBlock(4 * c, 4 * c), ResidualBlock(4 * c, 4 * c)),
         )
-        self.middle = middle(4 * c)
-        self.head = head(4 * c, 2 * LATENT_CHANNELS)
+        self.middle = middle_block(4 * c)
+        self.head = output_head(4 * c, 2 * LATENT_CHANNELS)
 
     def forward(self, x: Tensor, history: History) -> Tensor:
         for part in self.conv1, self.downsamples, self.middle, self.head:
@@ -175,23 +188,38 @@ class Decoder(nn.Module):
     def __init__(self, c: int) -> None:
         super().__init__()
         self.conv1 = CausalConv(LATENT_CHANNELS, 4 * c)
-        self.middle = middle(4 * c)
-        self.upsamples = Chain(
-            *(Residual(4 * c, 4 * c), Residual(4 * c, 4 * c), Residual(4 * c, 4 * c), Up(4 * c, time=True)),
-            *(Residual(2 * c, 4 * c), Residual(4 * c, 4 * c), Residual(4 * c, 4 * c), Up(4 * c, time=True)),
-            *(Residual(2 * c, 2 * c), Residual(2 * c, 2 * c), Residual(2 * c, 2 * c), Up(2 * c, time=False)),
-            *(Residual(c, c), Residual(c, c), Residual(c, c)),
+        self.middle = middle_block(4 * c)
+        self.upsamples = CausalSequential(
+            *(
+                ResidualBlock(4 * c, 4 * c),
+                ResidualBlock(4 * c, 4 * c),
+                ResidualBlock(4 * c, 4 * c),
+                Upsample(4 * c, time=True),
+            ),
+            *(
+                ResidualBlock(2 * c, 4 * c),
+                ResidualBlock(4 * c, 4 * c),
+                ResidualBlock(4 * c, 4 * c),
+                Upsample(4 * c, time=True),
+            ),
+            *(
+                ResidualBlock(2 * c, 2 * c),
+                ResidualBlock(2 * c, 2 * c),
+                ResidualBlock(2 * c, 2 * c),
+                Upsample(2 * c, time=False),
+            ),
+            *(ResidualBlock(c, c), ResidualBlock(c, c), ResidualBlock(c, c)),
         )
-        self.head = head(c, 3)
+        self.head = output_head(c, 3)
 
-    def forward(self, x: Tensor, history: History, region: Region = EVERYWHERE) -> Tensor:
+    def forward(self, x: Tensor, history: History, region: Region = WHOLE_FRAME) -> Tensor:
         whole, local = self.halves()
         return local(whole(x, history)[..., *region], history)
 
-    def halves(self) -> tuple[Chain, Chain]:
+    def halves(self) -> tuple[CausalSequential, CausalSequential]:
         """The layers at the latent's size, and the rest."""
         upsamples = list(self.upsamples)
-        return Chain(self.conv1, *self.middle, *upsamples[:3]), Chain(*upsamples[3:], self.head)
+        return CausalSequential(self.conv1, *self.middle, *upsamples[:3]), CausalSequential(*upsamples[3:], self.head)
 
 
 class Vae(nn.Module):
@@ -205,17 +233,21 @@ class Vae(nn.Module):
         self.decoder = Decoder(width)
 
     @torch.no_grad()
-    def encode(self, frames: Tensor) -> Tensor:
-        """Frames [3, 1 + 4k, H, W] in [-1, 1] -> the normalised latent [16, 1 + k, H/8, W/8], in fp32."""
+    def encode(self, frames: Tensor, length: int | None = None) -> Tensor:
+        """Frames [3, 1 + 4k, H, W] in [-1, 1] -> the normalised latent [16, 1 + k, H/8, W/8], in fp32.
+
+        Given a `length` of 1 + 4k, there may be fewer frames, and the last one is held for the rest.
+        """
+        frames = hold_last_frame(frames, length or frames.shape[1])
         history: History = {}
         parts = [self.encoder(chunk.to(self.conv1.weight.dtype), history) for chunk in chunks(frames, 4)]
         return self.to_latent(torch.cat(parts, dim=1))
 
     @torch.no_grad()
-    def decode(self, latent: Tensor, region: Region = EVERYWHERE) -> Tensor:
+    def decode(self, latent: Tensor, region: Region = WHOLE_FRAME) -> Tensor:
         """A normalised latent [16, 1 + k, h, w] -> frames [3, 1 + 4k, 8h, 8w] in [-1, 1]. NaN stays NaN.
 
-        Given a `region`, only that part of the frames, which is right but for `REACH` latent pixels along a cut.
+        Given a `region`, only that part of the frames, which is right but for `HALO` latent pixels along a cut.
         """
         history: History = {}
         parts = [self.decoder(chunk, history, region) for chunk in chunks(self.from_latent(latent), 1)]

@@ -13,7 +13,7 @@ from warmtalk.backends.dit import Dit
 from warmtalk.model.block import Attend, Block, BlockContext
 from warmtalk.model.speakers import affinity, affinity_rope
 from warmtalk.model.stem import TimeEmbedding, unpatchify
-from warmtalk.model.vae import REACH
+from warmtalk.model.vae import HALO
 from warmtalk.parallel.group import RankGroup
 from warmtalk.pipeline.core import DevicePipeline
 
@@ -105,7 +105,7 @@ def decode_in_strips(decode: Callable[..., Tensor], group: RankGroup, latent: Te
     starts = [min(rank * width, length - width) for rank in range(group.size)]  # the last ones may overlap
 
     start = starts[group.rank]
-    cut = slice(max(start - REACH, 0), start + width + REACH)
+    cut = slice(max(start - HALO, 0), start + width + HALO)
     decoded = decode(latent, (cut, slice(None)) if axis == 2 else (slice(None), cut))
     strips = group.all_gather(decoded.narrow(axis, 8 * (start - cut.start), 8 * width))
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from warmtalk.backends.dit import Dit
@@ -83,7 +82,7 @@ class Conditioning:
 
     def _encode_picture(self, picture: Tensor) -> tuple[Tensor, list[KV]]:
         """The latent of the picture followed by grey frames, under a mask that marks it; and its keys in each block."""
-        latent = self._encode(F.pad(picture, (0, 0, 0, 0, 0, self._inputs.settings.window - 1)))
+        latent = self._encode(torch.cat([picture, torch.zeros_like(picture)], dim=1), self._inputs.settings.window)
         mask = torch.zeros_like(latent[:MASK_CHANNELS])
         mask[:, 0].fill_(1)
         return torch.cat([mask, latent]), self._dit.image_kv(self._encoders.image(picture[:, 0]))

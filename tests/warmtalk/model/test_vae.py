@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import warmtalk.weights
-from warmtalk.model.vae import REACH, Vae
+from warmtalk.model.vae import HALO, Vae
 
 FILE = "Wan2.1-I2V-14B-480P/Wan2.1_VAE.pth"
 VALUES = load_file(Path(__file__).parents[2] / "data/reference/vae.safetensors")
@@ -75,12 +75,12 @@ def test_a_first_frame_alone_is_the_start_of_its_clip(vae):
 def test_a_region_is_right_but_for_its_reach(vae):
     latent = torch.randn(16, 2, 1, 20, generator=torch.Generator().manual_seed(0))
     part, whole = vae.decode(latent, (slice(None), slice(2, 18))), vae.decode(latent)[..., 16:-16]
-    torch.testing.assert_close(*(x[..., 8 * REACH : -8 * REACH] for x in (part, whole)), atol=1e-5, rtol=0)
+    torch.testing.assert_close(*(x[..., 8 * HALO : -8 * HALO] for x in (part, whole)), atol=1e-5, rtol=0)
 
     x = torch.zeros(64, 1, 1, 12)
     x[..., 0] = torch.nan  # which marks every pixel that it has any bearing on
     reached = vae.decoder.halves()[1](x, {})[0, 0, 0].isnan().sum() - 8
-    assert 8 * (REACH - 1) < reached <= 8 * REACH
+    assert 8 * (HALO - 1) < reached <= 8 * HALO
 
 
 def test_the_clamp_does_not_hide_nan(vae):

@@ -1,7 +1,7 @@
 """The autoencoder's narrow convolutions as implicit matrix products, with the next norm in their epilogue.
 
-Pictures are [time, height, width, channels], contiguous. A program owns a patch of one frame, with all of its output
-channels. For each tap it has the copy engine (TMA) fetch the patch, shifted; what lies outside the picture arrives as
+Feature maps are [time, height, width, channels], contiguous. A program owns a patch of one frame, with all of its output
+channels. For each tap it has the copy engine (TMA) fetch the patch, shifted; what lies outside the frame arrives as
 zeros, which is the padding. Time is not padded: the caller puts the earlier frames in front.
 """
 
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from warmtalk.kernels.vae.epilogue import Epilogue, finish_tile
+from warmtalk.kernels.vae.epilogue import Epilogue, apply_to_tile
 
 SHARED_BYTES = 192 * 1024
 
@@ -31,7 +31,7 @@ def convolve_plain(x: Tensor, weight: Tensor, upsample: bool = False) -> Tensor:
 def pack(weight: Tensor, upsample: bool = False) -> Tensor:
     """A 3x3 `weight` as the kernel reads it: [phase, time, side, side, outputs, inputs].
 
-    On a doubled picture a 3x3 window covers only 2x2 different pixels, so the taps that meet the same pixel are added
+    On an upsampled frame a 3x3 window covers only 2x2 different pixels, so the taps that meet the same pixel are added
     up. Which those are depends on the output's phase: whether its row and its column are even or odd.
     """
 
@@ -52,7 +52,7 @@ def _tiling(lanes: int, inputs: int, size: int) -> tuple[int, int, int, int, int
 
 
 def convolve(x: Tensor, packed: Tensor, epilogue: Epilogue) -> None:
-    """`convolve_plain`, then `finish_plain`. Takes a multiple of 16 input channels, and at most 256 output channels."""
+    """`convolve_plain`, then `apply_epilogue_plain`. Takes a multiple of 16 input channels, and at most 256 output channels."""
     phases, span, side, _, outputs, inputs = packed.shape
     frames, height, width = len(x) - span + 1, x.shape[1], x.shape[2]
     lanes = max(64, triton.next_power_of_2(outputs))
@@ -94,4 +94,4 @@ def _convolve(
     index = tl.arange(0, PIXELS)[:, None]
     row, column = top + index // COLUMNS, left + index % COLUMNS
     pixel = (((frame.to(tl.int64) * height + row) * SCALE + odd_row) * width + column) * SCALE + odd_column
-    finish_tile(y.T, pixel, (row < height) & (column < width), bias, skip, gain, total, activated, OUTPUTS)
+    apply_to_tile(y.T, pixel, (row < height) & (column < width), bias, skip, gain, total, activated, OUTPUTS)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Epilogue(NamedTuple):
-    """What becomes of a convolution's sums `y`. Pictures are contiguous, channels last. What is None is left out.
+    """What becomes of a convolution's sums `y`. Tensors are contiguous, channels last. What is None is left out.
 
     total = y + bias + skip
     activated = silu(total / |total| * gain)
@@ -22,7 +22,7 @@ class Epilogue(NamedTuple):
     activated: Tensor | None = None  # Written.
 
 
-def finish_plain(y: Tensor, epilogue: Epilogue) -> None:
+def apply_epilogue_plain(y: Tensor, epilogue: Epilogue) -> None:
     bias, skip, gain, total, activated = epilogue
     y = y.float() + (0 if bias is None else bias) + (0 if skip is None else skip)
     if total is not None:
@@ -31,26 +31,26 @@ def finish_plain(y: Tensor, epilogue: Epilogue) -> None:
         activated.copy_(F.silu(F.normalize(y, dim=-1) * gain))
 
 
-def finish(y: Tensor, epilogue: Epilogue) -> None:
+def apply_epilogue(y: Tensor, epilogue: Epilogue) -> None:
     channels = y.shape[-1]
     pixels, lanes = y.numel() // channels, triton.next_power_of_2(channels)
     block = triton.cdiv(4096, lanes)
-    _finish[(triton.cdiv(pixels, block),)](y, *epilogue, pixels, channels, lanes, block)
+    _apply_epilogue[(triton.cdiv(pixels, block),)](y, *epilogue, pixels, channels, lanes, block)
 
 
 @triton.jit(do_not_specialize=["pixels"])
-def _finish(
+def _apply_epilogue(
     y: tl.tensor, bias: tl.tensor, skip: tl.tensor, gain: tl.tensor, total: tl.tensor, activated: tl.tensor,
     pixels: tl.tensor, CHANNELS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     pixel = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     channel = tl.arange(0, LANES)[None, :]
     tile = tl.load(y + pixel * CHANNELS + channel, (pixel < pixels) & (channel < CHANNELS), other=0)
-    finish_tile(tile.to(tl.float32), pixel, pixel < pixels, bias, skip, gain, total, activated, CHANNELS)
+    apply_to_tile(tile.to(tl.float32), pixel, pixel < pixels, bias, skip, gain, total, activated, CHANNELS)
 
 
 @triton.jit
-def finish_tile(
+def apply_to_tile(
     y: tl.tensor, pixel: tl.tensor, inside: tl.tensor,
     bias: tl.tensor, skip: tl.tensor, gain: tl.tensor, total: tl.tensor, activated: tl.tensor,
     CHANNELS: tl.constexpr,
