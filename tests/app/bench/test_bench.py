@@ -30,7 +30,8 @@ def test_bench():
         assert row["frames_a_second"] == 28 / row["window_seconds"]
     # Of 9 tokens and 2 heads padded to 8, q, k, v and the result each send 7/8, in 3 blocks and 2 forwards.
     most, exchanged = figures["shares"][-1], 6 * 4 * 9 * 7 * 128 * (2 if rows["reference"]["peak_gb"] else 4)
-    assert exchanged < most["sent_bytes"] < 1.5 * exchanged and most["projected_seconds"] > most["share_seconds"]
+    gathered = 7 * 4 * (2 * 9 * 64 + 3 * 33 * 16 * 8)  # in fp32: each forward's velocity, and a strip of the frames
+    assert most["sent_bytes"] == exchanged + gathered and most["projected_seconds"] > most["share_seconds"]
     assert "a later window" in as_text(figures) and "8: projected" in as_text(figures)
 
     kernels = {"linear_gelu": (0.004, 1), "attend": (0.016, 1), "a copy": (0.001, 7), "a small one": (1e-5, 1)}

@@ -1,6 +1,6 @@
 """The autoencoder's narrow convolutions as implicit matrix products, with the next norm in their epilogue.
 
-Feature maps are [time, height, width, channels], contiguous. A program owns a patch of one frame, with all of its output
+Feature maps are [time, height, width, channels], contiguous. A program owns a patch of one frame, with all its output
 channels. For each tap it has the copy engine (TMA) fetch the patch, shifted; what lies outside the frame arrives as
 zeros, which is the padding. Time is not padded: the caller puts the earlier frames in front.
 """
@@ -52,7 +52,7 @@ def _tiling(lanes: int, inputs: int, size: int) -> tuple[int, int, int, int, int
 
 
 def convolve(x: Tensor, packed: Tensor, epilogue: Epilogue) -> None:
-    """`convolve_plain`, then `apply_epilogue_plain`. Takes a multiple of 16 input channels, and at most 256 output channels."""
+    """`convolve_plain`, then `apply_epilogue_plain`. Takes input channels in 16s, and at most 256 output channels."""
     phases, span, side, _, outputs, inputs = packed.shape
     frames, height, width = len(x) - span + 1, x.shape[1], x.shape[2]
     lanes = max(64, triton.next_power_of_2(outputs))
