@@ -17,6 +17,7 @@ from warmtalk.kernels.attention import hopper
 from warmtalk.kernels.attention.norm_rope import NormRope
 from warmtalk.model.block import Attend
 from warmtalk.model.layers import HEAD_WIDTH, attend, relative_error
+from warmtalk.model.speakers import coverage
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class AttentionKernel:
     bits: int = 16
     simulate: Attend = attend  # the same rounding in plain PyTorch, on any device
     applies_rope: bool = False  # `attend` takes a `NormRope` as a fourth argument
+    attend_with_masks: Callable[..., tuple[Tensor, Tensor]] | None = None  # which must then give `speakers.coverage`
     needs_gpu: bool = True
     optional: bool = False  # its library may be absent, so `auto` takes it only if a restore found it fastest
 
@@ -62,7 +64,14 @@ def _flash_attn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 ATTENTIONS = {
     kernel.name: kernel
     for kernel in (  # fastest first
-        AttentionKernel("hopper", hopper.attend, bits=8, simulate=hopper.simulate, applies_rope=True),
+        AttentionKernel(
+            "hopper",
+            hopper.attend,
+            bits=8,
+            simulate=hopper.simulate,
+            applies_rope=True,
+            attend_with_masks=hopper.attend_with_masks,
+        ),
         AttentionKernel("cudnn", _cudnn),
         AttentionKernel("xformers", _xformers, optional=True),
         AttentionKernel("flash-attn", _flash_attn, optional=True),
@@ -105,4 +114,8 @@ def fastest_attention(device: torch.device, eight_bit: bool) -> AttentionKernel:
 def _known_answer_error(kernel: AttentionKernel, device: torch.device) -> float:
     qkv = torch.randn(3, 700, 2, HEAD_WIDTH, generator=torch.Generator().manual_seed(0))
     q, k, v = qkv.to(device, torch.bfloat16)
-    return relative_error(kernel(q, k, v), attend(q, k, v)).item()
+    errors = [relative_error(kernel(q, k, v), attend(q, k, v))]
+    if kernel.attend_with_masks:
+        masks = (v[:200, 0, :3].T > 1).float()
+        errors.append(relative_error(kernel.attend_with_masks(q, k, v, masks)[1], coverage(q, k, masks)))
+    return torch.stack(errors).max().item()

@@ -3,7 +3,9 @@
 The audio attention stays in bf16. Lip sync depends on it, and folded it is cheaper than it would be in FP8 unfolded.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +14,19 @@ from warmtalk.backends.attention import AttentionKernel
 from warmtalk.backends.reference import cast
 from warmtalk.kernels.attention.norm_rope import NormRope
 from warmtalk.kernels.fused.ops import FusedOps
-from warmtalk.kernels.fused.rows import Activations, Quantised, plain_quantise
+from warmtalk.kernels.fused.rows import Activations, Quantised, plain_quantise, row_norms
+from warmtalk.kernels.gemm.plain import emulated_linear, output_scale_terms
 from warmtalk.model.block import KV, Attend, Block, BlockContext, BlockSizes, Modulation
 from warmtalk.model.layers import HEAD_WIDTH, split_heads
+from warmtalk.model.speakers import affinity_rope, per_masked_token
 from warmtalk.weights.checkpoint import State
 from warmtalk.weights.derived.plan import LINEARS
 from warmtalk.weights.tensors import assign
 
 Quantise = Callable[[Tensor], Quantised]
 Gemm = Callable[[Quantised, Quantised, Tensor], Tensor]
+
+MAX_FOLDED_BYTES = 10e9  # all blocks' folded audio matrices for a window of 33 frames
 
 
 def quantise_block(state: State, linears: Collection[str]) -> State:
@@ -33,13 +39,13 @@ def quantise_block(state: State, linears: Collection[str]) -> State:
 
 def make_block(sizes: BlockSizes, state: State, ops: FusedOps) -> Block:
     with torch.device("meta"):
-        return _with_fp8_linears(Fp8Block(sizes, ops), state, ops.quantise, fp8_gemm)
+        return _with_fp8_linears(Fp8Block(sizes, ops), state, ops.quantise, ops.linear)
 
 
 def make_simulated_block(sizes: BlockSizes, state: State) -> Block:
     """The same rounding in the plain block, with no kernel and no fusion: what the real one is compared with."""
     with torch.device("meta"):
-        return _with_fp8_linears(Block(sizes), state, plain_quantise, plain_fp8_gemm)
+        return _with_fp8_linears(Block(sizes), state, plain_quantise, emulated_linear)
 
 
 def _with_fp8_linears(block: Block, state: State, quantise: Quantise, gemm: Gemm) -> Block:
@@ -47,19 +53,6 @@ def _with_fp8_linears(block: Block, state: State, quantise: Quantise, gemm: Gemm
         if f"{name}.weight_scale" in state:
             block.set_submodule(name, Fp8Linear(state[f"{name}.weight"].shape, quantise, gemm))
     return assign(block, state)
-
-
-def plain_fp8_gemm(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
-    product = x.values.to(bias.dtype) @ weight.values.to(bias.dtype).T  # every FP8 value is exact in 16 bits
-    return (product * x.scale * weight.scale.T + bias).to(bias.dtype)
-
-
-def fp8_gemm(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
-    if not bias.is_cuda:
-        return plain_fp8_gemm(x, weight, bias)
-    return torch._scaled_mm(
-        x.values, weight.values.T, x.scale, weight.scale.view(1, -1), bias, out_dtype=bias.dtype, use_fast_accum=True
-    )
 
 
 class Fp8Linear(nn.Module):
@@ -71,26 +64,43 @@ class Fp8Linear(nn.Module):
         self.quantise, self.gemm = quantise, gemm
 
     def forward(self, x: Activations) -> Tensor:
-        quantised = x if isinstance(x, Quantised) else self.quantise(x)
-        return self.gemm(quantised, Quantised(self.weight, self.weight_scale), self.bias)
+        return self.gemm(*self.operands(x))
+
+    def operands(self, x: Activations) -> tuple[Quantised, Quantised, Tensor]:
+        return x if isinstance(x, Quantised) else self.quantise(x), Quantised(self.weight, self.weight_scale), self.bias
+
+    def output_scale(self, input_norms: Tensor) -> Tensor:
+        """An FP8 scale for each row of the output, known before the GEMM runs."""
+        slope, offset = self._output_scale_terms
+        return torch.addcmul(offset, slope, input_norms)
+
+    @cached_property
+    def _output_scale_terms(self) -> tuple[Tensor, Tensor]:
+        return output_scale_terms(Quantised(self.weight, self.weight_scale), self.bias)
 
 
 class Fp8Block(Block):
-    """`Block`, with all that lies between two GEMMs done by one fused op, which also quantises for the next."""
+    """`Block`, with residuals and GELU in the GEMMs' epilogues, and one fused op for each norm and its quantising."""
 
     def __init__(self, sizes: BlockSizes, ops: FusedOps) -> None:
         super().__init__(sizes)
         self.ops = ops
 
     def forward(self, x: Tensor, time: Tensor, rope: Tensor, context: BlockContext, attention: Attend) -> Tensor:
-        if not (isinstance(attention, AttentionKernel) and attention.applies_rope) or context.masks is not None:
+        if not (isinstance(attention, AttentionKernel) and attention.applies_rope):
             return super().forward(x, time, rope, context, attention)
         # The kernel norms and rotates q and k as it quantises them, so they never reach memory in 16 bits.
-        mod, attn = self.modulate(time), self.self_attn
+        mod, attn, masks = self.modulate(time), self.self_attn, context.masks
         q, k, v = map(split_heads, self._project_qkv(x, mod))
-        attended = attention(q, k, v, NormRope(attn.norm_q.weight, attn.norm_k.weight, rope))
+        norm_rope = NormRope(attn.norm_q.weight, attn.norm_k.weight, rope)
+        if masks is None:
+            attended, speakers = attention(q, k, v, norm_rope), None
+        else:
+            assert attention.attend_with_masks, "a kernel that applies RoPE is the only one to see the rotated q and k"
+            attended, coverage = attention.attend_with_masks(q, k, v, masks, norm_rope)
+            speakers = affinity_rope(per_masked_token(coverage, masks))
         del q, k, v  # 1 GB that the feed-forward can use
-        return self.post_attention(x, attended, mod, context, None)
+        return self.post_attention(x, attended, mod, context, speakers)
 
     def pre_attention(self, x: Tensor, mod: Modulation[Tensor], rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         attn, apply_rope = self.self_attn, self.ops.apply_rope
@@ -100,54 +110,86 @@ class Fp8Block(Block):
     def post_attention(
         self, x: Tensor, attended: Tensor, mod: Modulation[Tensor], context: BlockContext, speakers: Tensor | None
     ) -> Tensor:
-        ops, cross, (ffn_up, _, ffn_down) = self.ops, self.cross_attn, self.ffn
-        update = self.self_attn.o(attended.flatten(1))
-        x, normed = ops.add_norm(x, update, mod.attn_gate, self.norm3.weight, self.norm3.bias, _takes_fp8(cross.q))
-        update = cross.o(ops.cross_attention(cross.q(normed), cross.norm_q.weight, context.text, context.image))
-        x, normed = ops.add_norm(x, update, None, self.norm_x.weight, self.norm_x.bias, False)
-        assert isinstance(normed, Tensor)
-        if speakers is None:
-            update = self._folded_audio_attention(normed, context.audio)
-        else:
-            update = self.audio_attention(normed, context.audio, speakers, ops.apply_rope)
-        x, normed = ops.add_norm(x, update, None, 1 + mod.ffn_scale, mod.ffn_shift, _takes_fp8(ffn_up))
-        return ops.add(x, ffn_down(ops.gelu(ffn_up(normed), _takes_fp8(ffn_down))), mod.ffn_gate)
+        x = self._add_linear(x, self.self_attn.o, attended.flatten(1), mod.attn_gate)
+        x = self._add_linear(x, self.cross_attn.o, self._attend_to_text_and_image(x, context), None)
+        self._add_audio_attention(x, context.audio, speakers)
+        return self._add_linear(x, self.ffn[2], self._ffn_hidden(x, mod), mod.ffn_gate)
 
     def audio_kv(self, tokens: Tensor) -> KV:
         """For one speaker, keys ready for folding: scaled, and with the query's bias as a bias on each logit."""
-        keys = super().audio_kv(tokens)
+        k, v, _ = super().audio_kv(tokens)
         if len(tokens) > 1:
-            return keys
-        k = keys.k.float()
+            return KV(k, v.contiguous())
+        k = k.float()
         k = (k - k.mean(dim=1, keepdim=True)) * HEAD_WIDTH**-0.5  # softmax ignores the mean, which costs bf16 precision
         bias = (k * split_heads(self.audio_cross_attn.q_linear.bias)).sum(dim=-1)
-        return KV(k.to(tokens.dtype), keys.v.contiguous(), bias)
+        return KV(k.to(tokens.dtype), v.contiguous(), bias.mT.contiguous())
+
+    def fold_audio(self, audio: KV) -> KV:
+        """The keys and values as matrices [frames, (heads, keys), width], with the linears on each side folded in.
+
+        A frame has 32 keys a head against 128 channels, so both GEMMs shrink to a quarter. Two speakers have twice the
+        keys, and a rotation stands between their queries and keys, so only their values fold.
+        """
+        (k, v, bias), layers, width = audio, self.audio_cross_attn, self.sizes.width
+        if v.ndim == 3:
+            return audio
+        if bias is not None:
+            k = self.ops.fold(k, layers.q_linear.weight.view(-1, HEAD_WIDTH, width), None)
+        return KV(k, self.ops.fold(v, split_heads(layers.proj.weight).permute(1, 2, 0), layers.proj.bias), bias)
 
     def _project_qkv(self, x: Tensor, mod: Modulation[Tensor]) -> tuple[Tensor, ...]:
         qkv = self.self_attn.qkv
-        return qkv(self.ops.norm(x, 1 + mod.attn_scale, mod.attn_shift, _takes_fp8(qkv))).chunk(3, dim=-1)
+        return qkv(self.ops.norm(x, 1 + mod.attn_scale, mod.attn_shift, isinstance(qkv, Fp8Linear))).chunk(3, dim=-1)
 
-    def _folded_audio_attention(self, x: Tensor, audio: KV) -> Tensor:
-        """Audio attention with the query's weights folded into the keys, and the output's into the values.
+    def _add_linear(self, x: Tensor, linear: nn.Module, inputs: Activations, gate: Tensor | None) -> Tensor:
+        if isinstance(linear, Fp8Linear):
+            return self.ops.linear_residual(*linear.operands(inputs), x, gate)
+        return self.ops.add(x, linear(inputs), gate)
 
-        A frame has 32 keys a head against 128 channels, so both GEMMs shrink to a quarter. The folded matrices
-        would take 22 GB to keep, and take little time to make again.
-        """
-        assert audio.bias is not None
-        layers, width = self.audio_cross_attn, x.shape[1]
-        to_logits = _fold(audio.k, layers.q_linear.weight.view(-1, HEAD_WIDTH, width))
-        to_output = _fold(audio.v, split_heads(layers.proj.weight).permute(1, 2, 0))
-        to_output[:, :, 0] += layers.proj.bias  # a head's weights sum to 1, so any one head can carry the bias
-        logits = x.view(len(audio.k), -1, width) @ to_logits.flatten(1, 2).mT
-        return (self.ops.audio_softmax(logits, audio.bias) @ to_output.flatten(1, 2)).view_as(x)
+    def _attend_to_text_and_image(self, x: Tensor, context: BlockContext) -> Activations:
+        ops, cross = self.ops, self.cross_attn
+        normed = ops.norm(x, self.norm3.weight, self.norm3.bias, isinstance(cross.q, Fp8Linear))
+        if isinstance(cross.q, Fp8Linear):
+            q, q_norms = ops.linear_and_measure(*cross.q.operands(normed))
+        else:
+            q_norms = row_norms(q := cross.q(normed))
+        fp8 = isinstance(cross.o, Fp8Linear)
+        return ops.cross_attention(q, q_norms, cross.norm_q.weight, context.text, context.image, fp8)
+
+    def _add_audio_attention(self, x: Tensor, audio: KV, speakers: Tensor | None) -> None:
+        """In place, so that the GEMM adds the residual."""
+        audio, normed = self.fold_audio(audio), self.ops.norm(x, self.norm_x.weight, self.norm_x.bias, False)
+        assert isinstance(normed, Tensor)
+        by_frame = (len(audio.v), -1, self.sizes.width)
+        if speakers is None:
+            logits = normed.view(by_frame) @ audio.k.mT
+            weights = self.ops.audio_softmax(logits, audio.bias)
+        else:
+            weights = self.ops.speaker_softmax(self.audio_cross_attn.q_linear(normed), speakers, audio.k)
+        x.view(by_frame).baddbmm_(weights, audio.v)
+
+    def _ffn_hidden(self, x: Tensor, mod: Modulation[Tensor]) -> Activations:
+        (up, gelu, down), scale = self.ffn, 1 + mod.ffn_scale
+        if not (isinstance(up, Fp8Linear) and isinstance(down, Fp8Linear)):
+            return gelu(up(self.ops.norm(x, scale, mod.ffn_shift, isinstance(up, Fp8Linear))))
+        normed, norms = self.ops.norm_and_measure(x, scale, mod.ffn_shift)
+        return self.ops.linear_gelu(*up.operands(normed), up.output_scale(norms))
 
 
-def _fold(keys: Tensor, weight: Tensor) -> Tensor:
-    """[frames, keys, heads, 128] times each head's [128, width], written straight into [frames, keys, heads, width]."""
-    folded = keys.new_empty(*keys.shape[:3], weight.shape[-1])
-    torch.bmm(keys.flatten(0, 1).transpose(0, 1), weight, out=folded.flatten(0, 1).transpose(0, 1))
-    return folded
+def fold_audio_if_it_fits(blocks: Sequence[Any], audio: list[KV]) -> list[KV]:
+    """Fold every block's audio once for all of a window's steps, if the GPU has room. The results are the same."""
+    values = audio[0].v
+    if not (isinstance(blocks[0], Fp8Block) and values.is_cuda):
+        return audio
+    matrices = 1 if audio[0].bias is None else 2
+    needed = len(blocks) * matrices * values.nbytes * blocks[0].sizes.width // HEAD_WIDTH
+    if needed > min(MAX_FOLDED_BYTES, _available_bytes(values.device) / 4):
+        return audio
+    return [block.fold_audio(kv) for block, kv in zip(blocks, audio, strict=True)]
 
 
-def _takes_fp8(linear: nn.Module) -> bool:
-    return isinstance(linear, Fp8Linear)
+def _available_bytes(device: torch.device) -> float:
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

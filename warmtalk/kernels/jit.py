@@ -8,7 +8,7 @@ import hashlib
 import logging
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,15 +20,17 @@ from warmtalk.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 
+HEADERS = Path(__file__).parent  # beside those in the source's own folder
 OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")
 CACHE_FORMAT = b"warmtalk cubin 1\n"  # then the cubin's SHA-256, then the cubin
 
-Argument = torch.Tensor | int | None
+Argument = torch.Tensor | driver.CUtensorMap | int | None
 
 
 def build(source: Path, options: tuple[str, ...] = OPTIONS) -> bytes:
-    """The cubin of a .cu file, which may include the .cuh files beside it. Compiled once, then read from the cache."""
-    texts = [path.read_text() for path in (source, *sorted(source.parent.glob("*.cuh")))]
+    """The cubin of a .cu file, which may include .cuh files. Compiled once, then read from the cache."""
+    headers = [header for folder in (source.parent, HEADERS) for header in sorted(folder.glob("*.cuh"))]
+    texts = [path.read_text() for path in (source, *headers)]
     key = hashlib.sha256(repr((texts, options, version())).encode()).hexdigest()
     folder = Path(os.environ.get("WARMTALK_KERNEL_CACHE") or "~/.cache/warmtalk").expanduser()
     entry = folder / f"{source.stem}-{key[:24]}.bin"
@@ -42,7 +44,7 @@ def build(source: Path, options: tuple[str, ...] = OPTIONS) -> bytes:
 def compile_source(source: Path, options: tuple[str, ...] = OPTIONS) -> tuple[bytes, str]:
     """The cubin and the compiler's remarks, with no cache."""
     version()
-    flags = [flag.encode() for flag in (*options, f"--include-path={source.parent}")]
+    flags = [flag.encode() for flag in (*options, f"--include-path={source.parent}", f"--include-path={HEADERS}")]
     program = _call(nvrtc.nvrtcCreateProgram, source.read_bytes(), source.name.encode(), 0, [], [])
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
@@ -67,6 +69,30 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def hopper_index(device: torch.device, kernel: str) -> int:
+    """The device's index, if it can run sm_90a. Otherwise `UnavailableError`, which names the `kernel`."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        found = "no GPU was found" if device.type == "cuda" else f"the device is {device}"
+    elif torch.cuda.get_device_capability(device) != (9, 0):
+        found = f"the GPU is {torch.cuda.get_device_name(device)}"
+    else:
+        return torch.cuda.current_device() if device.index is None else device.index
+    raise UnavailableError(f"{kernel} needs an H100 or H200, but {found}.")
+
+
+def require(name: str, x: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> None:
+    """Kernels see only addresses, so a wrong shape would read someone else's memory."""
+    if (x.dtype, x.shape, x.device) != (dtype, tuple(shape), device):
+        found = f"{x.dtype} {list(x.shape)} on {x.device}"
+        raise ValueError(f"{name} must be {dtype} {list(shape)} on {device}, but it is {found}.")
+
+
+def dense(name: str, x: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    """`require`, and then `x` contiguous and on a multiple of 16 bytes: a copy if it was not."""
+    require(name, x, dtype, shape, device)
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
 class Kernel:
     """One `extern "C"` function of a cubin, loaded on one device for the life of the process."""
 
@@ -82,14 +108,37 @@ class Kernel:
     def launch(self, grid: tuple[int, int], *arguments: Argument) -> None:
         """Queue the kernel on torch's current stream, without waiting; a CUDA graph can capture this.
 
-        Every parameter is 64 bits wide: a tensor is its address, None a null pointer, an int a `long long`.
+        A tensor is passed as its address, None as a null pointer, an int as a `long long`, and a tensor map by value.
         """
         values = tuple(x.data_ptr() if isinstance(x, torch.Tensor) else x or 0 for x in arguments)
-        parameters = (values, (ctypes.c_longlong,) * len(values))
+        parameters = (values, tuple(ctypes.c_longlong if isinstance(x, int) else None for x in values))
         stream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
         shape = (*grid, 1, self._threads, 1, 1)
         with self._current():
             _call(driver.cuLaunchKernel, self._function, *shape, self._shared_bytes, stream, parameters, 0)
+
+    def tensor_map(
+        self, x: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]
+    ) -> driver.CUtensorMap:
+        """TMA's view of `x` as bytes, for boxes that land swizzled for wgmma.
+
+        Axes run from the innermost, which is contiguous and so has no entry in `strides`.
+        """
+        with self._current():
+            return _call(
+                driver.cuTensorMapEncodeTiled,
+                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                len(sizes),
+                x.data_ptr(),
+                [driver.cuuint64_t(size) for size in sizes],
+                [driver.cuuint64_t(stride) for stride in strides],
+                [driver.cuuint32_t(size) for size in box],
+                [driver.cuuint32_t(1)] * len(sizes),
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
 
     @contextmanager
     def _current(self) -> Iterator[None]:

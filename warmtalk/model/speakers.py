@@ -12,13 +12,21 @@ SECOND_SPEAKER = 20
 BACKGROUND = 12
 
 
-def affinity(q: Tensor, k: Tensor, masks: Tensor) -> Tensor:
-    """[3, tokens]: each token's mean attention to the first frame's speaker 1, speaker 2 and background."""
+def coverage(q: Tensor, k: Tensor, masks: Tensor) -> Tensor:
+    """[3, tokens]: each mask's share of a token's attention to the first frame, averaged over heads."""
     first_frame = k[: masks.shape[1]]
     # With the masks as values, attention sums the weights under each, and the map itself is never held.
     values = F.pad(masks.T, (0, HEAD_WIDTH - len(masks))).to(q.dtype)[:, None].expand_as(first_frame)
-    covered = attend(q, first_frame, values.contiguous())[..., : len(masks)]
-    return covered.float().mean(dim=1).T / masks.sum(dim=1, keepdim=True).clamp_min(1)
+    return attend(q, first_frame, values.contiguous())[..., : len(masks)].float().mean(dim=1).T
+
+
+def per_masked_token(covered: Tensor, masks: Tensor) -> Tensor:
+    return covered / masks.sum(dim=1, keepdim=True).clamp_min(1)
+
+
+def affinity(q: Tensor, k: Tensor, masks: Tensor) -> Tensor:
+    """[3, tokens]: each token's mean attention to the first frame's speaker 1, speaker 2 and background."""
+    return per_masked_token(coverage(q, k, masks), masks)
 
 
 def speaker_rope(q: Tensor, k: Tensor, masks: Tensor) -> Tensor:

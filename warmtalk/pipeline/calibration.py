@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from warmtalk.backends.attention import ATTENTIONS, AttentionKernel
 from warmtalk.backends.dit import Dit
-from warmtalk.backends.fp8 import plain_fp8_gemm
 from warmtalk.backends.probe import Probe
 from warmtalk.backends.tensorrt import quantisation
 from warmtalk.config.engine_spec import timesteps
 from warmtalk.config.settings import PRESETS
 from warmtalk.config.windows import plan_windows
 from warmtalk.kernels.fused.rows import plain_quantise
+from warmtalk.kernels.gemm.plain import emulated_linear
 from warmtalk.model.block import Attend
 from warmtalk.model.layers import HEAD_WIDTH, relative_error
 from warmtalk.pipeline.conditioning import Conditioning
@@ -155,7 +155,7 @@ class Observer:
 
     def _on_linear(self, name: str, linear: nn.Linear, arguments: tuple[Tensor], output: Tensor) -> None:
         (x,) = arguments
-        rounded = plain_fp8_gemm(plain_quantise(_sampled(x)), plain_quantise(linear.weight), linear.bias)
+        rounded = emulated_linear(plain_quantise(_sampled(x)), plain_quantise(linear.weight), linear.bias)
         _keep_largest(self._ranges, name, torch.linalg.vector_norm(x, torch.inf))
         _keep_largest(self._linear_errors, name, relative_error(rounded, _sampled(output)))
         self._kept.setdefault(name, (linear, []))[1].append(_sampled(x, KEPT_TOKENS).to("cpu", copy=True))
@@ -172,7 +172,7 @@ def _static_error(linear: nn.Linear, inputs: list[Tensor], scale: float, per_cha
     """The largest over the forwards, which share one product."""
     x, lengths = torch.cat(inputs).to(linear.weight.device), [len(each) for each in inputs]
     weight = quantisation.quantise_weight(linear.weight, per_channel)
-    rounded = plain_fp8_gemm(quantisation.quantise_input(x, scale), weight, linear.bias)
+    rounded = emulated_linear(quantisation.quantise_input(x, scale), weight, linear.bias)
     return torch.stack(list(map(relative_error, rounded.split(lengths), linear(x).split(lengths)))).max().item()
 
 

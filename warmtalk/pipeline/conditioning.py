@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from warmtalk.backends.dit import Dit
+from warmtalk.backends.fp8 import fold_audio_if_it_fits
 from warmtalk.config.schedule import noise_levels
 from warmtalk.config.windows import Span, latent_frames
 from warmtalk.model.audio import AudioEncoder
@@ -58,11 +59,13 @@ class Conditioning:
             zeros = torch.zeros_like(self.audio_features[0][:1])
             self._no_audio_kv = dit.audio_kv([zeros], 0, latent_frames(settings.window))
 
-    def window(self, span: Span) -> tuple[Tensor, list[list[BlockContext]]]:
+    def window(self, span: Span, fold_audio: bool = False) -> tuple[Tensor, list[list[BlockContext]]]:
         """The latent that the DiT takes beside the noisy one, and for each guidance branch, each block's context."""
         count = latent_frames(span.length)
         condition, image_kv = self._encoded_still or self._encode_picture(self._picture(span.start))
         audio_kv = self._dit.audio_kv(self.audio_features, span.start, count)
+        if fold_audio and span.length == self._inputs.settings.window:  # an odd short window must not raise the peak
+            audio_kv = fold_audio_if_it_fits(self._dit.blocks, audio_kv)
         contexts = []
         for prompt, with_audio, _ in self._branches:
             audio = audio_kv if with_audio else [kv.first_frames(count) for kv in self._no_audio_kv]

@@ -181,7 +181,7 @@ class DevicePipeline(Pipeline):
         report: Callable[[float], None],
     ) -> Tensor:
         with stopwatch.stage("condition"):
-            condition, branches = conditioning.window(span)
+            condition, branches = conditioning.window(span, fold_audio=self._replay is None)  # a graph would copy it
             prefix = condition[MASK_CHANNELS:, :1] if motion is None else motion
             # Drawn on the CPU, so that a seed means the same on every machine.
             latent = torch.randn(len(prefix), *condition.shape[1:], generator=generator, pin_memory=condition.is_cuda)

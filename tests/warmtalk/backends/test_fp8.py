@@ -22,7 +22,7 @@ from warmtalk.pipeline.loading import open_profile_checkpoint
 from warmtalk.weights.stand_in import StandIn
 
 
-def block_errors(layout, device, grid, attention, outliers=False, linears=fp8.LINEARS, speakers=1):
+def block_errors(layout, device, grid, attention, outliers=False, linears=fp8.LINEARS, speakers=1, fused=None):
     """The error of what a block adds to its input, against fp32: the backend's, and the simulation's."""
     torch.manual_seed(0)
     checkpoint = open_profile_checkpoint(StandIn(layout, device), Profile())
@@ -46,7 +46,8 @@ def block_errors(layout, device, grid, attention, outliers=False, linears=fp8.LI
         return block(x.to(dtype), time, rope, BlockContext(*keys, masks), attend).float() - x
 
     exact = run(reference.make_block(sizes, state), attend, torch.float32)
-    quantised, fused = fp8.quantise_block(state, linears), ops.PLAIN if device == CPU else ops.COMPILED
+    quantised = fp8.quantise_block(state, linears)
+    fused = fused or (ops.PLAIN if device == CPU else ops.fastest(device, sizes.width, sizes.ffn_width))
     ours = run(fp8.make_block(sizes, quantised, fused), kernel := attention_named(attention, device))
     plain = run(fp8.make_simulated_block(sizes, quantised), kernel.simulate)
     return relative_error(ours, exact), relative_error(plain, exact)
@@ -65,6 +66,18 @@ def test_the_fused_block_with_any_linears_in_16_bits(linears, speakers):
 @pytest.mark.parametrize("attention", ["hopper", "cudnn"])
 def test_a_full_size_block(attention, outliers):
     ours, plain = block_errors("published", torch.device("cuda"), (21, 28, 52), attention, outliers)
+    print(f"error {ours:.4f}, simulated {plain:.4f}")
+    assert ours <= 1.15 * plain
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "variant",
+    [{"speakers": 2}, {"fused": ops.COMPILED}, {"linears": fp8.LINEARS[::2]}, {"linears": fp8.LINEARS[1::2]}],
+    ids=["two speakers", "the kernels of other GPUs", "even linears", "odd linears"],
+)
+def test_a_full_width_block(variant):
+    ours, plain = block_errors("published", torch.device("cuda"), (3, 26, 45), "hopper", **variant)
     print(f"error {ours:.4f}, simulated {plain:.4f}")
     assert ours <= 1.15 * plain
 
@@ -92,6 +105,18 @@ def test_the_reference_backend_on_the_gpu():
 def test_cuda_graphs_change_no_frame(name):
     eager, graphed = (all_frames(on_gpu(cuda_graphs=graphs).windows(case_inputs(name))) for graphs in (False, True))
     assert np.array_equal(eager, graphed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["audio_guidance", "two_speakers_boxes"])
+def test_keeping_the_folded_audio_changes_no_frame(name, monkeypatch):
+    pipeline, folds, fold = on_gpu(), [], ops.COMPILED.fold
+    for block in pipeline.dit.blocks:
+        monkeypatch.setattr(block, "ops", block.ops._replace(fold=lambda *args: folds.append(1) or fold(*args)))
+    kept, folds_when_kept = all_frames(pipeline.windows(case_inputs(name))), len(folds)
+    monkeypatch.setattr(fp8, "MAX_FOLDED_BYTES", 0)
+    assert np.array_equal(kept, all_frames(pipeline.windows(case_inputs(name))))
+    assert folds_when_kept < len(folds) - folds_when_kept
 
 
 @pytest.mark.gpu

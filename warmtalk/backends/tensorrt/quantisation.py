@@ -9,9 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from warmtalk.backends.fp8 import Fp8Linear, plain_fp8_gemm
+from warmtalk.backends.fp8 import Fp8Linear
 from warmtalk.backends.reference import cast
 from warmtalk.kernels.fused.rows import FP8, FP8_MAX, MIN_AMAX, Quantised
+from warmtalk.kernels.gemm.plain import emulated_linear
 from warmtalk.model.block import Block, BlockSizes
 from warmtalk.weights.checkpoint import State
 from warmtalk.weights.tensors import assign
@@ -50,7 +51,7 @@ def make_simulated_block(sizes: BlockSizes, state: State, scales: Mapping[str, f
         block = Block(sizes)
         for name, scale in scales.items():
             shape = state[f"{name}.weight"].shape
-            block.set_submodule(name, Fp8Linear(shape, partial(quantise_input, scale=scale), plain_fp8_gemm))
+            block.set_submodule(name, Fp8Linear(shape, partial(quantise_input, scale=scale), emulated_linear))
     return assign(block, state)
 
 

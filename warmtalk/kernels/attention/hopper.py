@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from warmtalk.errors import UnavailableError
 from warmtalk.kernels import jit
 from warmtalk.kernels.attention.hopper_plain import DIM, KEYS, simulate
 from warmtalk.kernels.attention.norm_rope import NormRope
 
-__all__ = ["NormRope", "Packed", "attend", "attend_packed", "check", "pack", "simulate"]
+__all__ = ["NormRope", "Packed", "attend", "attend_packed", "attend_with_masks", "check", "pack", "simulate"]
 
 PACK_SOURCE = Path(__file__).with_name("hopper_pack.cu")
 ATTEND_SOURCE = Path(__file__).with_name("hopper_attend.cu")
@@ -74,38 +74,56 @@ def attend_packed(packed: Packed) -> Tensor:
     return out
 
 
+def attend_with_masks(
+    q: Tensor, k: Tensor, v: Tensor, masks: Tensor, norm_rope: NormRope | None = None
+) -> tuple[Tensor, Tensor]:
+    """`attend`, and at no further cost `speakers.coverage(q, k, masks)`, for three masks of zeros and ones."""
+    if masks.ndim != 2 or not 0 < masks.shape[1] <= len(k):
+        raise ValueError(f"masks must be [3, at most {len(k)} keys], but it is {list(masks.shape)}.")
+    jit.require("masks", masks, torch.float32, (3, masks.shape[1]), q.device)
+    packed, rows = pack(q, k, v, norm_rope), _mask_rows(masks)
+    heads, padded, _ = packed.queries.shape
+    out, coverage = q.new_empty(q.shape), masks.new_empty(heads, padded, 4)
+    grid = (padded // BLOCK_QUERIES, heads)
+    _kernels(q.device).attend_with_masks.launch(grid, *packed, out, rows, len(rows), coverage)
+    return out, coverage.mean(dim=0)[: packed.tokens, 1:].T
+
+
+def _mask_rows(masks: Tensor) -> Tensor:
+    """Rows 130 to 135 of V's first tiles, as `Masks` in hopper_attend.cu describes them."""
+    rows = torch.stack([masks, torch.ones_like(masks)], dim=1).flatten(0, 1)
+    tiles = F.pad(rows, (0, -masks.shape[1] % KEYS)).view(6, -1, KEYS).transpose(0, 1)
+    swizzle = torch.arange(KEYS, device=masks.device) ^ torch.arange(32, 128, 16, device=masks.device)[:, None]
+    return tiles.gather(2, swizzle.expand_as(tiles)).to(torch.float8_e4m3fn, memory_format=torch.contiguous_format)
+
+
 class _Kernels(NamedTuple):
     queries: jit.Kernel
     centres: jit.Kernel
     keys: jit.Kernel
     values: jit.Kernel
     attend: jit.Kernel
+    attend_with_masks: jit.Kernel
 
 
 def _kernels(device: torch.device) -> _Kernels:
-    if device.type != "cuda" or not torch.cuda.is_available():
-        found = "no GPU was found" if device.type == "cuda" else f"the device is {device}"
-        raise UnavailableError(f"Hopper attention needs an H100 or H200, but {found}.")
-    return _load(torch.cuda.current_device() if device.index is None else device.index)
+    return _load(jit.hopper_index(device, "Hopper attention"))
 
 
 @cache
 def _load(device: int) -> _Kernels:
-    if torch.cuda.get_device_capability(device) != (9, 0):
-        name = torch.cuda.get_device_name(device)
-        raise UnavailableError(f"Hopper attention needs an H100 or H200, but the GPU is {name}.")
-    packing = jit.build(PACK_SOURCE)
+    packing, attending = jit.build(PACK_SOURCE), jit.build(ATTEND_SOURCE)
     return _Kernels(
         jit.Kernel(packing, "pack_queries", device, threads=128),
         jit.Kernel(packing, "find_centres", device, threads=256),
         jit.Kernel(packing, "pack_keys", device, threads=256),
         jit.Kernel(packing, "pack_values", device, threads=256),
-        jit.Kernel(jit.build(ATTEND_SOURCE), "attend", device, threads=512, shared_bytes=SHARED_BYTES),
+        jit.Kernel(attending, "attend", device, threads=512, shared_bytes=SHARED_BYTES),
+        jit.Kernel(attending, "attend_with_masks", device, threads=512, shared_bytes=SHARED_BYTES),
     )
 
 
 def _validate(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None) -> None:
-    """The kernels see only addresses, so a wrong shape would read someone else's memory."""
     if q.ndim != 3 or q.shape[2] != DIM or not q.numel():
         raise ValueError(f"q must be [tokens, heads, {DIM}] and not empty, but it is {list(q.shape)}.")
     tokens, heads, _ = q.shape
@@ -114,9 +132,7 @@ def _validate(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None) -> No
         shapes = ([heads * DIM], [heads * DIM], [tokens, DIM // 2, 2])
         wanted += zip(norm_rope._fields, norm_rope, [torch.float32] * 3, shapes, strict=True)
     for name, x, dtype, shape in wanted:
-        if (x.dtype, list(x.shape), x.device) != (dtype, shape, q.device):
-            found = f"{x.dtype} {list(x.shape)} on {x.device}"
-            raise ValueError(f"{name} must be {dtype} {shape} on {q.device}, but it is {found}.")
+        jit.require(name, x, dtype, shape, q.device)
 
 
 def _aligned(x: Tensor) -> Tensor:

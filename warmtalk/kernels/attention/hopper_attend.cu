@@ -1,10 +1,10 @@
-// Self-attention over packed queries and tiles. The plain version is hopper_plain.py; docs/concepts/attention.md says why.
+// Self-attention over packed queries and tiles. The plain version is hopper_plain.py; see docs/concepts/attention.md.
 //
 // A block takes 192 queries of one head. Its producer warp streams the head's tiles through a ring of stages, sharing
 // each read with the other block of its cluster. Three consumer warpgroups of 64 queries each go round
 //     scores = Q K^T  ->  P = softmax of this tile alone  ->  P V  ->  add to the fp32 sum,
 // out of step, so that the tensor cores work for two of them while the third does its arithmetic.
-#include "hopper_ptx.cuh"
+#include "hopper_layout.cuh"
 
 constexpr int CONSUMERS = 3;
 constexpr int QUERIES = 64 * CONSUMERS;
@@ -18,7 +18,7 @@ constexpr float HEADROOM = 64;   // how far above a new largest score the sum's 
 
 struct Stage {
     Tile tile;
-    u8 zeros[768];  // wgmma reads V as 136 rows; only the first 129 give columns that we use
+    u8 masks[768];  // wgmma reads V as 136 rows. These are the last six, and zero unless there are `Masks`
 };
 
 struct Shared {
@@ -32,7 +32,28 @@ static_assert(sizeof(Shared) == 160584, "SHARED_BYTES in hopper.py");
 static_assert(QUERIES == 192, "BLOCK_QUERIES in hopper.py");
 static_assert(QUERIES * CLUSTER == 384, "CLUSTER_QUERIES in hopper.py");
 
-// In what follows, r picks one of a thread's two rows; a quad of lanes holds the whole row (see hopper_ptx.cuh).
+// Starts out [64, 128] = a [64, 128] b [128, 128]^T in int8, both from shared memory.
+__device__ inline void start_product(int (&out)[64], u64 a, u64 b) {
+#define STEP(a, b, add) "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST_64 "}," a "," b "," add ";"
+    asm volatile(BEGIN STEP("%64", "%68", "0") STEP("%65", "%69", "1")
+                 STEP("%66", "%70", "1") STEP("%67", "%71", "1") COMMIT
+                 : SIXTY_FOUR("=r", out, 0)
+                 : "l"(a), "l"(a + 2), "l"(a + 4), "l"(a + 6), "l"(b), "l"(b + 2), "l"(b + 4), "l"(b + 6) : "memory");
+#undef STEP
+}
+
+// Starts out [64, 136] = a [64, 128] b [136, 128]^T in e4m3. Word 2j + r of `a` is row g + 8r, from column 16j + 4t.
+__device__ inline void start_product(float (&out)[68], const u32 (&a)[16], u64 b) {
+#define STEP(a, b, add) \
+    "wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" FIRST_64 ",%64,%65,%66,%67}," a "," b "," add ",1,1;"
+    asm volatile(BEGIN STEP("{%68,%69,%70,%71}", "%84", "0") STEP("{%72,%73,%74,%75}", "%85", "1")
+                 STEP("{%76,%77,%78,%79}", "%86", "1") STEP("{%80,%81,%82,%83}", "%87", "1") COMMIT
+                 : SIXTY_FOUR("=f", out, 0), FOUR("=f", out, 64)
+                 : SIXTEEN("r", a, 0), "l"(b), "l"(b + 2), "l"(b + 4), "l"(b + 6) : "memory");
+#undef STEP
+}
+
+// In what follows, r picks one of a thread's two rows; a quad of lanes holds the whole row (see ptx.cuh).
 
 __device__ inline float max_score(const int (&scores)[64], int r, float scale) {
     const int* x = scores + 2 * r;
@@ -42,9 +63,7 @@ __device__ inline float max_score(const int (&scores)[64], int r, float scale) {
         even = __vimax3_s32(even, x[i], x[i + 1]);
         odd = __vimax3_s32(odd, x[i + 4], x[i + 5]);
     }
-    float tile_max = max(even, odd) * scale;
-    tile_max = max_or_nan(tile_max, __shfl_xor_sync(~0u, tile_max, 1));
-    return max_or_nan(tile_max, __shfl_xor_sync(~0u, tile_max, 2));
+    return max_of_quad(max(even, odd) * scale);
 }
 
 // An e4m3 byte is 8 log2 of its value, plus a constant, to within 0.4 of a code. So a score rounded to a whole
@@ -89,10 +108,7 @@ struct Sum {
     }
 };
 
-__device__ inline int first_row() {
-    const u32 thread = thread_index();
-    return blockIdx.x * QUERIES + thread / 32 * 16 + thread % 32 / 4;
-}
+__device__ inline int first_row() { return blockIdx.x * QUERIES + fragment_row(); }
 
 // `out` is bf16 [tokens, heads, DIM], written as pairs.
 __device__ inline void store(const Sum& sum, const float2* v_centre, int tokens, u32* out) {
@@ -110,8 +126,30 @@ __device__ inline void store(const Sum& sum, const float2* v_centre, int tokens,
     }
 }
 
+// Three masks over the first keys ride in V's spare rows, so the tensor cores also sum the attention under each.
+// Rows 130, 132 and 134 are the masks, which `Sum::weights` adds up in lanes 1 to 3. Row 131 marks the keys they span.
+struct Masks {
+    const u8* rows;   // e4m3 [tiles, 6, KEYS], swizzled
+    int tiles;
+    float* coverage;  // [heads, padded tokens, 4]: 1, then each mask's share of a softmax over those keys alone
+};
+
+// At the masks' last tile, before it is added to the sum. That tile's other keys must stay out of the denominator.
+__device__ inline void store_coverage(const Sum& sum, const float (&product)[68], const float (&tile_max)[2],
+                                      float* coverage) {
+    const int row = first_row(), lane = thread_index() % 4;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+        const float weight = exp2_fast((tile_max[r] - sum.reference[r]) / 8);
+        const float spanned = __shfl_sync(~0u, product[65 + 2 * r], 1, 4);
+        const float covered = sum.weights[r] + weight * (lane ? product[64 + 2 * r] : spanned);
+        const float total = fmaxf(__shfl_sync(~0u, covered, 0, 4), 1e-30f);
+        coverage[(i64(blockIdx.y) * gridDim.x * QUERIES + row + 8 * r) * 4 + lane] = __fdividef(covered, total);
+    }
+}
+
 // One thread. Each block of the cluster fetches its part of every tile for all of them.
-__device__ inline void produce(Shared& shared, const u8* queries, const Tile* tiles, int tokens) {
+__device__ inline void produce(Shared& shared, const u8* queries, const Tile* tiles, int tokens, Masks masks) {
     const u32 queries_filled = shared_address(&shared.queries_filled);
     barrier_expect(queries_filled, sizeof shared.queries);
     queries += (i64(blockIdx.y) * gridDim.x + blockIdx.x) * sizeof shared.queries;
@@ -124,14 +162,17 @@ __device__ inline void produce(Shared& shared, const u8* queries, const Tile* ti
     for (u32 i = 0; i < count; ++i) {
         const u32 stage = i % STAGES, filled = shared_address(&shared.filled[stage]);
         barrier_wait(shared_address(&shared.freed[stage]), ~(i / STAGES) % 2);  // passes at once on the first lap
-        barrier_expect(filled, sizeof(Tile));
+        constexpr int MASKS = sizeof(Stage::masks);
+        const bool masked = int(i) < masks.tiles;
+        barrier_expect(filled, sizeof(Tile) + masked * MASKS);
+        if (masked) copy(shared_address(shared.stages[stage].masks), masks.rows + i * MASKS, MASKS, filled);
         const u8* part = reinterpret_cast<const u8*>(tiles + i) + offset;
         copy_to_cluster<CLUSTER>(shared_address(&shared.stages[stage]) + offset, part, PART, filled);
     }
 }
 
 // One warpgroup. The scores and the product with V take turns in the same registers.
-__device__ inline Sum consume(Shared& shared, int group, const float* query_scales, int tokens) {
+__device__ inline Sum consume(Shared& shared, int group, const float* query_scales, int tokens, Masks masks) {
     if (threadIdx.x % 4 == 0) {
         const float* scale = query_scales + i64(first_row()) * gridDim.y + blockIdx.y;
         shared.query_scales[threadIdx.x / 4] = {scale[0] * CODES_PER_SCORE, scale[8 * gridDim.y] * CODES_PER_SCORE};
@@ -167,14 +208,14 @@ __device__ inline Sum consume(Shared& shared, int group, const float* query_scal
 
         // Each lane read the stage's scales, so each arrives: it is no slower, and racecheck can follow it.
         for (int block = 0; block < CLUSTER; ++block) barrier_arrive(shared_address(&shared.freed[stage]), block);
+        if (masks.tiles && i + 1 == masks.tiles) store_coverage(sum, product, tile_max, masks.coverage);
         sum.add(product, tile_max, v_scale);
     }
     return sum;
 }
 
-// One block for each 192 padded queries (x) and head (y).
-extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) __cluster_dims__(CLUSTER, 1, 1)
-attend(const u8* queries, const float* query_scales, const Tile* tiles, const float2* v_centre, i64 tokens, u32* out) {
+__device__ __forceinline__ void run(const u8* queries, const float* query_scales, const Tile* tiles,
+                                    const float2* v_centre, int tokens, u32* out, Masks masks) {
     extern __shared__ __align__(1024) Shared memory[];
     Shared& shared = *memory;
     if (threadIdx.x == 0) {
@@ -182,18 +223,31 @@ attend(const u8* queries, const float* query_scales, const Tile* tiles, const fl
         for (u64& barrier : shared.filled) barrier_init(shared_address(&barrier), 1);
         for (u64& barrier : shared.freed) barrier_init(shared_address(&barrier), 128 * CONSUMERS * CLUSTER);
     }
-    if (threadIdx.x < sizeof(Stage::zeros) / 4)
-        for (Stage& stage : shared.stages) reinterpret_cast<u32*>(stage.zeros)[threadIdx.x] = 0;
+    if (threadIdx.x < sizeof(Stage::masks) / 4)
+        for (Stage& stage : shared.stages) reinterpret_cast<u32*>(stage.masks)[threadIdx.x] = 0;
     publish_shared();
     cluster_sync();
 
-    const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // shows the compiler that a warp agrees on it
+    const int group = warpgroup_index();
     if (group == CONSUMERS) {
         shrink_registers<32>();
-        if (threadIdx.x % 128 == 0) produce(shared, queries, tiles, tokens);
+        if (threadIdx.x % 128 == 0) produce(shared, queries, tiles, tokens, masks);
     } else {
         grow_registers<160>();
-        store(consume(shared, group, query_scales, tokens), v_centre, tokens, out);
+        store(consume(shared, group, query_scales, tokens, masks), v_centre, tokens, out);
     }
     cluster_sync();  // a block must outlive the other's last arrivals on its barriers
+}
+
+// One block for each 192 padded queries (x) and head (y).
+#define KERNEL extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) __cluster_dims__(CLUSTER, 1, 1)
+
+KERNEL attend(const u8* queries, const float* query_scales, const Tile* tiles, const float2* v_centre, i64 tokens,
+              u32* out) {
+    run(queries, query_scales, tiles, v_centre, tokens, out, {});
+}
+
+KERNEL attend_with_masks(const u8* queries, const float* query_scales, const Tile* tiles, const float2* v_centre,
+                         i64 tokens, u32* out, const u8* mask_rows, i64 mask_tiles, float* coverage) {
+    run(queries, query_scales, tiles, v_centre, tokens, out, {mask_rows, int(mask_tiles), coverage});
 }

@@ -3,11 +3,7 @@
 // Global memory holds exactly the bytes that wgmma wants in shared memory, so loading is a flat bulk copy.
 // Every matrix has rows of 128 bytes, and the dimension that a product sums over runs along the row.
 #pragma once
-
-using u8 = unsigned char;
-using u32 = unsigned;
-using i64 = long long;
-using u64 = unsigned long long;
+#include "ptx.cuh"
 
 constexpr int DIM = 128;   // channels in a head
 constexpr int KEYS = 128;  // keys in a tile
@@ -24,18 +20,9 @@ struct Tile {
 };
 static_assert(sizeof(Tile) == 33024, "TILE_BYTES in hopper.py");
 
-// wgmma's 128-byte swizzle: a row's eight 16-byte pieces are permuted by the row's low three bits.
-__device__ inline int swizzled(int row, int byte) { return row * 128 + (byte ^ row % 8 * 16); }
-
 // Of every 16 columns of scores, lane t of a quad is given {2t, 2t+1, 2t+8, 2t+9}, but it must supply
 // {4t, ..., 4t+3} of the next product's left operand. Storing K's rows in this order makes those the same keys.
 __device__ inline int key_row(int key) { return (key & ~14) | (key & 12) >> 1 | (key & 2) << 2; }
-
-// Unlike fmaxf, lets a NaN through.
-__device__ inline float max_or_nan(float a, float b) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-}
 
 // Four floats, rounded to nearest and clamped to int8 or uint8, as one word. Compiles to two F2IP instructions.
 #define ROUND_TO_BYTES(type, word, a, b, c, d)                                                    \

@@ -8,29 +8,18 @@ constexpr int GROUPS = 16;          // a centre is the median of 16 means of 16 
 
 // bf16 [tokens, heads, DIM]; as a kernel parameter it is spelled out as its three fields.
 struct Source {
-    const unsigned short* data;
+    const bf16* data;
     i64 token_stride, head_stride;
 
-    __device__ const unsigned short* at(int token, int head, int channel) const {
+    __device__ const bf16* at(int token, int head, int channel) const {
         return data + token * token_stride + head * head_stride + channel;
     }
 };
-#define SOURCE(x) const unsigned short* x##_data, i64 x##_token_stride, i64 x##_head_stride
+#define SOURCE(x) const bf16* x##_data, i64 x##_token_stride, i64 x##_head_stride
 #define OPEN(x) const Source x{x##_data, x##_token_stride, x##_head_stride}
 
-// Eight adjacent channels. Sixteen adjacent lanes hold one head of one token.
-struct Channels {
-    float x[8];
-};
-
-__device__ inline float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
-__device__ inline float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
-
-__device__ inline Channels load(const unsigned short* from) {
-    const uint4 w = __ldg(reinterpret_cast<const uint4*>(from));
-    return {low_bf16(w.x), high_bf16(w.x), low_bf16(w.y), high_bf16(w.y),
-            low_bf16(w.z), high_bf16(w.z), low_bf16(w.w), high_bf16(w.w)};
-}
+// Sixteen adjacent lanes hold one head of one token.
+__device__ inline Channels load(const bf16* from) { return unpack(__ldg(reinterpret_cast<const uint4*>(from))); }
 
 __device__ inline Channels load(const float* from) {
     const float4 a = __ldg(reinterpret_cast<const float4*>(from)), b = __ldg(reinterpret_cast<const float4*>(from) + 1);
@@ -53,14 +42,6 @@ __device__ inline float abs_max(const Channels& e, float so_far) {
     return so_far;
 }
 
-template <int LANES>
-__device__ inline float max_of_lanes(float x) {
-    const u32 mask = LANES == 32 ? ~0u : 0xffffu << (threadIdx.x & 16);
-#pragma unroll
-    for (int step = LANES / 2; step; step /= 2) x = max_or_nan(x, __shfl_xor_sync(mask, x, step));
-    return x;
-}
-
 __device__ inline float sum_of_warp(float x) {
 #pragma unroll
     for (int step = 16; step; step /= 2) x += __shfl_xor_sync(~0u, x, step);
@@ -71,15 +52,6 @@ __device__ inline void store_int8(u8* to, const Channels& e, float multiplier) {
     const auto scaled = [&](int i) { return e.x[i] * multiplier; };
     *reinterpret_cast<uint2*>(to) = {to_int8(scaled(0), scaled(1), scaled(2), scaled(3)),
                                      to_int8(scaled(4), scaled(5), scaled(6), scaled(7))};
-}
-
-__device__ inline u32 to_e4m3(float a, float b, float c, float d) {
-    u32 word;
-    asm("{ .reg .b16 low, high;"
-        "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-        "mov.b32 %0, {low, high}; }"
-        : "=r"(word) : "f"(a), "f"(b), "f"(c), "f"(d));
-    return word;
 }
 
 // One block for each padded token. The norm spans all heads, so this also measures the token's key.
@@ -151,7 +123,7 @@ find_centres(SOURCE(k), SOURCE(v), const float* weight, const float* rope, const
     __syncthreads();
     if (threadIdx.x >= DIM) return;
 
-    float median = -__int_as_float(0x7f800000);  // the largest mean that has fewer than half below it
+    float median = -infinity();  // the largest mean that has fewer than half below it
     for (const float* candidate : means) {
         int below = 0;
         for (const float* other : means) below += other[threadIdx.x] < candidate[threadIdx.x];

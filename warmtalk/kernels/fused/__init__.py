@@ -1,1 +1,1 @@
-"""Triton kernels for all that lies between a block's GEMMs."""
+"""Fused kernels for all that lies between a block's GEMMs."""

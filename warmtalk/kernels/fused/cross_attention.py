@@ -1,47 +1,50 @@
-"""Attention to a few keys: the prompt's and the picture's, and a frame's audio."""
+"""Attention to the prompt plus attention to the picture, each with a softmax of its own."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmtalk.kernels.fused.rows import EPS, HEAD_WIDTH
+from warmtalk.kernels.fused.rows import (
+    EPS,
+    FP8,
+    FP8_MAX,
+    HEAD_WIDTH,
+    MIN_AMAX,
+    Activations,
+    Quantised,
+    plain_quantise_by,
+)
 from warmtalk.model.block import KV
-from warmtalk.model.layers import attend, rms_norm, split_heads
+from warmtalk.model.layers import attend, split_heads
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 TILING = {"QUERIES": 64, "KEYS": 32, "num_warps": 4, "num_stages": 3}
 
 
-def plain_cross_attention(q: Tensor, weight: Tensor, text: KV, image: KV) -> Tensor:
-    q = split_heads(rms_norm(q, weight))
-    return (attend(q, *text) + attend(q, *image)).flatten(1)
+def plain_cross_attention(q: Tensor, q_norms: Tensor, weight: Tensor, text: KV, image: KV, fp8: bool) -> Activations:
+    normed = q * (q_norms.square() / q.shape[1] + EPS.value).rsqrt() * weight
+    heads = split_heads(normed.to(q.dtype))
+    out = (attend(heads, *text) + attend(heads, *image)).flatten(1)
+    return plain_quantise_by(out, _output_scale(len(q), text, image)) if fp8 else out
 
 
-def cross_attention(q: Tensor, weight: Tensor, text: KV, image: KV) -> Tensor:
-    """RMS-norm the queries [tokens, width], and add their attention to the text to their attention to the image."""
+def cross_attention(q: Tensor, q_norms: Tensor, weight: Tensor, text: KV, image: KV, fp8: bool) -> Activations:
+    """RMS-norm the queries [tokens, width], given their `row_norms`, and attend to both."""
     tokens, width = q.shape
-    q_norms = torch.linalg.vector_norm(q, dim=1, dtype=torch.float32)
-    out = torch.empty_like(q)
+    out = torch.empty_like(q, dtype=FP8 if fp8 else q.dtype)
+    scale = _output_scale(tokens, text, image) if fp8 else None
     grid = (triton.cdiv(tokens, TILING["QUERIES"]), width // HEAD_WIDTH.value)
     _cross_attention[grid](
-        q, q_norms, weight, *text, len(text.k), image.k, image.v, len(image.k), out, tokens, width, **TILING
+        q, q_norms, weight, *text, len(text.k), image.k, image.v, len(image.k), out, scale, tokens, width, **TILING
     )
-    return out
+    return out if scale is None else Quantised(out, scale)
 
 
-def plain_audio_softmax(logits: Tensor, bias: Tensor) -> Tensor:
-    return (logits.unflatten(-1, bias.shape[1:]) + bias[:, None]).softmax(dim=-2).flatten(-2).to(logits.dtype)
-
-
-def audio_softmax(logits: Tensor, bias: Tensor) -> Tensor:
-    """Softmax over the keys of `logits` [frames, tokens, (keys, heads)] plus `bias` [frames, keys, heads]."""
-    frames, tokens, _ = logits.shape
-    _, keys, head_count = bias.shape
-    out = torch.empty_like(logits)
-    padded = triton.next_power_of_2(keys), triton.next_power_of_2(head_count)
-    _audio_softmax[(tokens, frames)](logits, bias, out, keys, head_count, *padded, num_warps=1)
-    return out
+def _output_scale(tokens: int, text: KV, image: KV) -> Tensor:
+    """An attention's result is a weighted mean of its values, so the sum of two is at most twice the largest value."""
+    largest = torch.maximum(text.v.abs().max(), image.v.abs().max()).float().clamp_min(MIN_AMAX.value)
+    return (2 * largest / FP8_MAX.value).repeat(tokens, 1)
 
 
 @triton.jit(do_not_specialize=["tokens", "text_count", "image_count"])
@@ -57,6 +60,7 @@ def _cross_attention(
     image_v: tl.tensor,
     image_count: int,
     out: tl.tensor,
+    out_scale: tl.tensor,
     tokens: int,
     WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -69,7 +73,9 @@ def _cross_attention(
     q = (q * tl.rsqrt(q_norm * q_norm / WIDTH + EPS) * tl.load(weight + channel)).to(q.dtype)
     attended = _attend(q, text_k + channel, text_v + channel, text_bias, text_count, WIDTH, KEYS).to(q.dtype)
     attended += _attend(q, image_k + channel, image_v + channel, None, image_count, WIDTH, KEYS).to(q.dtype)
-    tl.store(out + offsets, attended, mask)
+    if out_scale is not None:
+        attended = attended * (1 / tl.load(out_scale))
+    tl.store(out + offsets, attended.to(out.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -95,22 +101,3 @@ def _attend(
         )
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, axis=1)
     return accumulator * (1 / row_sum)[:, None]
-
-
-@triton.jit
-def _audio_softmax(
-    logits: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    KEYS: tl.constexpr,
-    HEADS: tl.constexpr,
-    PADDED_KEYS: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
-) -> None:
-    frame = tl.program_id(1)
-    row = (frame * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * (KEYS * HEADS)
-    key, head = tl.arange(0, PADDED_KEYS)[:, None], tl.arange(0, PADDED_HEADS)[None, :]
-    offsets, mask = key * HEADS + head, (key < KEYS) & (head < HEADS)
-    x = tl.load(logits + row + offsets, mask, float("-inf")) + tl.load(bias + frame * (KEYS * HEADS) + offsets, mask, 0)
-    p = tl.exp(x - tl.max(x, axis=0, keep_dims=True))
-    tl.store(out + row + offsets, (p * (1 / tl.sum(p, axis=0, keep_dims=True))).to(out.dtype.element_ty), mask)

@@ -1,62 +1,108 @@
-"""A block's fused ops as one set, so that they can be swapped for the plain functions that they equal."""
+"""A block's kernels as one set, so that they can be swapped for the plain functions that they equal."""
 
+import logging
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from warmtalk.errors import UnavailableError
-from warmtalk.kernels.fused import cross_attention, rows
+from warmtalk.kernels.fused import audio, cross_attention, hopper_cross_attention, rows
 from warmtalk.kernels.fused.rows import Activations, Quantised
+from warmtalk.kernels.gemm import hopper as hopper_gemm
+from warmtalk.kernels.gemm import plain as plain_gemm
 from warmtalk.model.block import KV
 from warmtalk.model.layers import HEAD_WIDTH, relative_error, rope_table, split_heads
 
-MAX_ERROR = 0.02  # a few roundings of bf16 cost 0.006
+log = logging.getLogger(__name__)
+
+MAX_ERROR = 0.03  # a few roundings of bf16 cost 0.006, and 0.02 where they tip roundings to FP8
 
 
 class FusedOps(NamedTuple):
     quantise: Callable[[Tensor], Quantised]
-    gelu: Callable[..., Activations]
     add: Callable[..., Tensor]
     norm: Callable[..., Activations]
-    add_norm: Callable[..., tuple[Tensor, Activations]]
+    norm_and_measure: Callable[..., tuple[Quantised, Tensor]]
     apply_rope: Callable[..., Tensor]
-    cross_attention: Callable[..., Tensor]
-    audio_softmax: Callable[[Tensor, Tensor], Tensor]
+    cross_attention: Callable[..., Activations]
+    fold: Callable[..., Tensor]
+    audio_softmax: Callable[..., Tensor]
+    speaker_softmax: Callable[..., Tensor]
+    linear: Callable[..., Tensor]
+    linear_and_measure: Callable[..., tuple[Tensor, Tensor]]
+    linear_residual: Callable[..., Tensor]
+    linear_gelu: Callable[..., Quantised]
 
 
-COMPILED = FusedOps(
-    rows.quantise,
-    rows.gelu,
-    rows.add,
-    rows.norm,
-    rows.add_norm,
-    rows.apply_rope,
-    cross_attention.cross_attention,
-    cross_attention.audio_softmax,
-)
 PLAIN = FusedOps(
-    rows.plain_quantise,
-    rows.plain_gelu,
-    rows.plain_add,
-    rows.plain_norm,
-    rows.plain_add_norm,
-    rows.plain_apply_rope,
-    cross_attention.plain_cross_attention,
-    cross_attention.plain_audio_softmax,
+    quantise=rows.plain_quantise,
+    add=rows.plain_add,
+    norm=rows.plain_norm,
+    norm_and_measure=rows.plain_norm_and_measure,
+    apply_rope=rows.plain_apply_rope,
+    cross_attention=cross_attention.plain_cross_attention,
+    fold=audio.plain_fold,
+    audio_softmax=audio.plain_audio_softmax,
+    speaker_softmax=audio.plain_speaker_softmax,
+    linear=plain_gemm.linear,
+    linear_and_measure=plain_gemm.linear_and_measure,
+    linear_residual=plain_gemm.linear_residual,
+    linear_gelu=plain_gemm.linear_gelu,
+)
+# For any GPU with FP8: Triton around PyTorch's GEMM.
+COMPILED = PLAIN._replace(
+    quantise=rows.quantise,
+    add=rows.add,
+    norm=rows.norm,
+    norm_and_measure=rows.norm_and_measure,
+    apply_rope=rows.apply_rope,
+    cross_attention=cross_attention.cross_attention,
+    fold=audio.fold,
+    audio_softmax=audio.audio_softmax,
+    speaker_softmax=audio.speaker_softmax,
+    linear_residual=partial(plain_gemm.linear_residual, add=rows.add),
+    linear_gelu=partial(plain_gemm.linear_gelu, gelu=rows.gelu),
+)
+HOPPER = COMPILED._replace(
+    cross_attention=hopper_cross_attention.cross_attention,
+    linear=hopper_gemm.linear,
+    linear_and_measure=hopper_gemm.linear_and_measure,
+    linear_residual=hopper_gemm.linear_residual,
+    linear_gelu=hopper_gemm.linear_gelu,
 )
 
 
 def check(device: torch.device, width: int, ffn_width: int) -> None:
-    """Raise `UnavailableError` unless every op compiles here, for a model this wide, and equals its plain function."""
-    for name, arguments in sample_calls(width, ffn_width, 64, device):
+    """Raise `UnavailableError` unless every op of `COMPILED` runs here, for a model this wide, and is right."""
+    _check(COMPILED, PLAIN, sample_calls(width, ffn_width, 64, device))
+
+
+def fastest(device: torch.device, width: int, ffn_width: int) -> FusedOps:
+    """The best set for a device that has passed `check`."""
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        return COMPILED
+    try:  # with enough rows that every block of the GEMM takes several tiles
+        _check(HOPPER, COMPILED, sample_calls(width, ffn_width, 2000, device))
+    except UnavailableError as reason:
+        torch.cuda.synchronize(device)  # raises again if the fault has poisoned CUDA, when nothing is left to try
+        log.warning("%s Falling back to PyTorch's GEMM and Triton's cross-attention, which are slower.", reason)
+        return COMPILED
+    return HOPPER
+
+
+def _check(ops: FusedOps, checked: FusedOps, calls: list[tuple[str, tuple]]) -> None:
+    """Compare with the plain functions all the `ops` that are not among those already `checked`."""
+    for name, arguments in calls:
+        if (op := getattr(ops, name)) is getattr(checked, name):
+            continue
         try:
-            fused = as_tensors(getattr(COMPILED, name)(*arguments))
+            fused = as_tensors(op(*arguments))
         except Exception as failure:  # Triton needs a C compiler, for one
-            raise UnavailableError(
-                f"Triton cannot run a kernel here ({type(failure).__name__}: {failure})."
-            ) from failure
+            reason = f"{type(failure).__name__}: {failure}"
+            raise UnavailableError(f"The fused op {name} cannot run here ({reason}).") from failure
         for actual, expected in zip(fused, as_tensors(getattr(PLAIN, name)(*arguments)), strict=True):
             if not (error := relative_error(actual, expected).item()) <= MAX_ERROR:
                 raise UnavailableError(f"The fused op {name} is {error:.0%} off here.")
@@ -64,30 +110,43 @@ def check(device: torch.device, width: int, ffn_width: int) -> None:
 
 def sample_calls(width: int, ffn_width: int, tokens: int, device: torch.device) -> list[tuple[str, tuple]]:
     """Every form in which a block calls each op, as (name, random arguments)."""
-    random = torch.Generator(device).manual_seed(0)
+    random, heads = torch.Generator(device).manual_seed(0), width // HEAD_WIDTH
 
     def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        return torch.randn(shape, generator=random, device=device).to(dtype)
+        return torch.randn(shape, generator=random, device=device, dtype=dtype)
 
     def keys(count: int, bias: Tensor | None = None) -> KV:
         return KV(split_heads(normal(count, width)), split_heads(normal(count, width)), bias)
 
-    x, update, hidden = normal(tokens, width) + 2, normal(tokens, width), 3 * normal(tokens, ffn_width)
+    def gemm(inputs: int, outputs: int) -> tuple[Quantised, Quantised, Tensor]:
+        weight = normal(outputs, inputs) * (normal(outputs, 1) * inputs**-0.5)
+        return rows.plain_quantise(normal(tokens, inputs)), rows.plain_quantise(weight), normal(outputs)
+
+    x, update, q = normal(tokens, width) + 2, normal(tokens, width), normal(tokens, width)
     x[:, 5] *= 100
     update[0] = 0
     gate, scale, shift = normal(3, width, dtype=torch.float32)
     rope, k_view = rope_table(6 * normal(tokens, 64, dtype=torch.float32)), normal(tokens, 3 * width).chunk(3, dim=1)[1]
-    logits, bias = 3 * normal(3, tokens, 32 * width // HEAD_WIDTH), normal(3, 32, width // HEAD_WIDTH).float()
+    text, image = keys(128, normal(128, dtype=torch.float32)), keys(257)
+    one_speaker, two_speakers = normal(3, 32, heads, HEAD_WIDTH), normal(2, 64, heads, HEAD_WIDTH)
+    weight = normal(width, width) * HEAD_WIDTH**-0.5
+    by_row, by_column = weight.view(heads, HEAD_WIDTH, width), split_heads(weight).permute(1, 2, 0)
+    narrow = gemm(ffn_width, width)
     return [
         ("quantise", (update,)),
-        ("add", (x, update, gate)),
-        ("apply_rope", (k_view, rope, scale)),
-        ("apply_rope", (update, rope)),
-        ("cross_attention", (k_view.contiguous(), scale, keys(128, normal(128, dtype=torch.float32)), keys(257))),
-        ("audio_softmax", (logits, bias)),
-        *(("gelu", (hidden, fp8)) for fp8 in (True, False)),
+        *(("add", (x, update, g)) for g in (gate, None)),
         *(("norm", (x, scale, shift, fp8)) for fp8 in (True, False)),
-        *(("add_norm", (x, update, g, scale, shift, fp8)) for fp8 in (True, False) for g in (gate, None)),
+        ("norm_and_measure", (x, scale, shift)),
+        ("apply_rope", (k_view, rope, scale)),
+        *(("cross_attention", (q, rows.row_norms(q), scale, text, image, fp8)) for fp8 in (True, False)),
+        ("fold", (one_speaker, by_row, None)),
+        *(("fold", (values, by_column, normal(width))) for values in (one_speaker, two_speakers)),
+        ("audio_softmax", (3 * normal(3, tokens, heads * 32), normal(3, heads, 32, dtype=torch.float32))),
+        ("speaker_softmax", (q.repeat(2, 1), rope.repeat(2, 1, 1), two_speakers)),
+        ("linear", narrow),
+        ("linear_and_measure", narrow),
+        *(("linear_residual", (*narrow, update, g)) for g in (gate, None)),
+        ("linear_gelu", (*gemm(width, ffn_width), 0.1 + normal(tokens, 1, dtype=torch.float32).abs())),
     ]
 
 

@@ -30,21 +30,24 @@ def plain_quantise(x: Tensor) -> Quantised:
     return Quantised((x / scale).to(FP8), scale)
 
 
+def plain_quantise_by(x: Tensor, scale: Tensor) -> Quantised:
+    """With a scale that was fixed beforehand. What exceeds it saturates."""
+    return Quantised((x / scale).clamp_(-FP8_MAX.value, FP8_MAX.value).to(FP8), scale)
+
+
 def quantise(x: Tensor) -> Quantised:
-    out = _empty_activations(x, fp8=True)
-    _activate[(len(x),)](x.contiguous(), *_pointers(out), GELU=False, **_row_shape(x))
-    assert isinstance(out, Quantised)
+    out = _empty_quantised(x)
+    _quantise[(len(x),)](x.contiguous(), *out, **_row_shape(x))
     return out
 
 
-def plain_gelu(x: Tensor, fp8: bool) -> Activations:
-    y = F.gelu(x.float(), approximate="tanh")
-    return plain_quantise(y) if fp8 else y.to(x.dtype)
+def plain_gelu(x: Tensor, scale: Tensor) -> Quantised:
+    return plain_quantise_by(F.gelu(x.float(), approximate="tanh"), scale)
 
 
-def gelu(x: Tensor, fp8: bool) -> Activations:
-    out = _empty_activations(x, fp8)
-    _activate[(len(x),)](x.contiguous(), *_pointers(out), GELU=True, **_row_shape(x))
+def gelu(x: Tensor, scale: Tensor) -> Quantised:
+    out = Quantised(x.new_empty(x.shape, dtype=FP8), scale)
+    _gelu[(len(x),)](x.contiguous(), *out, **_row_shape(x))
     return out
 
 
@@ -54,7 +57,7 @@ def plain_add(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
 
 def add(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
     total = torch.empty_like(x)
-    _add_norm[(len(x),)](x, update, gate, total, None, None, None, None, **_row_shape(x))
+    _add[(len(x),)](x, update, gate, total, **_row_shape(x))
     return total
 
 
@@ -64,25 +67,27 @@ def plain_norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Activation
 
 
 def norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Activations:
-    out = _empty_activations(x, fp8)
-    _add_norm[(len(x),)](x, None, None, None, scale, shift, *_pointers(out), **_row_shape(x))
+    out = _empty_quantised(x) if fp8 else x.new_empty(x.shape)
+    values, scales = out if isinstance(out, Quantised) else (out, None)
+    _norm[(len(x),)](x, scale, shift, values, scales, None, **_row_shape(x))
     return out
 
 
-def plain_add_norm(
-    x: Tensor, update: Tensor, gate: Tensor | None, scale: Tensor, shift: Tensor, fp8: bool
-) -> tuple[Tensor, Activations]:
-    total = plain_add(x, update, gate)
-    return total, plain_norm(total, scale, shift, fp8)
+def plain_norm_and_measure(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Quantised, Tensor]:
+    y = layers.layer_norm(x.float(), scale, shift)
+    return plain_quantise(y), row_norms(y)
 
 
-def add_norm(
-    x: Tensor, update: Tensor, gate: Tensor | None, scale: Tensor, shift: Tensor, fp8: bool
-) -> tuple[Tensor, Activations]:
-    """The residual stream after an update, and the next layer's input."""
-    total, out = torch.empty_like(x), _empty_activations(x, fp8)
-    _add_norm[(len(x),)](x, update, gate, total, scale, shift, *_pointers(out), **_row_shape(x))
-    return total, out
+def norm_and_measure(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Quantised, Tensor]:
+    """`norm` in FP8, and the `row_norms` of its result."""
+    out, norms = _empty_quantised(x), x.new_empty((len(x), 1), dtype=torch.float32)
+    _norm[(len(x),)](x, scale, shift, *out, norms, **_row_shape(x))
+    return out, norms
+
+
+def row_norms(x: Tensor) -> Tensor:
+    """Euclidean, as fp32 [rows, 1]."""
+    return torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
 
 
 plain_apply_rope = layers.apply_rope
@@ -99,14 +104,8 @@ def _row_shape(x: Tensor) -> dict[str, int]:
     return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 1024, 1), 8)}
 
 
-def _empty_activations(x: Tensor, fp8: bool) -> Activations:
-    if not fp8:
-        return x.new_empty(x.shape)
+def _empty_quantised(x: Tensor) -> Quantised:
     return Quantised(x.new_empty(x.shape, dtype=FP8), x.new_empty((len(x), 1), dtype=torch.float32))
-
-
-def _pointers(out: Activations) -> tuple[Tensor, Tensor | None]:
-    return out if isinstance(out, Quantised) else (out, None)
 
 
 @triton.jit
@@ -127,45 +126,50 @@ def _store_row(y: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.conste
 
 
 @triton.jit
-def _activate(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+def _quantise(x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row, column, mask = _this_row(WIDTH, BLOCK)
-    y = tl.load(x + row * WIDTH + column, mask, 0).to(tl.float32)
-    if GELU:
-        # (1 + tanh u) / 2 is the sigmoid of 2u. The constant is -2 √(2/π) log₂e.
-        y /= 1 + tl.exp2(-2.302208198 * y * (1 + 0.044715 * y * y))
-    _store_row(y, out, scales, WIDTH, BLOCK)
+    _store_row(tl.load(x + row * WIDTH + column, mask, 0).to(tl.float32), out, scales, WIDTH, BLOCK)
 
 
 @triton.jit
-def _add_norm(
+def _gelu(x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, column, mask = _this_row(WIDTH, BLOCK)
+    y = tl.load(x + row * WIDTH + column, mask, 0).to(tl.float32)
+    # (1 + tanh u) / 2 is the sigmoid of 2u. The constant is -2 √(2/π) log₂e.
+    y /= 1 + tl.exp2(-2.302208198 * y * (1 + 0.044715 * y * y))
+    _store_row(y * (1 / tl.load(scales + row)), out, None, WIDTH, BLOCK)
+
+
+@triton.jit
+def _add(
+    x: tl.tensor, update: tl.tensor, gate: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, column, mask = _this_row(WIDTH, BLOCK)
+    change = tl.load(update + row * WIDTH + column, mask, 0).to(tl.float32)
+    if gate is not None:
+        change *= tl.load(gate + column, mask, 0)
+    _store_row(tl.load(x + row * WIDTH + column, mask, 0) + change, out, None, WIDTH, BLOCK)
+
+
+@triton.jit
+def _norm(
     x: tl.tensor,
-    update: tl.tensor,
-    gate: tl.tensor,
-    total: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
+    norms: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, column, mask = _this_row(WIDTH, BLOCK)
-    offsets = row * WIDTH + column
-    y = tl.load(x + offsets, mask, 0)
-    if update is not None:
-        change = tl.load(update + offsets, mask, 0).to(tl.float32)
-        if gate is not None:
-            change *= tl.load(gate + column, mask, 0)
-        y = (y + change).to(y.dtype)
-        tl.store(total + offsets, y, mask)
-    if out is not None:
-        y = y.to(tl.float32)
-        y = tl.where(mask, y - tl.sum(y) / WIDTH, 0)
-        y *= tl.rsqrt(tl.sum(y * y) / WIDTH + EPS)
-        y = y * tl.load(scale + column, mask, 0) + tl.load(shift + column, mask, 0)
-        _store_row(y, out, scales, WIDTH, BLOCK)
+    y = tl.load(x + row * WIDTH + column, mask, 0).to(tl.float32)
+    y = tl.where(mask, y - tl.sum(y) / WIDTH, 0)
+    y *= tl.rsqrt(tl.sum(y * y) / WIDTH + EPS)
+    y = y * tl.load(scale + column, mask, 0) + tl.load(shift + column, mask, 0)
+    if norms is not None:
+        tl.store(norms + row, tl.sqrt(tl.sum(y * y)))
+    _store_row(y, out, scales, WIDTH, BLOCK)
 
 
 @triton.jit

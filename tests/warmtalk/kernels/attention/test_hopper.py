@@ -1,30 +1,17 @@
 """Hopper attention: the plain version is close to exact attention, and the kernels equal the plain version."""
 
-import re
 import threading
 
 import pytest
 import torch
 
 from warmtalk.errors import UnavailableError
-from warmtalk.kernels import jit
 from warmtalk.kernels.attention import hopper, hopper_plain
+from warmtalk.model.speakers import coverage
 
 gpu = pytest.mark.gpu
 HARD_CASES = {"normal": 0.045, "flat": 0.005, "offset": 0.045}
 SAME = 0.004  # between kernel and plain version: bf16's rounding, and a few codes that fall the other way
-
-
-@pytest.fixture(autouse=True)
-def own_cache(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("WARMTALK_KERNEL_CACHE", str(tmp_path_factory.getbasetemp() / "kernels"))
-
-
-@pytest.fixture
-def hopper_gpu():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    return "cuda"
 
 
 @pytest.fixture(params=["plain", pytest.param("kernel", marks=gpu)])
@@ -130,22 +117,6 @@ def test_norm_rope_is_a_norm_over_all_heads_and_a_complex_product():
     assert error(norm_rope.apply(q, k)[0], torch.view_as_real(wanted).flatten(2)) < 1e-6
 
 
-@pytest.mark.parametrize("source", [hopper.PACK_SOURCE, hopper.ATTEND_SOURCE], ids=lambda path: path.stem)
-def test_compiles_with_no_spill_and_no_warning(source):
-    """ptxas only remarks on a spill, a serialised wgmma or an ignored setmaxnreg, and each costs much of the speed."""
-    cubin, remarks = jit.compile_source(source, (*jit.OPTIONS, "--ptxas-options=--verbose"))
-    assert cubin.startswith(b"\x7fELF")
-    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", remarks)) == {"0"}
-    assert not re.search(r"warning|C75\d\d", remarks)
-
-
-def test_python_and_cuda_agree_on_sizes():
-    sources = "".join(path.read_text() for path in hopper.PACK_SOURCE.parent.glob("hopper*.cu*"))
-    asserted = {name: int(size) for size, name in re.findall(r'== (\d+), "(\w+) in hopper.py"', sources)}
-    assert len(asserted) == 4
-    assert asserted == {name: getattr(hopper, name) for name in asserted}
-
-
 def test_another_device_is_refused_by_name():
     with pytest.raises(UnavailableError, match=r"H100.*cpu"):
         hopper.check("cpu")
@@ -219,6 +190,16 @@ def test_full_size_is_accurate_and_repeatable(hopper_gpu, case, tokens):
     assert error(out[rows], exact(q[rows], k, v)) <= HARD_CASES[case]
     assert error(out[rows], hopper.simulate(q[rows], k, v)) <= SAME
     assert torch.equal(out, hopper.attend(q, k, v))
+
+
+@gpu
+@pytest.mark.parametrize(("tokens", "heads", "spanned"), [(72, 2, 24), (128, 1, 128), (1000, 3, 250), (3000, 40, 1456)])
+def test_masks_leave_the_attention_alone_and_give_its_coverage(hopper_gpu, tokens, heads, spanned):
+    q, k, v = inputs(tokens, heads, "offset", hopper_gpu)
+    masks = (torch.rand(3, spanned, device=hopper_gpu) < 0.3).float()  # they overlap, as speakers' boxes may
+    out, covered = hopper.attend_with_masks(q, k, v, masks)
+    assert torch.equal(out, hopper.attend(q, k, v))
+    assert error(covered, coverage(q.float(), k.float(), masks)) <= 0.02
 
 
 @gpu

@@ -6,12 +6,14 @@ import torch
 from tests.support.reference import CPU, relative_error
 from tests.support.triton_aot import compiled_for_hopper
 from warmtalk import UnavailableError
-from warmtalk.kernels.fused.ops import COMPILED, PLAIN, as_tensors, check, sample_calls
+from warmtalk.kernels.fused import ops
+from warmtalk.kernels.fused.ops import COMPILED, HOPPER, PLAIN, as_tensors, check, sample_calls
 
 
-def test_every_op_compiles_for_hopper():
-    calls = sample_calls(5120, 13824, 8, CPU)
+def test_every_triton_op_compiles_for_hopper():
+    calls = sample_calls(5120, 688, 2, CPU)
     assert {name for name, _ in calls} == set(COMPILED._fields)
+    calls = [(name, arguments) for name, arguments in calls if getattr(COMPILED, name) is not getattr(PLAIN, name)]
     with compiled_for_hopper() as kernels:
         for name, arguments in calls:
             getattr(COMPILED, name)(*arguments)
@@ -22,10 +24,25 @@ def test_every_op_compiles_for_hopper():
 @pytest.mark.parametrize(("width", "ffn_width", "tokens"), [(5120, 13824, 333), (256, 688, 72)])
 def test_every_op_equals_its_plain_function(width, ffn_width, tokens):
     for name, arguments in sample_calls(width, ffn_width, tokens, torch.device("cuda")):
-        fused, plain = (as_tensors(getattr(fused_ops, name)(*arguments)) for fused_ops in (COMPILED, PLAIN))
-        for actual, expected in zip(fused, plain, strict=True):
+        fused, plain = (getattr(fused_ops, name)(*arguments) for fused_ops in (COMPILED, PLAIN))
+        # A rounding or two of bf16. The plain cross-attention rounds to bf16 first, which tips some roundings to FP8.
+        limit = ops.MAX_ERROR if name == "cross_attention" and isinstance(fused, tuple) else 6e-3
+        for actual, expected in zip(as_tensors(fused), as_tensors(plain), strict=True):
             assert actual.shape == expected.shape and actual.dtype == expected.dtype, name
-            assert relative_error(actual, expected) < 6e-3, name  # a rounding or two of bf16
+            assert relative_error(actual, expected) < limit, name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "ffn_width"), [(5120, 13824), (256, 688)])
+def test_a_hopper_gpu_gets_its_own_kernels(hopper_gpu, width, ffn_width):
+    assert ops.fastest(torch.device(hopper_gpu), width, ffn_width) is HOPPER
+
+
+@pytest.mark.gpu
+def test_a_wrong_hopper_kernel_is_replaced_out_loud(hopper_gpu, monkeypatch, caplog):
+    monkeypatch.setattr(ops, "HOPPER", HOPPER._replace(linear=lambda x, weight, bias: HOPPER.linear(x, weight, -bias)))
+    assert ops.fastest(torch.device(hopper_gpu), 256, 688) is COMPILED
+    assert "linear is" in caplog.text and "Falling back to PyTorch's GEMM" in caplog.text
 
 
 @pytest.mark.gpu
@@ -38,7 +55,7 @@ def test_quantising_hides_no_value_that_is_not_finite(poison):
 
 
 @pytest.mark.parametrize(
-    ("wrong", "reason"), [(lambda x, update, gate: x + update, "add is .* off"), (None, "Triton cannot run")]
+    ("wrong", "reason"), [(lambda x, update, gate: x + update, "add is .* off"), (None, "add cannot run")]
 )
 def test_the_check_names_an_op_that_is_wrong_or_fails(monkeypatch, wrong, reason):
     monkeypatch.setattr("warmtalk.kernels.fused.ops.COMPILED", PLAIN._replace(add=wrong))

@@ -1,0 +1,126 @@
+"""The FP8 GEMM and its epilogues are as close to float64 as their output types allow, in the kernel and in PyTorch."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.reference import relative_error
+from warmtalk import UnavailableError
+from warmtalk.kernels.fused.rows import FP8_MAX, Quantised, plain_quantise, row_norms
+from warmtalk.kernels.gemm import hopper, plain
+
+gpu = pytest.mark.gpu
+BF16_ERROR = 0.004  # two roundings, and the tensor cores' coarse sums
+FP8_ERROR = 0.028  # one rounding of normal values costs 0.0265
+
+
+def operands(m, n, k, device):
+    """Every row and every output channel has a magnitude of its own, so a misplaced scale shows."""
+    torch.manual_seed(m)
+    x, weight = (torch.randn(rows, k, device=device) * (0.5 + torch.rand(rows, 1, device=device)) for rows in (m, n))
+    return plain_quantise(x), plain_quantise(weight / k**0.5), torch.randn(n, device=device).bfloat16()
+
+
+def dequantised(x):
+    return x.values.double() * x.scale
+
+
+def exact(x, weight, bias):
+    return dequantised(x) @ dequantised(weight).T + bias
+
+
+def output_scale(x, weight, bias):
+    slope, offset = plain.output_scale_terms(weight, bias)
+    return slope * row_norms(dequantised(x).float()) + offset
+
+
+def assert_every_epilogue_is_right(gemm, m, n, k, device):
+    args = operands(m, n, k, device)
+    y, residual, gate = exact(*args), torch.randn(m, n, device=device).bfloat16(), torch.randn(n, device=device)
+    measured, norms = gemm.linear_and_measure(*args)
+    assert torch.equal(measured, gemm.linear(*args))
+    assert relative_error(measured, y) <= BF16_ERROR
+    assert relative_error(norms, y.norm(dim=1, keepdim=True)) <= BF16_ERROR
+    assert relative_error(gemm.linear_residual(*args, residual, None), residual + y) <= BF16_ERROR
+    assert relative_error(gemm.linear_residual(*args, residual, gate), residual + gate * y) <= BF16_ERROR
+    hidden = dequantised(gemm.linear_gelu(*args, output_scale(*args)))
+    assert relative_error(hidden, F.gelu(y, approximate="tanh")) <= (FP8_ERROR if m * n > 5000 else 2**-4)
+
+
+def test_the_plain_epilogues():
+    assert_every_epilogue_is_right(plain, 100, 688, 256, "cpu")
+
+
+def test_the_output_scale_holds_the_worst_input():
+    _, weight, bias = operands(1, 64, 256, "cpu")
+    x = Quantised(weight.values, 50 * weight.scale)  # each row is parallel to one of the weight's
+    largest = (exact(x, weight, bias) / output_scale(x, weight, bias)).abs().max()
+    assert 0.9 * FP8_MAX.value < largest <= FP8_MAX.value
+
+
+def test_the_output_scale_costs_no_precision_beside_outlying_channels():
+    """Large inputs that the weight ignores, and one large row of the weight, each loosen the bound."""
+    x, weight, bias = operands(100, 256, 5120, "cpu")
+    x, weight = dequantised(x).float(), dequantised(weight).float()
+    x[:, :4], weight[:, :4] = 100 * x[:, :4], weight[:, :4] / 100
+    weight[0] *= 10
+    args = plain_quantise(x), plain_quantise(weight), bias
+    hidden = dequantised(plain.linear_gelu(*args, output_scale(*args)))
+    assert relative_error(hidden[:, 1:], F.gelu(exact(*args), approximate="tanh")[:, 1:]) <= FP8_ERROR
+
+
+def test_what_the_kernel_cannot_take_is_refused():
+    x, weight, bias = operands(4, 16, 32, "cpu")
+    for arguments, message in [
+        (operands(4, 12, 32, "cpu"), "outputs in 8s"),
+        (operands(4, 16, 24, "cpu"), "inputs in 16s"),
+        ((x, Quantised(weight.values[:, :16], weight.scale), bias), "weight must be"),
+        ((Quantised(x.values, x.scale[:1]), weight, bias), "x.scale must be"),
+        ((x, weight, bias.float()), "bias must be.*float32"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hopper.linear(*arguments)
+    with pytest.raises(UnavailableError, match=r"H100.*cpu"):
+        hopper.linear(x, weight, bias)
+
+
+@gpu
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 8, 16), (127, 688, 256), (129, 256, 688), (257, 2824, 1040), (9001, 13824, 5120), (30577, 5120, 13824)],
+    ids=str,
+)
+def test_the_kernels(hopper_gpu, shape):
+    assert_every_epilogue_is_right(hopper, *shape, hopper_gpu)
+
+
+@gpu
+def test_every_element_is_right_and_repeatable(hopper_gpu):
+    """A norm over the whole output would hide one wrong tile."""
+    args = operands(10530, 5120, 5120, hopper_gpu)
+    first = hopper.linear(*args)
+    torch.testing.assert_close(first.double(), exact(*args), atol=0.05, rtol=0.02)
+    assert all(torch.equal(first, hopper.linear(*args)) for _ in range(20))
+
+
+@gpu
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_spoils_its_row_alone(hopper_gpu, poison):
+    x, weight, bias = operands(3, 256, 256, hopper_gpu)
+    x.scale[1] = poison
+    hidden = dequantised(hopper.linear_gelu(x, weight, bias, output_scale(x, weight, bias)))
+    for y in hidden, hopper.linear(x, weight, bias):
+        assert y.isfinite().all(dim=1).tolist() == [True, False, True]
+
+
+@gpu
+def test_views_and_a_fresh_thread_give_the_same_bits(hopper_gpu):
+    (x, weight, bias), results = operands(200, 256, 256, hopper_gpu), []
+    wanted = hopper.linear(x, weight, bias)
+    views = Quantised(x.values.T.contiguous().T, x.scale), weight, F.pad(bias, (1, 0))[1:]
+    thread = threading.Thread(target=lambda: results.append(hopper.linear(*views)))
+    thread.start()
+    thread.join()
+    assert torch.equal(results[0], wanted)

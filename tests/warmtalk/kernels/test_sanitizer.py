@@ -1,0 +1,54 @@
+"""compute-sanitizer on the CUDA kernels. As a script, this file is what it watches."""
+
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from bootstrap.install.pins import ROOT
+from tests.warmtalk.kernels.attention.test_hopper import SAME, error, inputs, random_norm_rope
+from tests.warmtalk.kernels.fused.test_cross_attention import assert_close_to_exact
+from tests.warmtalk.kernels.gemm.test_hopper import assert_every_epilogue_is_right
+from warmtalk.kernels.attention import hopper
+from warmtalk.kernels.fused import hopper_cross_attention
+from warmtalk.kernels.gemm import hopper as hopper_gemm
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper_gpu")
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck", "synccheck", "racecheck"])
+def test_it_finds_nothing(tool):
+    # cuda.bindings asks the driver for functions that it may lack, which would count as errors.
+    command = ["compute-sanitizer", f"--tool={tool}", "--report-api-errors=no", "--error-exitcode=1"]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or a read past a tensor lands in the pool
+    ran = subprocess.run([*command, sys.executable, "-m", __name__], cwd=ROOT, env=environment, capture_output=True)
+    assert ran.returncode == 0, (ran.stdout + ran.stderr).decode()
+
+
+def on_gpu(kernel):
+    """Takes and gives tensors on the CPU, so that the references run there, unwatched."""
+
+    def call(*args):
+        out = kernel(*tree_map_only(torch.Tensor, torch.Tensor.cuda, args))
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, out)
+
+    return call
+
+
+if __name__ == "__main__":
+    for tokens, heads in (1, 1), (63, 2), (129, 3), (769, 1), (1200, 1):  # the last two go round the ring of stages
+        qkv, norm_rope = inputs(tokens, heads), random_norm_rope(tokens, heads)
+        assert error(on_gpu(hopper.attend)(*qkv, norm_rope), hopper.simulate(*qkv, norm_rope)) <= SAME
+    on_gpu(hopper.attend_with_masks)(*qkv, torch.ones(3, 700))
+
+    gemm = SimpleNamespace(**{name: on_gpu(value) for name, value in vars(hopper_gemm).items() if "linear" in name})
+    for shape in (1, 8, 16), (300, 688, 272), (9, 67 * 256, 16):  # in the last, one cluster takes two tiles
+        assert_every_epilogue_is_right(gemm, *shape, "cpu")
+    for shape in (1, 1, 1, 1), (130, 2, 64, 65), (130, 67, 200, 257):  # the last goes round the ring of stages
+        assert_close_to_exact(on_gpu(hopper_cross_attention.cross_attention), *shape, "cpu")

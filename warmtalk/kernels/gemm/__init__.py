@@ -1,0 +1,1 @@
+"""FP8 GEMMs with a scale for each token and each output channel, and their epilogues."""

@@ -1,0 +1,158 @@
+// What becomes of a finished tile: scales and bias, then one of three epilogues. The plain versions are in plain.py.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int TILE_N = 256;
+constexpr int SLICE = 32;  // columns, of which a thread holds eight adjacent ones in each of two rows
+constexpr int SLICES = TILE_N / SLICE;
+
+// A thread's share of a tile of the [m, n] output: rows `row` and `row + 8`, from `column` in the first slice.
+struct Share {
+    int row, column, m, n;
+
+    __device__ bool has_row(int r) const { return row + 8 * r < m; }
+    __device__ bool has_slice(int slice) const { return column < n - slice * SLICE; }
+
+    __device__ float of_row(const float* vector, int r) const { return __ldg(vector + min(row + 8 * r, m - 1)); }
+
+    template <class T>
+    __device__ T* in(T* vector, int slice) const { return vector + u32(column) + slice * SLICE; }
+
+    template <class T>
+    __device__ T* in(T* matrix, int r, int slice) const { return in(matrix + u64(u32(row + 8 * r)) * u32(n), slice); }
+};
+
+__device__ inline Channels load_channels_early(const float* from) {
+    const uint4 a = load_early(from), b = load_early(from + 4);
+    const auto f = [](u32 bits) { return __uint_as_float(bits); };
+    return {f(a.x), f(a.y), f(a.z), f(a.w), f(b.x), f(b.y), f(b.z), f(b.w)};
+}
+
+// An epilogue is told of a new tile (`begin`), starts the loads for a slice (`fetch`), is given one row's eight
+// values of that slice (`write`), and is told when the tile is done (`end`).
+
+// y in bf16 and, unless `norms` is null, the norm of each row of each tile, [n / TILE_N, m].
+struct Store {
+    bf16* out;
+    float* norms;
+    float squares[2];
+
+    __device__ void begin(const Share&) { squares[0] = squares[1] = 0; }
+    __device__ void fetch(const Share&, int) {}
+
+    __device__ void write(const Share& share, int r, int slice, Channels y) {
+        store(share.in(out, r, slice), y);
+#pragma unroll
+        for (float x : y.x) squares[r] += x * x;
+    }
+
+    __device__ void end(const Share& share) {
+        if (!norms) return;
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+            const float norm = sqrt_fast(sum_of_quad(squares[r]));
+            if (share.has_row(r) && threadIdx.x % 4 == 0)
+                norms[i64(share.column / TILE_N) * share.m + share.row + 8 * r] = norm;
+        }
+    }
+};
+
+// residual + y in bf16. A gate has no registers here, and is folded into the scales and the bias.
+struct AddResidual {
+    bf16* out;
+    const bf16* residual;
+    uint4 residuals[2];
+
+    __device__ void begin(const Share& share) {
+        const int slice = threadIdx.x % 4 * 2;  // a quad covers its rows' four cache lines
+#pragma unroll
+        for (int r = 0; r < 2; ++r)
+            if (share.has_row(r) && share.has_slice(slice)) prefetch(share.in(residual, r, slice));
+    }
+
+    __device__ void fetch(const Share& share, int slice) {
+#pragma unroll
+        for (int r = 0; r < 2; ++r)
+            if (share.has_row(r)) residuals[r] = load_early(share.in(residual, r, slice));
+    }
+
+    __device__ void write(const Share& share, int r, int slice, Channels y) {
+        const Channels x = unpack(residuals[r]);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) y.x[i] += x.x[i];
+        store(share.in(out, r, slice), y);
+    }
+
+    __device__ void end(const Share&) {}
+};
+
+// GELU(y) / out_scale in e4m3, with a scale for each row.
+struct GeluQuantise {
+    u8* out;
+    const float* out_scale;
+    float scales[2];
+
+    __device__ void begin(const Share& share) {
+#pragma unroll
+        for (int r = 0; r < 2; ++r) scales[r] = share.of_row(out_scale, r);
+    }
+
+    __device__ void fetch(const Share&, int) {}
+
+    __device__ void write(const Share& share, int r, int slice, Channels y) {
+        const float multiplier = __fdividef(0.5f, scales[r]);
+#pragma unroll
+        for (float& x : y.x) {
+            const float half = x * multiplier;
+            x = half + half * tanh_fast(x * (0.7978845608f + 0.0356774081f * x * x));  // sqrt(2 / pi) (1, 0.044715)
+        }
+        store(share.in(out, r, slice), y);
+    }
+
+    __device__ void end(const Share&) {}
+};
+
+// A finished tile, parked in bf16 in 64 registers so that the accumulators can start on the next one.
+template <class Epilogue>
+struct ParkedTile {
+    const float *x_scale, *weight_scale;
+    const bf16* bias;
+    Epilogue epilogue;
+
+    Share share;
+    u32 pairs[64];
+    float row_scales[2];
+    Channels column_scales;
+    uint4 biases;
+
+    __device__ void park(const float (&sums)[128], const Share& where) {
+        share = where;
+#pragma unroll
+        for (int r = 0; r < 2; ++r) row_scales[r] = share.of_row(x_scale, r);
+        epilogue.begin(share);
+#pragma unroll
+        for (int i = 0; i < 64; ++i) pairs[i] = to_bf16(sums[2 * i], sums[2 * i + 1]);
+    }
+
+    __device__ void fetch(int slice) {
+        if (!share.has_slice(slice)) return;
+        column_scales = load_channels_early(share.in(weight_scale, slice));
+        biases = load_early(share.in(bias, slice));
+        epilogue.fetch(share, slice);
+    }
+
+    __device__ void write(int slice) {
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+            // The branch also keeps ptxas from hoisting this, and its wait for the loads, in among the wgmmas.
+            if (!share.has_row(r) || !share.has_slice(slice)) break;
+            const u32* pair = pairs + 8 * slice + r;
+            const Channels b = unpack(biases);
+            Channels y = unpack({pair[0], pair[2], pair[4], pair[6]});
+#pragma unroll
+            for (int i = 0; i < 8; ++i) y.x[i] = y.x[i] * row_scales[r] * column_scales.x[i] + b.x[i];
+            epilogue.write(share, r, slice, y);
+        }
+        if (slice == SLICES - 1) epilogue.end(share);
+    }
+};

@@ -1,0 +1,50 @@
+"""The GEMMs as PyTorch runs them. Each epilogue is a step of its own, which a caller may swap for a fused one."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from warmtalk.kernels.fused.rows import FP8_MAX, MIN_AMAX, Quantised, plain_add, plain_gelu, row_norms
+
+
+def emulated_linear(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
+    """`linear` with no FP8 hardware."""
+    product = x.values.to(bias.dtype) @ weight.values.to(bias.dtype).T  # every FP8 value is exact in 16 bits
+    return (product * x.scale * weight.scale.T + bias).to(bias.dtype)
+
+
+def linear(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
+    """x weightᵀ + bias, in the type of the bias."""
+    if not bias.is_cuda:
+        return emulated_linear(x, weight, bias)
+    return torch._scaled_mm(
+        x.values, weight.values.T, x.scale, weight.scale.view(1, -1), bias, out_dtype=bias.dtype, use_fast_accum=True
+    )
+
+
+def linear_and_measure(x: Quantised, weight: Quantised, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """`linear`, and the `row_norms` of its result."""
+    y = linear(x, weight, bias)
+    return y, row_norms(y)
+
+
+def linear_residual(
+    x: Quantised, weight: Quantised, bias: Tensor, residual: Tensor, gate: Tensor | None, add: Callable = plain_add
+) -> Tensor:
+    """residual + gate * linear."""
+    return add(residual, linear(x, weight, bias), gate)
+
+
+def linear_gelu(x: Quantised, weight: Quantised, bias: Tensor, scale: Tensor, gelu: Callable = plain_gelu) -> Quantised:
+    """GELU of `linear`, quantised by a `scale` [rows, 1] that is known beforehand: see `output_scale_terms`."""
+    return gelu(linear(x, weight, bias), scale)
+
+
+def output_scale_terms(weight: Quantised, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """(slope, offset) such that slope * ‖x‖ + offset is an FP8 scale that holds every output of a row x.
+
+    By Cauchy-Schwarz, |x · w + b| ≤ ‖x‖ ‖w‖ + |b|, and |GELU(y)| ≤ |y|.
+    """
+    largest_norm = (row_norms(weight.values.bfloat16()) * weight.scale).max()
+    return largest_norm / FP8_MAX.value, bias.abs().max().float().clamp_min(MIN_AMAX.value) / FP8_MAX.value
