@@ -14,14 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warmtalk.errors import UnavailableError
 from warmtalk.kernels.attention import hopper
-from warmtalk.kernels.attention.norm_rope import NormRope
+from warmtalk.kernels.fused.rows import Activations
 from warmtalk.model.block import Attend
 from warmtalk.model.layers import HEAD_WIDTH, attend, relative_error
 from warmtalk.model.speakers import coverage
 
 log = logging.getLogger(__name__)
 
-MAX_ERROR = 0.06  # on normal values, where 8 bits cost 0.04
+MAX_ERROR = 0.06  # on normal values, where 8 bits cost 0.04, or 0.048 with the output in FP8 too
 
 
 class WrongAnswerError(UnavailableError):
@@ -34,13 +34,12 @@ class AttentionKernel:
     attend: Callable[..., Tensor]
     bits: int = 16
     simulate: Attend = attend  # the same rounding in plain PyTorch, on any device
-    applies_rope: bool = False  # `attend` takes a `NormRope` as a fourth argument
-    attend_with_masks: Callable[..., tuple[Tensor, Tensor]] | None = None  # which must then give `speakers.coverage`
+    fused: Callable[..., tuple[Activations, Tensor | None]] | None = None  # as `hopper.attend_fused`
     needs_gpu: bool = True
     optional: bool = False  # its library may be absent, so `auto` takes it only if a restore found it fastest
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *norm_rope: NormRope) -> Tensor:
-        return self.attend(q, k, v, *norm_rope)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self.attend(q, k, v)
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -64,14 +63,7 @@ def _flash_attn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 ATTENTIONS = {
     kernel.name: kernel
     for kernel in (  # fastest first
-        AttentionKernel(
-            "hopper",
-            hopper.attend,
-            bits=8,
-            simulate=hopper.simulate,
-            applies_rope=True,
-            attend_with_masks=hopper.attend_with_masks,
-        ),
+        AttentionKernel("hopper", hopper.attend, bits=8, simulate=hopper.simulate, fused=hopper.attend_fused),
         AttentionKernel("cudnn", _cudnn),
         AttentionKernel("xformers", _xformers, optional=True),
         AttentionKernel("flash-attn", _flash_attn, optional=True),
@@ -114,8 +106,12 @@ def fastest_attention(device: torch.device, eight_bit: bool) -> AttentionKernel:
 def _known_answer_error(kernel: AttentionKernel, device: torch.device) -> float:
     qkv = torch.randn(3, 700, 2, HEAD_WIDTH, generator=torch.Generator().manual_seed(0))
     q, k, v = qkv.to(device, torch.bfloat16)
-    errors = [relative_error(kernel(q, k, v), attend(q, k, v))]
-    if kernel.attend_with_masks:
+    expected = attend(q, k, v)
+    errors = [relative_error(kernel(q, k, v), expected)]
+    if kernel.fused:
         masks = (v[:200, 0, :3].T > 1).float()
-        errors.append(relative_error(kernel.attend_with_masks(q, k, v, masks)[1], coverage(q, k, masks)))
+        (values, scale), covered = kernel.fused(q, k, v, None, masks, True)
+        assert covered is not None
+        errors.append(relative_error(values.float() * scale, expected.flatten(1)))
+        errors.append(relative_error(covered, coverage(q, k, masks)))
     return torch.stack(errors).max().item()

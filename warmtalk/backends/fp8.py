@@ -87,18 +87,14 @@ class Fp8Block(Block):
         self.ops = ops
 
     def forward(self, x: Tensor, time: Tensor, rope: Tensor, context: BlockContext, attention: Attend) -> Tensor:
-        if not (isinstance(attention, AttentionKernel) and attention.applies_rope):
+        if not (isinstance(attention, AttentionKernel) and attention.fused):
             return super().forward(x, time, rope, context, attention)
         # The kernel norms and rotates q and k as it quantises them, so they never reach memory in 16 bits.
         mod, attn, masks = self.modulate(time), self.self_attn, context.masks
         q, k, v = map(split_heads, self._project_qkv(x, mod))
         norm_rope = NormRope(attn.norm_q.weight, attn.norm_k.weight, rope)
-        if masks is None:
-            attended, speakers = attention(q, k, v, norm_rope), None
-        else:
-            assert attention.attend_with_masks, "a kernel that applies RoPE is the only one to see the rotated q and k"
-            attended, coverage = attention.attend_with_masks(q, k, v, masks, norm_rope)
-            speakers = affinity_rope(per_masked_token(coverage, masks))
+        attended, coverage = attention.fused(q, k, v, norm_rope, masks, isinstance(attn.o, Fp8Linear))
+        speakers = None if masks is None or coverage is None else affinity_rope(per_masked_token(coverage, masks))
         del q, k, v  # 1 GB that the feed-forward can use
         return self.post_attention(x, attended, mod, context, speakers)
 
@@ -108,9 +104,10 @@ class Fp8Block(Block):
         return apply_rope(q, rope, attn.norm_q.weight), apply_rope(k, rope, attn.norm_k.weight), split_heads(v)
 
     def post_attention(
-        self, x: Tensor, attended: Tensor, mod: Modulation[Tensor], context: BlockContext, speakers: Tensor | None
+        self, x: Tensor, attended: Activations, mod: Modulation[Tensor], context: BlockContext, speakers: Tensor | None
     ) -> Tensor:
-        x = self._add_linear(x, self.self_attn.o, attended.flatten(1), mod.attn_gate)
+        attended = attended.flatten(1) if isinstance(attended, Tensor) else attended
+        x = self._add_linear(x, self.self_attn.o, attended, mod.attn_gate)
         x = self._add_linear(x, self.cross_attn.o, self._attend_to_text_and_image(x, context), None)
         self._add_audio_attention(x, context.audio, speakers)
         return self._add_linear(x, self.ffn[2], self._ffn_hidden(x, mod), mod.ffn_gate)
@@ -140,7 +137,9 @@ class Fp8Block(Block):
 
     def _project_qkv(self, x: Tensor, mod: Modulation[Tensor]) -> tuple[Tensor, ...]:
         qkv = self.self_attn.qkv
-        return qkv(self.ops.norm(x, 1 + mod.attn_scale, mod.attn_shift, isinstance(qkv, Fp8Linear))).chunk(3, dim=-1)
+        return qkv(self.ops.layer_norm(x, 1 + mod.attn_scale, mod.attn_shift, isinstance(qkv, Fp8Linear))).chunk(
+            3, dim=-1
+        )
 
     def _add_linear(self, x: Tensor, linear: nn.Module, inputs: Activations, gate: Tensor | None) -> Tensor:
         if isinstance(linear, Fp8Linear):
@@ -149,9 +148,9 @@ class Fp8Block(Block):
 
     def _attend_to_text_and_image(self, x: Tensor, context: BlockContext) -> Activations:
         ops, cross = self.ops, self.cross_attn
-        normed = ops.norm(x, self.norm3.weight, self.norm3.bias, isinstance(cross.q, Fp8Linear))
+        normed = ops.layer_norm(x, self.norm3.weight, self.norm3.bias, isinstance(cross.q, Fp8Linear))
         if isinstance(cross.q, Fp8Linear):
-            q, q_norms = ops.linear_and_measure(*cross.q.operands(normed))
+            q, q_norms = ops.linear_with_norms(*cross.q.operands(normed))
         else:
             q_norms = row_norms(q := cross.q(normed))
         fp8 = isinstance(cross.o, Fp8Linear)
@@ -159,7 +158,7 @@ class Fp8Block(Block):
 
     def _add_audio_attention(self, x: Tensor, audio: KV, speakers: Tensor | None) -> None:
         """In place, so that the GEMM adds the residual."""
-        audio, normed = self.fold_audio(audio), self.ops.norm(x, self.norm_x.weight, self.norm_x.bias, False)
+        audio, normed = self.fold_audio(audio), self.ops.layer_norm(x, self.norm_x.weight, self.norm_x.bias, False)
         assert isinstance(normed, Tensor)
         by_frame = (len(audio.v), -1, self.sizes.width)
         if speakers is None:
@@ -172,8 +171,8 @@ class Fp8Block(Block):
     def _ffn_hidden(self, x: Tensor, mod: Modulation[Tensor]) -> Activations:
         (up, gelu, down), scale = self.ffn, 1 + mod.ffn_scale
         if not (isinstance(up, Fp8Linear) and isinstance(down, Fp8Linear)):
-            return gelu(up(self.ops.norm(x, scale, mod.ffn_shift, isinstance(up, Fp8Linear))))
-        normed, norms = self.ops.norm_and_measure(x, scale, mod.ffn_shift)
+            return gelu(up(self.ops.layer_norm(x, scale, mod.ffn_shift, isinstance(up, Fp8Linear))))
+        normed, norms = self.ops.layer_norm_with_norms(x, scale, mod.ffn_shift)
         return self.ops.linear_gelu(*up.operands(normed), up.output_scale(norms))
 
 

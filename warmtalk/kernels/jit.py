@@ -80,6 +80,11 @@ def hopper_index(device: torch.device, kernel: str) -> int:
     raise UnavailableError(f"{kernel} needs an H100 or H200, but {found}.")
 
 
+def persistent_blocks(device: torch.device, tasks: int, cluster: int) -> int:
+    """One block for each multiprocessor, in whole clusters, and no more clusters than `tasks`."""
+    return min(tasks, torch.cuda.get_device_properties(device).multi_processor_count // cluster) * cluster
+
+
 def require(name: str, x: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> None:
     """Kernels see only addresses, so a wrong shape would read someone else's memory."""
     if (x.dtype, x.shape, x.device) != (dtype, tuple(shape), device):

@@ -70,6 +70,13 @@ __device__ inline void store(u8* to, const Channels& e) {
     *reinterpret_cast<uint2*>(to) = {to_e4m3(x[0], x[1], x[2], x[3]), to_e4m3(x[4], x[5], x[6], x[7])};
 }
 
+__device__ inline Channels load(const bf16* from) { return unpack(__ldg(reinterpret_cast<const uint4*>(from))); }
+
+__device__ inline Channels load(const float* from) {
+    const float4 a = __ldg(reinterpret_cast<const float4*>(from)), b = __ldg(reinterpret_cast<const float4*>(from) + 1);
+    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+}
+
 // A load that the compiler cannot sink to its first use, so that its latency passes under the work in between.
 __device__ inline uint4 load_early(const void* from) {
     uint4 w;
@@ -127,7 +134,7 @@ __device__ inline void barrier_wait(u32 barrier, int parity) {
 }
 
 // Makes new barriers, and ordinary stores to shared memory, visible to the copy engine and the tensor cores.
-__device__ inline void publish_shared() {
+__device__ inline void fence_shared() {
     asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -135,14 +142,14 @@ __device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; ba
 
 // TMA copies. Each reports its bytes to `barrier`.
 
-__device__ inline void copy(u32 to, const void* from, int bytes, u32 barrier) {
+__device__ inline void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
 // One read of L2 lands at the same offset, and reports to the same barrier, in each block of the cluster.
 template <int BLOCKS>
-__device__ inline void copy_to_cluster(u32 to, const void* from, int bytes, u32 barrier) {
+__device__ inline void bulk_load_multicast(u32 to, const void* from, int bytes, u32 barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1], %2, [%3], %4;"
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"((unsigned short)((1 << BLOCKS) - 1)) : "memory");
@@ -153,14 +160,14 @@ struct alignas(64) TensorMap {
     u8 opaque[128];
 };
 
-__device__ inline void copy_box(u32 to, const TensorMap& map, int2 corner, u32 barrier) {
+__device__ inline void tma_load(u32 to, const TensorMap& map, int2 corner, u32 barrier) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(to), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(barrier) : "memory");
 }
 
 template <int BLOCKS>
-__device__ inline void copy_box_to_cluster(u32 to, const TensorMap& map, int4 corner, u32 barrier) {
+__device__ inline void tma_load_multicast(u32 to, const TensorMap& map, int4 corner, u32 barrier) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
                  ::"r"(to), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier),
@@ -172,10 +179,16 @@ __device__ inline void copy_box_to_cluster(u32 to, const TensorMap& map, int4 co
 // The shuffle shows the compiler that a warp agrees on it.
 __device__ inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
-// threadIdx.x, read anew, so that nothing made from it is kept in a register from an earlier use.
+// threadIdx.x and blockIdx.x, read anew, so that nothing made from them is kept in a register from an earlier use.
 __device__ inline u32 thread_index() {
     u32 index;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index;
+}
+
+__device__ inline u32 block_index() {
+    u32 index;
+    asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
     return index;
 }
 
@@ -192,7 +205,9 @@ __device__ inline int swizzled(int row, int byte) { return row * 128 + (byte ^ r
 
 // wgmma's description of a swizzled matrix that starts on a multiple of 1024 bytes, in units of 16 bytes: its address,
 // the distance between groups of 8 rows, and the swizzle's kind. Adding 2 moves 32 bytes along the rows.
-__device__ inline u64 describe(u32 address) { return u64(1 << 30 | 1024 / 16) << 32 | address / 16 % (1 << 14); }
+__device__ inline u64 matrix_descriptor(u32 address) {
+    return u64(1 << 30 | 1024 / 16) << 32 | address / 16 % (1 << 14);
+}
 
 // A product has 64 rows, 16 for each warp. Lane 4g + t holds rows g and g + 8 of its warp's, and columns 2t and 2t + 1
 // of every 8: element 4j + 2r + c is at row g + 8r, column 8j + 2t + c. This is row g, with warpgroups stacked.
@@ -200,6 +215,15 @@ __device__ inline int fragment_row() {
     const u32 thread = thread_index();
     return thread / 32 * 16 + thread % 32 / 4;
 }
+
+// Of every 32 columns, lane t holds {2t, 2t + 1} + {0, 8, 16, 24}. If an operand's channels are stored in this order,
+// those are channels 8t to 8t + 7, which the lane can read or write with one access.
+__device__ inline int fragment_column(int channel) {
+    return (channel & ~30) | (channel & 6) << 2 | (channel & 24) >> 2;
+}
+
+// The element that then holds channel 32 * slice + 8t + c of row g + 8r.
+__device__ constexpr int fragment_element(int r, int slice, int c) { return 16 * slice + c / 2 * 4 + 2 * r + c % 2; }
 
 #define FOUR(kind, x, i) kind(x[i]), kind(x[i + 1]), kind(x[i + 2]), kind(x[i + 3])
 #define SIXTEEN(kind, x, i) FOUR(kind, x, i), FOUR(kind, x, i + 4), FOUR(kind, x, i + 8), FOUR(kind, x, i + 12)
@@ -215,22 +239,22 @@ __device__ inline int fragment_row() {
     FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,"    \
     "%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,"  \
     "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define BEGIN "wgmma.fence.sync.aligned;"
-#define COMMIT "wgmma.commit_group.sync.aligned;"
+#define MMA_FENCE "wgmma.fence.sync.aligned;"
+#define MMA_COMMIT "wgmma.commit_group.sync.aligned;"
 
 // Waits for all but the latest product.
-__device__ inline void finish_previous_product() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+__device__ inline void wait_for_previous_mma() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
 
 // Naming the result here keeps the compiler from reading it any earlier.
 template <int COUNT>
-__device__ inline void finish_product(float (&out)[COUNT]) {
+__device__ inline void wait_for_mma(float (&out)[COUNT]) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
     for (float& x : out) asm volatile("" : "+f"(x) :: "memory");
 }
 
 template <int COUNT>
-__device__ inline void finish_product(int (&out)[COUNT]) {
+__device__ inline void wait_for_mma(int (&out)[COUNT]) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
     for (int& x : out) asm volatile("" : "+r"(x) :: "memory");

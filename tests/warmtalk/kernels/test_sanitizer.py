@@ -45,7 +45,8 @@ if __name__ == "__main__":
     for tokens, heads in (1, 1), (63, 2), (129, 3), (769, 1), (1200, 1):  # the last two go round the ring of stages
         qkv, norm_rope = inputs(tokens, heads), random_norm_rope(tokens, heads)
         assert error(on_gpu(hopper.attend)(*qkv, norm_rope), hopper.simulate(*qkv, norm_rope)) <= SAME
-    on_gpu(hopper.attend_with_masks)(*qkv, torch.ones(3, 700))
+    on_gpu(hopper.attend_fused)(*qkv, None, torch.ones(3, 700), True)
+    on_gpu(hopper.attend)(*inputs(5, 133))  # one cluster takes three tasks, and so reuses a buffer of queries
 
     gemm = SimpleNamespace(**{name: on_gpu(value) for name, value in vars(hopper_gemm).items() if "linear" in name})
     for shape in (1, 8, 16), (300, 688, 272), (9, 67 * 256, 16):  # in the last, one cluster takes two tiles

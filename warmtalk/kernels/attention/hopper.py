@@ -11,8 +11,9 @@ from torch import Tensor
 from warmtalk.kernels import jit
 from warmtalk.kernels.attention.hopper_plain import DIM, KEYS, simulate
 from warmtalk.kernels.attention.norm_rope import NormRope
+from warmtalk.kernels.fused.rows import FP8, Activations, Quantised
 
-__all__ = ["NormRope", "Packed", "attend", "attend_packed", "attend_with_masks", "check", "pack", "simulate"]
+__all__ = ["NormRope", "Packed", "attend", "attend_fused", "attend_packed", "check", "pack", "simulate"]
 
 PACK_SOURCE = Path(__file__).with_name("hopper_pack.cu")
 ATTEND_SOURCE = Path(__file__).with_name("hopper_attend.cu")
@@ -21,7 +22,7 @@ ATTEND_SOURCE = Path(__file__).with_name("hopper_attend.cu")
 TILE_BYTES = 33024
 BLOCK_QUERIES = 192
 CLUSTER_QUERIES = 384
-SHARED_BYTES = 160584
+SHARED_BYTES = 185184
 
 
 class Packed(NamedTuple):
@@ -31,6 +32,7 @@ class Packed(NamedTuple):
     query_scales: Tensor  # fp32 [padded tokens, heads]
     tiles: Tensor  # uint8 [heads, tiles, TILE_BYTES]
     value_centre: Tensor  # fp32 [heads, 128]
+    value_bound: Tensor  # fp32 scalar: no value is larger in magnitude
     tokens: int
 
 
@@ -57,44 +59,53 @@ def pack(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None = None) -> 
     query_scales = q.new_empty((padded, heads), dtype=torch.float32)
     tiles = q.new_empty((heads, tile_count, TILE_BYTES), dtype=torch.uint8)
     centres = q.new_empty((2, heads, DIM), dtype=torch.float32)
-    k_norms = q.new_empty(padded, dtype=torch.float32)
+    k_norms, v_bound = centres.new_empty(padded), centres.new_empty(())
 
     kernels.queries.launch((padded, 1), *q_args, *k_args, q_weight, rope, tokens, heads, queries, query_scales, k_norms)
-    kernels.centres.launch((heads, 2), *k_args, *v_args, k_weight, rope, k_norms, tokens, centres)
+    kernels.centres.launch((heads, 2), *k_args, *v_args, k_weight, rope, k_norms, tokens, centres, v_bound)
     kernels.keys.launch((heads, tile_count), *k_args, k_weight, rope, k_norms, centres[0], tokens, tiles)
-    kernels.values.launch((heads, tile_count), *v_args, centres[1], tokens, tiles)
-    return Packed(queries, query_scales, tiles, centres[1], tokens)
+    kernels.values.launch((heads, tile_count), *v_args, centres[1], tokens, tiles, v_bound)
+    return Packed(queries, query_scales, tiles, centres[1], v_bound, tokens)
 
 
 def attend_packed(packed: Packed) -> Tensor:
     """The attention of what `pack` returned, as contiguous bf16 [tokens, heads, 128]."""
+    return _launch(_kernels(packed.tiles.device).attend, packed, None)
+
+
+def attend_fused(
+    q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None, masks: Tensor | None, fp8: bool
+) -> tuple[Activations, Tensor | None]:
+    """`attend` as [tokens, width], quantised if `fp8`; and for three `masks` of zeros and ones, `speakers.coverage`."""
+    if masks is not None:
+        if masks.ndim != 2 or not 0 < masks.shape[1] <= len(k):
+            raise ValueError(f"masks must be [3, at most {len(k)} keys], but it is {list(masks.shape)}.")
+        jit.require("masks", masks, torch.float32, (3, masks.shape[1]), q.device)
+    packed, kernels = pack(q, k, v, norm_rope), _kernels(q.device)
+    scale = q.new_empty((len(q), 1), dtype=torch.float32) if fp8 else None
+    if masks is None:
+        out, coverage = _launch(kernels.attend, packed, scale), None
+    else:
+        rows, by_head = _mask_rows(masks), masks.new_empty(*packed.queries.shape[:2], 4)
+        out = _launch(kernels.attend_with_masks, packed, scale, rows, len(rows), by_head)
+        coverage = by_head.mean(dim=0)[: len(q), 1:].T
+    return out.flatten(1) if scale is None else Quantised(out.flatten(1), scale), coverage
+
+
+def _launch(kernel: jit.Kernel, packed: Packed, scale: Tensor | None, *masks: jit.Argument) -> Tensor:
     heads, padded, _ = packed.queries.shape
-    out = packed.queries.new_empty((packed.tokens, heads, DIM), dtype=torch.bfloat16)
-    _kernels(out.device).attend.launch((padded // BLOCK_QUERIES, heads), *packed, out)
+    out = packed.queries.new_empty((packed.tokens, heads, DIM), dtype=torch.bfloat16 if scale is None else FP8)
+    blocks = jit.persistent_blocks(out.device, heads * padded // CLUSTER_QUERIES, CLUSTER_QUERIES // BLOCK_QUERIES)
+    kernel.launch((blocks, 1), *packed, heads, padded // BLOCK_QUERIES, out, scale, *masks)
     return out
 
 
-def attend_with_masks(
-    q: Tensor, k: Tensor, v: Tensor, masks: Tensor, norm_rope: NormRope | None = None
-) -> tuple[Tensor, Tensor]:
-    """`attend`, and at no further cost `speakers.coverage(q, k, masks)`, for three masks of zeros and ones."""
-    if masks.ndim != 2 or not 0 < masks.shape[1] <= len(k):
-        raise ValueError(f"masks must be [3, at most {len(k)} keys], but it is {list(masks.shape)}.")
-    jit.require("masks", masks, torch.float32, (3, masks.shape[1]), q.device)
-    packed, rows = pack(q, k, v, norm_rope), _mask_rows(masks)
-    heads, padded, _ = packed.queries.shape
-    out, coverage = q.new_empty(q.shape), masks.new_empty(heads, padded, 4)
-    grid = (padded // BLOCK_QUERIES, heads)
-    _kernels(q.device).attend_with_masks.launch(grid, *packed, out, rows, len(rows), coverage)
-    return out, coverage.mean(dim=0)[: packed.tokens, 1:].T
-
-
 def _mask_rows(masks: Tensor) -> Tensor:
-    """Rows 130 to 135 of V's first tiles, as `Masks` in hopper_attend.cu describes them."""
+    """Rows 130 to 135 of V's first tiles, as `Problem` in hopper_attend.cu describes them."""
     rows = torch.stack([masks, torch.ones_like(masks)], dim=1).flatten(0, 1)
     tiles = F.pad(rows, (0, -masks.shape[1] % KEYS)).view(6, -1, KEYS).transpose(0, 1)
     swizzle = torch.arange(KEYS, device=masks.device) ^ torch.arange(32, 128, 16, device=masks.device)[:, None]
-    return tiles.gather(2, swizzle.expand_as(tiles)).to(torch.float8_e4m3fn, memory_format=torch.contiguous_format)
+    return tiles.gather(2, swizzle.expand_as(tiles)).to(FP8, memory_format=torch.contiguous_format)
 
 
 class _Kernels(NamedTuple):

@@ -1,7 +1,8 @@
 // Self-attention over packed queries and tiles. The plain version is hopper_plain.py; see docs/concepts/attention.md.
 //
-// A block takes 192 queries of one head. Its producer warp streams the head's tiles through a ring of stages, sharing
-// each read with the other block of its cluster. Three consumer warpgroups of 64 queries each go round
+// One block stays on each multiprocessor and takes tasks in turn: 192 queries of one head. Its producer warp streams
+// the head's tiles through a ring of stages, sharing each read with the other block of its cluster. Three consumer
+// warpgroups of 64 queries each go round
 //     scores = Q K^T  ->  P = softmax of this tile alone  ->  P V  ->  add to the fp32 sum,
 // out of step, so that the tensor cores work for two of them while the third does its arithmetic.
 #include "hopper_layout.cuh"
@@ -18,36 +19,36 @@ constexpr float HEADROOM = 64;   // how far above a new largest score the sum's 
 
 struct Stage {
     Tile tile;
-    u8 masks[768];  // wgmma reads V as 136 rows. These are the last six, and zero unless there are `Masks`
+    u8 masks[768];  // wgmma reads V as 136 rows. These are the last six, and zero unless there are masks
 };
 
 struct Shared {
     Stage stages[STAGES];
-    u8 queries[QUERIES * DIM];
+    u8 queries[2][QUERIES * DIM];      // this task's and the next one's
     float2 query_scales[QUERIES / 2];  // for each quad's two rows, in codes: there is no register to keep them in
-    u64 filled[STAGES], freed[STAGES], queries_filled;
+    u64 full[STAGES], empty[STAGES], queries_full[2], queries_empty[2];
 };
 static_assert(sizeof(Stage) % 1024 == 0, "a swizzled matrix starts on a multiple of 1024 bytes");
-static_assert(sizeof(Shared) == 160584, "SHARED_BYTES in hopper.py");
+static_assert(sizeof(Shared) == 185184, "SHARED_BYTES in hopper.py");
 static_assert(QUERIES == 192, "BLOCK_QUERIES in hopper.py");
 static_assert(QUERIES * CLUSTER == 384, "CLUSTER_QUERIES in hopper.py");
 
 // Starts out [64, 128] = a [64, 128] b [128, 128]^T in int8, both from shared memory.
-__device__ inline void start_product(int (&out)[64], u64 a, u64 b) {
+__device__ inline void start_qk(int (&out)[64], u64 a, u64 b) {
 #define STEP(a, b, add) "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST_64 "}," a "," b "," add ";"
-    asm volatile(BEGIN STEP("%64", "%68", "0") STEP("%65", "%69", "1")
-                 STEP("%66", "%70", "1") STEP("%67", "%71", "1") COMMIT
+    asm volatile(MMA_FENCE STEP("%64", "%68", "0") STEP("%65", "%69", "1")
+                 STEP("%66", "%70", "1") STEP("%67", "%71", "1") MMA_COMMIT
                  : SIXTY_FOUR("=r", out, 0)
                  : "l"(a), "l"(a + 2), "l"(a + 4), "l"(a + 6), "l"(b), "l"(b + 2), "l"(b + 4), "l"(b + 6) : "memory");
 #undef STEP
 }
 
 // Starts out [64, 136] = a [64, 128] b [136, 128]^T in e4m3. Word 2j + r of `a` is row g + 8r, from column 16j + 4t.
-__device__ inline void start_product(float (&out)[68], const u32 (&a)[16], u64 b) {
+__device__ inline void start_pv(float (&out)[68], const u32 (&a)[16], u64 b) {
 #define STEP(a, b, add) \
     "wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" FIRST_64 ",%64,%65,%66,%67}," a "," b "," add ",1,1;"
-    asm volatile(BEGIN STEP("{%68,%69,%70,%71}", "%84", "0") STEP("{%72,%73,%74,%75}", "%85", "1")
-                 STEP("{%76,%77,%78,%79}", "%86", "1") STEP("{%80,%81,%82,%83}", "%87", "1") COMMIT
+    asm volatile(MMA_FENCE STEP("{%68,%69,%70,%71}", "%84", "0") STEP("{%72,%73,%74,%75}", "%85", "1")
+                 STEP("{%76,%77,%78,%79}", "%86", "1") STEP("{%80,%81,%82,%83}", "%87", "1") MMA_COMMIT
                  : SIXTY_FOUR("=f", out, 0), FOUR("=f", out, 64)
                  : SIXTEEN("r", a, 0), "l"(b), "l"(b + 2), "l"(b + 4), "l"(b + 6) : "memory");
 #undef STEP
@@ -77,7 +78,7 @@ __device__ inline void exponentiate(u32 (&p)[16], const int (&scores)[64], int r
 }
 
 // The second level of accumulation: the tensor cores sum FP8 products too coarsely to be trusted beyond one tile.
-struct Sum {
+struct Accumulator {
     float values[64] = {};
     float weights[2] = {};                  // softmax's denominator, in a quad's first lane
     float reference[2] = {-3e38f, -3e38f};  // the score that has weight 1
@@ -108,92 +109,127 @@ struct Sum {
     }
 };
 
-__device__ inline int first_row() { return blockIdx.x * QUERIES + fragment_row(); }
+// Tasks are numbered head by head. A head has a whole number of clusters' tasks.
+struct Problem {
+    const u8* queries;
+    const float* query_scales;
+    const Tile* tiles;
+    const float *v_centre, *v_bound;
+    u32 tokens, heads, tasks_per_head;
+    void* out;         // [tokens, heads, DIM]: e4m3 if there is an `out_scale`, or else bf16
+    float* out_scale;  // [tokens]
 
-// `out` is bf16 [tokens, heads, DIM], written as pairs.
-__device__ inline void store(const Sum& sum, const float2* v_centre, int tokens, u32* out) {
-    const int row = first_row(), pair = blockIdx.y * (DIM / 2) + threadIdx.x % 4;
+    // Three masks over the first keys ride in V's spare rows, so the tensor cores also sum the attention under each.
+    // Rows 130, 132 and 134 are the masks, which `Accumulator::weights` adds up in lanes 1 to 3. Row 131 marks the keys
+    // that they span.
+    const u8* mask_rows;  // e4m3 [mask_tiles, 6, KEYS], swizzled
+    u32 mask_tiles;
+    float* coverage;  // [heads, padded tokens, 4]: 1, then each mask's share of a softmax over those keys alone
+
+    __device__ u32 tile_count() const { return (tokens + KEYS - 1) / KEYS; }
+    __device__ bool has(u32 task) const { return task < heads * tasks_per_head; }
+    __device__ u32 head(u32 task) const { return task / tasks_per_head; }
+    __device__ u32 first_row(u32 task) const { return task % tasks_per_head * QUERIES + fragment_row(); }
+};
+
+// This block's nth.
+__device__ inline u32 nth_task(u32 n) { return block_index() + n * gridDim.x; }
+
+// An output is a weighted mean of values, so V's bound gives an FP8 scale that holds them all.
+__device__ inline void store_output(const Accumulator& sum, const Problem& problem, u32 task) {
+    const u32 first_row = problem.first_row(task), column = problem.head(task) * DIM + thread_index() % 4 * 8;
+    const float fp8_scale = problem.out_scale ? __ldg(problem.v_bound) * (1.f / 448) : 1;
+    const float multiplier = __fdividef(1, fp8_scale);
+    const auto normaliser = [&](int r) { return __fdividef(1, __shfl_sync(~0u, sum.weights[r], 0, 4)); };
+    const float scale[2] = {normaliser(0), normaliser(1)};
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-        const float scale = 1 / __shfl_sync(~0u, sum.weights[r], 0, 4);
-        if (row + 8 * r >= tokens) continue;
-        u32* to = out + i64(row + 8 * r) * gridDim.y * (DIM / 2) + pair;
+    for (int slice = 0; slice < DIM / 32; ++slice) {
+        const Channels centre = load(problem.v_centre + column + 32 * slice);
 #pragma unroll
-        for (int i = 0; i < 64; i += 4) {
-            const float2 centre = __ldg(v_centre + pair + i);
-            to[i] = to_bf16(sum.values[i + 2 * r] * scale + centre.x, sum.values[i + 2 * r + 1] * scale + centre.y);
+        for (int r = 0; r < 2; ++r) {
+            const u32 row = first_row + 8 * r;
+            if (row >= problem.tokens) break;
+            Channels y;
+#pragma unroll
+            for (int c = 0; c < 8; ++c)
+                y.x[c] = (sum.values[fragment_element(r, slice, c)] * scale[r] + centre.x[c]) * multiplier;
+            const u64 offset = u64(row) * problem.heads * DIM + column + 32 * slice;
+            if (problem.out_scale) store(static_cast<u8*>(problem.out) + offset, y);
+            else store(static_cast<bf16*>(problem.out) + offset, y);
+            if (problem.out_scale && column + slice == 0) problem.out_scale[row] = fp8_scale;
         }
     }
 }
 
-// Three masks over the first keys ride in V's spare rows, so the tensor cores also sum the attention under each.
-// Rows 130, 132 and 134 are the masks, which `Sum::weights` adds up in lanes 1 to 3. Row 131 marks the keys they span.
-struct Masks {
-    const u8* rows;   // e4m3 [tiles, 6, KEYS], swizzled
-    int tiles;
-    float* coverage;  // [heads, padded tokens, 4]: 1, then each mask's share of a softmax over those keys alone
-};
-
 // At the masks' last tile, before it is added to the sum. That tile's other keys must stay out of the denominator.
-__device__ inline void store_coverage(const Sum& sum, const float (&product)[68], const float (&tile_max)[2],
-                                      float* coverage) {
-    const int row = first_row(), lane = thread_index() % 4;
+__device__ inline void store_coverage(const Accumulator& sum, const float (&product)[68], const float (&tile_max)[2],
+                                      float* coverage, u32 task) {
+    const u32 row = task * QUERIES + fragment_row(), lane = thread_index() % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
         const float weight = exp2_fast((tile_max[r] - sum.reference[r]) / 8);
         const float spanned = __shfl_sync(~0u, product[65 + 2 * r], 1, 4);
         const float covered = sum.weights[r] + weight * (lane ? product[64 + 2 * r] : spanned);
         const float total = fmaxf(__shfl_sync(~0u, covered, 0, 4), 1e-30f);
-        coverage[(i64(blockIdx.y) * gridDim.x * QUERIES + row + 8 * r) * 4 + lane] = __fdividef(covered, total);
+        coverage[(row + 8 * r) * 4 + lane] = __fdividef(covered, total);
     }
 }
 
 // One thread. Each block of the cluster fetches its part of every tile for all of them.
-__device__ inline void produce(Shared& shared, const u8* queries, const Tile* tiles, int tokens, Masks masks) {
-    const u32 queries_filled = shared_address(&shared.queries_filled);
-    barrier_expect(queries_filled, sizeof shared.queries);
-    queries += (i64(blockIdx.y) * gridDim.x + blockIdx.x) * sizeof shared.queries;
-    copy(shared_address(shared.queries), queries, sizeof shared.queries, queries_filled);
-
-    constexpr int PART = sizeof(Tile) / CLUSTER;
-    const u32 count = (tokens + KEYS - 1) / KEYS, offset = blockIdx.x % CLUSTER * PART;
-    tiles += blockIdx.y * count;
+// A wait for an empty buffer passes at once on the first lap.
+__device__ inline void produce(Shared& shared, const Problem& problem) {
+    constexpr int QUERY_BYTES = QUERIES * DIM, MASK_BYTES = sizeof(Stage::masks), PART = sizeof(Tile) / CLUSTER;
+    const u32 offset = blockIdx.x % CLUSTER * PART;
 #pragma unroll 1
-    for (u32 i = 0; i < count; ++i) {
-        const u32 stage = i % STAGES, filled = shared_address(&shared.filled[stage]);
-        barrier_wait(shared_address(&shared.freed[stage]), ~(i / STAGES) % 2);  // passes at once on the first lap
-        constexpr int MASKS = sizeof(Stage::masks);
-        const bool masked = int(i) < masks.tiles;
-        barrier_expect(filled, sizeof(Tile) + masked * MASKS);
-        if (masked) copy(shared_address(shared.stages[stage].masks), masks.rows + i * MASKS, MASKS, filled);
-        const u8* part = reinterpret_cast<const u8*>(tiles + i) + offset;
-        copy_to_cluster<CLUSTER>(shared_address(&shared.stages[stage]) + offset, part, PART, filled);
+    for (u32 n = 0, i = 0; problem.has(nth_task(n)); ++n) {
+        const u32 queries_full = shared_address(&shared.queries_full[n % 2]);
+        const u8* queries = problem.queries + u64(nth_task(n)) * QUERY_BYTES;
+        barrier_wait(shared_address(&shared.queries_empty[n % 2]), ~(n / 2) % 2);
+        barrier_expect(queries_full, QUERY_BYTES);
+        bulk_load(shared_address(shared.queries[n % 2]), queries, QUERY_BYTES, queries_full);
+
+        const Tile* tiles = problem.tiles + problem.head(nth_task(n)) * problem.tile_count();
+#pragma unroll 1
+        for (u32 index = 0; index < problem.tile_count(); ++index, ++i) {
+            Stage& stage = shared.stages[i % STAGES];
+            const u32 full = shared_address(&shared.full[i % STAGES]);
+            const bool masked = index < problem.mask_tiles;
+            barrier_wait(shared_address(&shared.empty[i % STAGES]), ~(i / STAGES) % 2);
+            barrier_expect(full, sizeof(Tile) + masked * MASK_BYTES);
+            if (masked)
+                bulk_load(shared_address(stage.masks), problem.mask_rows + index * MASK_BYTES, MASK_BYTES, full);
+            const u8* part = reinterpret_cast<const u8*>(tiles + index) + offset;
+            bulk_load_multicast<CLUSTER>(shared_address(&stage) + offset, part, PART, full);
+        }
     }
 }
 
-// One warpgroup. The scores and the product with V take turns in the same registers.
-__device__ inline Sum consume(Shared& shared, int group, const float* query_scales, int tokens, Masks masks) {
-    if (threadIdx.x % 4 == 0) {
-        const float* scale = query_scales + i64(first_row()) * gridDim.y + blockIdx.y;
-        shared.query_scales[threadIdx.x / 4] = {scale[0] * CODES_PER_SCORE, scale[8 * gridDim.y] * CODES_PER_SCORE};
+// One warpgroup's share of the block's nth task. `i` counts the tiles that have passed through the ring.
+// The scores and the product with V take turns in the same registers.
+__device__ inline void consume(Shared& shared, int group, const Problem& problem, u32 n, u32& i) {
+    if (thread_index() % 4 == 0) {
+        const u32 task = nth_task(n), heads = problem.heads;
+        const float* scale = problem.query_scales + problem.first_row(task) * heads + problem.head(task);
+        shared.query_scales[threadIdx.x / 4] = {scale[0] * CODES_PER_SCORE, scale[8 * heads] * CODES_PER_SCORE};
     }
     __syncwarp();
-    const u64 queries = describe(shared_address(shared.queries + group * 64 * DIM));
-    barrier_wait(shared_address(&shared.queries_filled), 0);
+    const u64 queries = matrix_descriptor(shared_address(shared.queries) + (n % 2 * QUERIES + group * 64) * DIM);
+    barrier_wait(shared_address(&shared.queries_full[n % 2]), n / 2 % 2);
 
-    Sum sum;
+    Accumulator sum;
+    const u32 end = i + problem.tile_count(), last_masked = i + problem.mask_tiles - 1;
 #pragma unroll 1
-    for (u32 i = 0; i * KEYS < tokens; ++i) {
-        const u32 stage = i % STAGES;
+    for (; i != end; ++i) {
+        const u32 stage = i % STAGES, keys = shared_address(shared.stages) + stage * u32(sizeof(Stage));
         const Tile& tile = shared.stages[stage].tile;
-        barrier_wait(shared_address(&shared.filled[stage]), i / STAGES % 2);
+        barrier_wait(shared_address(&shared.full[stage]), i / STAGES % 2);
 
         int scores[64];
-        start_product(scores, queries, describe(shared_address(tile.k)));
+        start_qk(scores, queries, matrix_descriptor(keys));
         const float k_scale = tile.k_scale[threadIdx.x % 4];
         const float2 q_scale = shared.query_scales[threadIdx.x / 4];
         const float scale[2] = {q_scale.x * k_scale, q_scale.y * k_scale};
-        finish_product(scores);
+        wait_for_mma(scores);
 
         u32 p[16];
         const float tile_max[2] = {max_score(scores, 0, scale[0]), max_score(scores, 1, scale[1])};
@@ -201,53 +237,59 @@ __device__ inline Sum consume(Shared& shared, int group, const float* query_scal
         exponentiate(p, scores, 1, scale[1], tile_max[1]);
 
         float product[68];
-        start_product(product, p, describe(shared_address(tile.v)));
+        start_pv(product, p, matrix_descriptor(keys + u32(sizeof tile.k)));
         const float v_scale = tile.v_scale;
         sum.rescale_for(tile_max);
-        finish_product(product);
+        wait_for_mma(product);
 
         // Each lane read the stage's scales, so each arrives: it is no slower, and racecheck can follow it.
-        for (int block = 0; block < CLUSTER; ++block) barrier_arrive(shared_address(&shared.freed[stage]), block);
-        if (masks.tiles && i + 1 == masks.tiles) store_coverage(sum, product, tile_max, masks.coverage);
+        for (int block = 0; block < CLUSTER; ++block) barrier_arrive(shared_address(&shared.empty[stage]), block);
+        if (problem.mask_tiles && i == last_masked)
+            store_coverage(sum, product, tile_max, problem.coverage, nth_task(n));
         sum.add(product, tile_max, v_scale);
     }
-    return sum;
+    barrier_arrive(shared_address(&shared.queries_empty[n % 2]));
+    store_output(sum, problem, nth_task(n));
+    __syncwarp();  // before the quad's scales are overwritten
 }
 
-__device__ __forceinline__ void run(const u8* queries, const float* query_scales, const Tile* tiles,
-                                    const float2* v_centre, int tokens, u32* out, Masks masks) {
+__device__ __forceinline__ void run(const Problem& problem) {
     extern __shared__ __align__(1024) Shared memory[];
     Shared& shared = *memory;
     if (threadIdx.x == 0) {
-        barrier_init(shared_address(&shared.queries_filled), 1);
-        for (u64& barrier : shared.filled) barrier_init(shared_address(&barrier), 1);
-        for (u64& barrier : shared.freed) barrier_init(shared_address(&barrier), 128 * CONSUMERS * CLUSTER);
+        for (u64& barrier : shared.queries_full) barrier_init(shared_address(&barrier), 1);
+        for (u64& barrier : shared.queries_empty) barrier_init(shared_address(&barrier), 128 * CONSUMERS);
+        for (u64& barrier : shared.full) barrier_init(shared_address(&barrier), 1);
+        for (u64& barrier : shared.empty) barrier_init(shared_address(&barrier), 128 * CONSUMERS * CLUSTER);
     }
     if (threadIdx.x < sizeof(Stage::masks) / 4)
         for (Stage& stage : shared.stages) reinterpret_cast<u32*>(stage.masks)[threadIdx.x] = 0;
-    publish_shared();
+    fence_shared();
     cluster_sync();
 
     const int group = warpgroup_index();
     if (group == CONSUMERS) {
         shrink_registers<32>();
-        if (threadIdx.x % 128 == 0) produce(shared, queries, tiles, tokens, masks);
+        if (threadIdx.x % 128 == 0) produce(shared, problem);
     } else {
         grow_registers<160>();
-        store(consume(shared, group, query_scales, tokens, masks), v_centre, tokens, out);
+#pragma unroll 1
+        for (u32 n = 0, i = 0; problem.has(nth_task(n)); ++n) consume(shared, group, problem, n, i);
     }
     cluster_sync();  // a block must outlive the other's last arrivals on its barriers
 }
 
-// One block for each 192 padded queries (x) and head (y).
-#define KERNEL extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) __cluster_dims__(CLUSTER, 1, 1)
+// Without masks, the compiler drops all that they cost.
+#define KERNEL(name, ...)                                                                                       \
+    extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) __cluster_dims__(CLUSTER, 1, 1)      \
+    name(const u8* queries, const float* query_scales, const Tile* tiles, const float* v_centre,                \
+         const float* v_bound, i64 tokens, i64 heads, i64 tasks_per_head, void* out, __VA_ARGS__)
+#define RUN(...)                                                                                                \
+    run({queries, query_scales, tiles, v_centre, v_bound, u32(tokens), u32(heads), u32(tasks_per_head), out,    \
+         __VA_ARGS__})
 
-KERNEL attend(const u8* queries, const float* query_scales, const Tile* tiles, const float2* v_centre, i64 tokens,
-              u32* out) {
-    run(queries, query_scales, tiles, v_centre, tokens, out, {});
-}
+KERNEL(attend, float* out_scale) { RUN(out_scale); }
 
-KERNEL attend_with_masks(const u8* queries, const float* query_scales, const Tile* tiles, const float2* v_centre,
-                         i64 tokens, u32* out, const u8* mask_rows, i64 mask_tiles, float* coverage) {
-    run(queries, query_scales, tiles, v_centre, tokens, out, {mask_rows, int(mask_tiles), coverage});
+KERNEL(attend_with_masks, float* out_scale, const u8* mask_rows, i64 mask_tiles, float* coverage) {
+    RUN(out_scale, mask_rows, u32(mask_tiles), coverage);
 }

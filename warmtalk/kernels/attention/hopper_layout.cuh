@@ -12,7 +12,7 @@ constexpr int KEYS = 128;  // keys in a tile
 // Keys and values are Tile [heads, tiles]. Padding repeats the last token, so it never raises a maximum.
 struct Tile {
     u8 k[KEYS * DIM];   // int8 [key_row(key), channel], swizzled
-    u8 v[DIM * KEYS];   // e4m3 [channel, key], swizzled
+    u8 v[DIM * KEYS];   // e4m3 [fragment_column(channel), key], swizzled
     u8 present[KEYS];   // a 129th row of v: 1 for a real key, 0 for padding. Its product is softmax's denominator.
     float k_scale[4];   // one for each lane of a quad: keys 4 * lane to 4 * lane + 3 of every 16
     float v_scale;

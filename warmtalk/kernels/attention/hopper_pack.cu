@@ -1,4 +1,5 @@
 // From the bf16 QKV projection to the layout in hopper_layout.cuh: norm, rotation, centring and quantising.
+// Sixteen adjacent lanes hold one head of one token, except in `pack_values`.
 // The plain version is hopper_plain.py. `weight` and `rope` are null when q and k are already normed and rotated.
 #include "hopper_layout.cuh"
 
@@ -17,14 +18,6 @@ struct Source {
 };
 #define SOURCE(x) const bf16* x##_data, i64 x##_token_stride, i64 x##_head_stride
 #define OPEN(x) const Source x{x##_data, x##_token_stride, x##_head_stride}
-
-// Sixteen adjacent lanes hold one head of one token.
-__device__ inline Channels load(const bf16* from) { return unpack(__ldg(reinterpret_cast<const uint4*>(from))); }
-
-__device__ inline Channels load(const float* from) {
-    const float4 a = __ldg(reinterpret_cast<const float4*>(from)), b = __ldg(reinterpret_cast<const float4*>(from) + 1);
-    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-}
 
 // The RMS norm's two factors, then the rotation of adjacent pairs by (cos, sin).
 __device__ inline void norm_and_rope(Channels& e, float inverse_rms, const Channels& weight, const Channels& rope) {
@@ -92,13 +85,14 @@ pack_queries(SOURCE(q), SOURCE(k), const float* weight, const float* rope, i64 t
     }
 }
 
-// One block for each head of k (y = 0) and of v (y = 1); writes float [2, heads, DIM].
+// One block for each head of k (y = 0) and of v (y = 1); writes float [2, heads, DIM], and clears `v_bound`.
 // Any centre leaves attention unchanged, so a sample will do. The median keeps an outlying token from moving it.
 extern "C" __global__ void __launch_bounds__(256)
 find_centres(SOURCE(k), SOURCE(v), const float* weight, const float* rope, const float* inverse_rms, i64 tokens,
-             float* centres) {
+             float* centres, float* v_bound) {
     OPEN(k);
     OPEN(v);
+    if (blockIdx.x + blockIdx.y + threadIdx.x == 0) *v_bound = MIN_AMAX;
     const bool keys = blockIdx.y == 0;
     const int head = blockIdx.x, group = threadIdx.x / 16, channel = threadIdx.x % 16 * 8;
     const auto sampled = [&](int i) { return int((i * GROUPS + group) * tokens / (GROUPS * GROUPS)); };
@@ -175,8 +169,9 @@ pack_keys(SOURCE(k), const float* weight, const float* rope, const float* invers
 
 // One block for each head (x) and tile (y). A thread reads 4 channels of 16 keys and writes 16 keys of 4 channels,
 // which transposes in registers. A warp covers 32 channels of 64 keys: runs of 64 bytes both ways.
+// Raises `v_bound` so that no value exceeds it in magnitude.
 extern "C" __global__ void __launch_bounds__(256, 2)
-pack_values(SOURCE(v), const float* centres, i64 tokens, Tile* tiles) {
+pack_values(SOURCE(v), const float* centres, i64 tokens, Tile* tiles, float* v_bound) {
     OPEN(v);
     const int head = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int channel = warp % 4 * 32 + lane / 4 * 4, first_key = warp / 4 * 64 + lane % 4 * 16;
@@ -194,18 +189,22 @@ pack_values(SOURCE(v), const float* centres, i64 tokens, Tile* tiles) {
 #pragma unroll
         for (const float* row : values) amax = max_or_nan(amax, fabsf(row[i]));
     }
-    __shared__ float warp_amax[8];
+    __shared__ float2 warp_amax[8];
+    const float centre_amax = fmaxf(fmaxf(fabsf(centre.x), fabsf(centre.y)), fmaxf(fabsf(centre.z), fabsf(centre.w)));
+    float bound = max_of_lanes<32>(amax + centre_amax);
     amax = max_of_lanes<32>(amax);
-    if (lane == 0) warp_amax[warp] = amax;
+    if (lane == 0) warp_amax[warp] = {amax, bound};
     __syncthreads();
-    for (float other : warp_amax) amax = max_or_nan(amax, other);
+    for (float2 other : warp_amax) amax = max_or_nan(amax, other.x), bound = max_or_nan(bound, other.y);
+    if (threadIdx.x == 0) atomicMax(reinterpret_cast<u32*>(v_bound), __float_as_uint(bound));  // NaN is the largest
 
     const float multiplier = 448 / amax;
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
         const auto one = [&](int i) { return first_key + i < real_keys ? values[c][i] * multiplier : 0.f; };
         const auto four = [&](int i) { return to_e4m3(one(i), one(i + 1), one(i + 2), one(i + 3)); };
-        *reinterpret_cast<uint4*>(tile.v + swizzled(channel + c, first_key)) = {four(0), four(4), four(8), four(12)};
+        u8* to = tile.v + swizzled(fragment_column(channel + c), first_key);
+        *reinterpret_cast<uint4*>(to) = {four(0), four(4), four(8), four(12)};
     }
     constexpr u8 ONE = 0x38;  // in e4m3
     if (threadIdx.x < KEYS) tile.present[threadIdx.x] = threadIdx.x < real_keys ? ONE : 0;

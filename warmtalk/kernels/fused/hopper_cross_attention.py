@@ -39,13 +39,13 @@ def cross_attention(q: Tensor, q_norms: Tensor, weight: Tensor, text: KV, image:
     text_tiles = -(-len(text.k) // TILE_KEYS)
     all_tiles = text_tiles + -(-len(image.k) // TILE_KEYS)
     tiles = q.new_empty((heads, all_tiles, TILE_BYTES), dtype=torch.uint8)
-    largest_values = q_norms.new_empty(heads, all_tiles)
-    pack.launch((all_tiles, heads), *keys, weight, tiles, largest_values)
+    v_amax = q_norms.new_empty(heads, all_tiles)
+    pack.launch((all_tiles, heads), *keys, weight, tiles, v_amax)
 
     out, scale = torch.empty_like(q, dtype=FP8 if fp8 else q.dtype), torch.empty_like(q_norms) if fp8 else None
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     grid = (min(max(multiprocessors // heads, 1), -(-tokens // BLOCK_QUERIES)), heads)
-    attend.launch(grid, q, q_norms, tiles, largest_values, tokens, text_tiles, all_tiles, out, scale)
+    attend.launch(grid, q, q_norms, tiles, v_amax, tokens, text_tiles, all_tiles, out, scale)
     return out if scale is None else Quantised(out, scale)
 
 

@@ -24,15 +24,15 @@ MAX_ERROR = 0.03  # a few roundings of bf16 cost 0.006, and 0.02 where they tip 
 class FusedOps(NamedTuple):
     quantise: Callable[[Tensor], Quantised]
     add: Callable[..., Tensor]
-    norm: Callable[..., Activations]
-    norm_and_measure: Callable[..., tuple[Quantised, Tensor]]
+    layer_norm: Callable[..., Activations]
+    layer_norm_with_norms: Callable[..., tuple[Quantised, Tensor]]
     apply_rope: Callable[..., Tensor]
     cross_attention: Callable[..., Activations]
     fold: Callable[..., Tensor]
     audio_softmax: Callable[..., Tensor]
     speaker_softmax: Callable[..., Tensor]
     linear: Callable[..., Tensor]
-    linear_and_measure: Callable[..., tuple[Tensor, Tensor]]
+    linear_with_norms: Callable[..., tuple[Tensor, Tensor]]
     linear_residual: Callable[..., Tensor]
     linear_gelu: Callable[..., Quantised]
 
@@ -40,15 +40,15 @@ class FusedOps(NamedTuple):
 PLAIN = FusedOps(
     quantise=rows.plain_quantise,
     add=rows.plain_add,
-    norm=rows.plain_norm,
-    norm_and_measure=rows.plain_norm_and_measure,
+    layer_norm=rows.plain_layer_norm,
+    layer_norm_with_norms=rows.plain_layer_norm_with_norms,
     apply_rope=rows.plain_apply_rope,
     cross_attention=cross_attention.plain_cross_attention,
     fold=audio.plain_fold,
     audio_softmax=audio.plain_audio_softmax,
     speaker_softmax=audio.plain_speaker_softmax,
     linear=plain_gemm.linear,
-    linear_and_measure=plain_gemm.linear_and_measure,
+    linear_with_norms=plain_gemm.linear_with_norms,
     linear_residual=plain_gemm.linear_residual,
     linear_gelu=plain_gemm.linear_gelu,
 )
@@ -56,8 +56,8 @@ PLAIN = FusedOps(
 COMPILED = PLAIN._replace(
     quantise=rows.quantise,
     add=rows.add,
-    norm=rows.norm,
-    norm_and_measure=rows.norm_and_measure,
+    layer_norm=rows.layer_norm,
+    layer_norm_with_norms=rows.layer_norm_with_norms,
     apply_rope=rows.apply_rope,
     cross_attention=cross_attention.cross_attention,
     fold=audio.fold,
@@ -69,7 +69,7 @@ COMPILED = PLAIN._replace(
 HOPPER = COMPILED._replace(
     cross_attention=hopper_cross_attention.cross_attention,
     linear=hopper_gemm.linear,
-    linear_and_measure=hopper_gemm.linear_and_measure,
+    linear_with_norms=hopper_gemm.linear_with_norms,
     linear_residual=hopper_gemm.linear_residual,
     linear_gelu=hopper_gemm.linear_gelu,
 )
@@ -135,8 +135,8 @@ def sample_calls(width: int, ffn_width: int, tokens: int, device: torch.device) 
     return [
         ("quantise", (update,)),
         *(("add", (x, update, g)) for g in (gate, None)),
-        *(("norm", (x, scale, shift, fp8)) for fp8 in (True, False)),
-        ("norm_and_measure", (x, scale, shift)),
+        *(("layer_norm", (x, scale, shift, fp8)) for fp8 in (True, False)),
+        ("layer_norm_with_norms", (x, scale, shift)),
         ("apply_rope", (k_view, rope, scale)),
         *(("cross_attention", (q, rows.row_norms(q), scale, text, image, fp8)) for fp8 in (True, False)),
         ("fold", (one_speaker, by_row, None)),
@@ -144,7 +144,7 @@ def sample_calls(width: int, ffn_width: int, tokens: int, device: torch.device) 
         ("audio_softmax", (3 * normal(3, tokens, heads * 32), normal(3, heads, 32, dtype=torch.float32))),
         ("speaker_softmax", (q.repeat(2, 1), rope.repeat(2, 1, 1), two_speakers)),
         ("linear", narrow),
-        ("linear_and_measure", narrow),
+        ("linear_with_norms", narrow),
         *(("linear_residual", (*narrow, update, g)) for g in (gate, None)),
         ("linear_gelu", (*gemm(width, ffn_width), 0.1 + normal(tokens, 1, dtype=torch.float32).abs())),
     ]

@@ -61,27 +61,27 @@ def add(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
     return total
 
 
-def plain_norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Activations:
+def plain_layer_norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Activations:
     y = layers.layer_norm(x.float(), scale, shift)
     return plain_quantise(y) if fp8 else y.to(x.dtype)
 
 
-def norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Activations:
+def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Activations:
     out = _empty_quantised(x) if fp8 else x.new_empty(x.shape)
     values, scales = out if isinstance(out, Quantised) else (out, None)
-    _norm[(len(x),)](x, scale, shift, values, scales, None, **_row_shape(x))
+    _layer_norm[(len(x),)](x, scale, shift, values, scales, None, **_row_shape(x))
     return out
 
 
-def plain_norm_and_measure(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Quantised, Tensor]:
+def plain_layer_norm_with_norms(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Quantised, Tensor]:
     y = layers.layer_norm(x.float(), scale, shift)
     return plain_quantise(y), row_norms(y)
 
 
-def norm_and_measure(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Quantised, Tensor]:
-    """`norm` in FP8, and the `row_norms` of its result."""
+def layer_norm_with_norms(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Quantised, Tensor]:
+    """`layer_norm` in FP8, and the `row_norms` of its result."""
     out, norms = _empty_quantised(x), x.new_empty((len(x), 1), dtype=torch.float32)
-    _norm[(len(x),)](x, scale, shift, *out, norms, **_row_shape(x))
+    _layer_norm[(len(x),)](x, scale, shift, *out, norms, **_row_shape(x))
     return out, norms
 
 
@@ -152,7 +152,7 @@ def _add(
 
 
 @triton.jit
-def _norm(
+def _layer_norm(
     x: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,

@@ -25,7 +25,7 @@ def linear(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
     return out
 
 
-def linear_and_measure(x: Quantised, weight: Quantised, bias: Tensor) -> tuple[Tensor, Tensor]:
+def linear_with_norms(x: Quantised, weight: Quantised, bias: Tensor) -> tuple[Tensor, Tensor]:
     out = _empty_output(x, weight, torch.bfloat16)
     tile_norms = out.new_empty((-(-out.shape[1] // TILE_N), len(out), 1), dtype=torch.float32)
     _launch("linear", x, weight, bias, out, tile_norms)
@@ -71,8 +71,7 @@ def _launch(name: str, x: Quantised, weight: Quantised, bias: Tensor, out: Tenso
     # gives the lane eight adjacent outputs, which it can write with one store. The axes are (k, c, t, j).
     weight_map = kernel.tensor_map(weight_values, (k, 2, n // 8, 4), (k, 8 * k, 2 * k), (TILE_K, 2, 4, 4))
     tiles = -(-m // (CLUSTER * TILE_M)) * -(-n // TILE_N)
-    clusters = min(tiles, torch.cuda.get_device_properties(device).multi_processor_count // CLUSTER)
-    kernel.launch((clusters * CLUSTER, 1), x_map, weight_map, m, n, k, *vectors, out, extra)
+    kernel.launch((jit.persistent_blocks(device, tiles, CLUSTER), 1), x_map, weight_map, m, n, k, *vectors, out, extra)
 
 
 @cache

@@ -7,7 +7,7 @@ constexpr int SLICE = 32;  // columns, of which a thread holds eight adjacent on
 constexpr int SLICES = TILE_N / SLICE;
 
 // A thread's share of a tile of the [m, n] output: rows `row` and `row + 8`, from `column` in the first slice.
-struct Share {
+struct Fragment {
     int row, column, m, n;
 
     __device__ bool has_row(int r) const { return row + 8 * r < m; }
@@ -37,22 +37,22 @@ struct Store {
     float* norms;
     float squares[2];
 
-    __device__ void begin(const Share&) { squares[0] = squares[1] = 0; }
-    __device__ void fetch(const Share&, int) {}
+    __device__ void begin(const Fragment&) { squares[0] = squares[1] = 0; }
+    __device__ void fetch(const Fragment&, int) {}
 
-    __device__ void write(const Share& share, int r, int slice, Channels y) {
-        store(share.in(out, r, slice), y);
+    __device__ void write(const Fragment& fragment, int r, int slice, Channels y) {
+        store(fragment.in(out, r, slice), y);
 #pragma unroll
         for (float x : y.x) squares[r] += x * x;
     }
 
-    __device__ void end(const Share& share) {
+    __device__ void end(const Fragment& fragment) {
         if (!norms) return;
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
             const float norm = sqrt_fast(sum_of_quad(squares[r]));
-            if (share.has_row(r) && threadIdx.x % 4 == 0)
-                norms[i64(share.column / TILE_N) * share.m + share.row + 8 * r] = norm;
+            if (fragment.has_row(r) && threadIdx.x % 4 == 0)
+                norms[i64(fragment.column / TILE_N) * fragment.m + fragment.row + 8 * r] = norm;
         }
     }
 };
@@ -63,27 +63,27 @@ struct AddResidual {
     const bf16* residual;
     uint4 residuals[2];
 
-    __device__ void begin(const Share& share) {
+    __device__ void begin(const Fragment& fragment) {
         const int slice = threadIdx.x % 4 * 2;  // a quad covers its rows' four cache lines
 #pragma unroll
         for (int r = 0; r < 2; ++r)
-            if (share.has_row(r) && share.has_slice(slice)) prefetch(share.in(residual, r, slice));
+            if (fragment.has_row(r) && fragment.has_slice(slice)) prefetch(fragment.in(residual, r, slice));
     }
 
-    __device__ void fetch(const Share& share, int slice) {
+    __device__ void fetch(const Fragment& fragment, int slice) {
 #pragma unroll
         for (int r = 0; r < 2; ++r)
-            if (share.has_row(r)) residuals[r] = load_early(share.in(residual, r, slice));
+            if (fragment.has_row(r)) residuals[r] = load_early(fragment.in(residual, r, slice));
     }
 
-    __device__ void write(const Share& share, int r, int slice, Channels y) {
+    __device__ void write(const Fragment& fragment, int r, int slice, Channels y) {
         const Channels x = unpack(residuals[r]);
 #pragma unroll
         for (int i = 0; i < 8; ++i) y.x[i] += x.x[i];
-        store(share.in(out, r, slice), y);
+        store(fragment.in(out, r, slice), y);
     }
 
-    __device__ void end(const Share&) {}
+    __device__ void end(const Fragment&) {}
 };
 
 // GELU(y) / out_scale in e4m3, with a scale for each row.
@@ -92,67 +92,67 @@ struct GeluQuantise {
     const float* out_scale;
     float scales[2];
 
-    __device__ void begin(const Share& share) {
+    __device__ void begin(const Fragment& fragment) {
 #pragma unroll
-        for (int r = 0; r < 2; ++r) scales[r] = share.of_row(out_scale, r);
+        for (int r = 0; r < 2; ++r) scales[r] = fragment.of_row(out_scale, r);
     }
 
-    __device__ void fetch(const Share&, int) {}
+    __device__ void fetch(const Fragment&, int) {}
 
-    __device__ void write(const Share& share, int r, int slice, Channels y) {
+    __device__ void write(const Fragment& fragment, int r, int slice, Channels y) {
         const float multiplier = __fdividef(0.5f, scales[r]);
 #pragma unroll
         for (float& x : y.x) {
             const float half = x * multiplier;
             x = half + half * tanh_fast(x * (0.7978845608f + 0.0356774081f * x * x));  // sqrt(2 / pi) (1, 0.044715)
         }
-        store(share.in(out, r, slice), y);
+        store(fragment.in(out, r, slice), y);
     }
 
-    __device__ void end(const Share&) {}
+    __device__ void end(const Fragment&) {}
 };
 
-// A finished tile, parked in bf16 in 64 registers so that the accumulators can start on the next one.
+// A finished tile, held in bf16 in 64 registers so that the accumulators can start on the next one.
 template <class Epilogue>
-struct ParkedTile {
+struct PendingTile {
     const float *x_scale, *weight_scale;
     const bf16* bias;
     Epilogue epilogue;
 
-    Share share;
+    Fragment fragment;
     u32 pairs[64];
     float row_scales[2];
     Channels column_scales;
     uint4 biases;
 
-    __device__ void park(const float (&sums)[128], const Share& where) {
-        share = where;
+    __device__ void hold(const float (&accumulator)[128], const Fragment& where) {
+        fragment = where;
 #pragma unroll
-        for (int r = 0; r < 2; ++r) row_scales[r] = share.of_row(x_scale, r);
-        epilogue.begin(share);
+        for (int r = 0; r < 2; ++r) row_scales[r] = fragment.of_row(x_scale, r);
+        epilogue.begin(fragment);
 #pragma unroll
-        for (int i = 0; i < 64; ++i) pairs[i] = to_bf16(sums[2 * i], sums[2 * i + 1]);
+        for (int i = 0; i < 64; ++i) pairs[i] = to_bf16(accumulator[2 * i], accumulator[2 * i + 1]);
     }
 
     __device__ void fetch(int slice) {
-        if (!share.has_slice(slice)) return;
-        column_scales = load_channels_early(share.in(weight_scale, slice));
-        biases = load_early(share.in(bias, slice));
-        epilogue.fetch(share, slice);
+        if (!fragment.has_slice(slice)) return;
+        column_scales = load_channels_early(fragment.in(weight_scale, slice));
+        biases = load_early(fragment.in(bias, slice));
+        epilogue.fetch(fragment, slice);
     }
 
     __device__ void write(int slice) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
             // The branch also keeps ptxas from hoisting this, and its wait for the loads, in among the wgmmas.
-            if (!share.has_row(r) || !share.has_slice(slice)) break;
+            if (!fragment.has_row(r) || !fragment.has_slice(slice)) break;
             const u32* pair = pairs + 8 * slice + r;
             const Channels b = unpack(biases);
             Channels y = unpack({pair[0], pair[2], pair[4], pair[6]});
 #pragma unroll
             for (int i = 0; i < 8; ++i) y.x[i] = y.x[i] * row_scales[r] * column_scales.x[i] + b.x[i];
-            epilogue.write(share, r, slice, y);
+            epilogue.write(fragment, r, slice, y);
         }
-        if (slice == SLICES - 1) epilogue.end(share);
+        if (slice == SLICES - 1) epilogue.end(fragment);
     }
 };

@@ -18,7 +18,7 @@ struct Stage {
 
 struct Shared {
     Stage stages[STAGES];
-    u64 filled[STAGES], freed[STAGES];
+    u64 full[STAGES], empty[STAGES];
 };
 static_assert(sizeof(Shared) == 196672, "SHARED_BYTES in hopper.py");
 static_assert(TILE_M == 128, "TILE_M in hopper.py");
@@ -35,24 +35,24 @@ struct Problem {
     __device__ u32 tiles_across() const { return (n + TILE_N - 1) / u32(TILE_N); }
     __device__ u32 tiles() const { return tiles_down() * tiles_across(); }
 
-    struct Corner {
+    struct Origin {
         int row, column;
     };
 
-    __device__ Corner corner(u32 tile) const {
+    __device__ Origin origin(u32 tile) const {
         const u32 first = tile / (BAND * tiles_down()) * BAND, width = min(BAND, tiles_across() - first);
         tile -= first * tiles_down();
         return {int(tile / width * CLUSTER + blockIdx.x % CLUSTER) * TILE_M, int(first + tile % width) * TILE_N};
     }
 };
 
-// Starts sums [64, 256] = a [64, 128] b [256, 128]^T, or with `add`, adds that to them.
-__device__ inline void start_product(float (&sums)[128], u64 a, u64 b, bool add) {
+// Starts accumulator [64, 256] = a [64, 128] b [256, 128]^T, or with `add`, adds that to them.
+__device__ inline void start_mma(float (&accumulator)[128], u64 a, u64 b, bool add) {
 #define STEP(a, b, add) "wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 {" FIRST_128 "}," a "," b "," add ",1,1;"
     asm volatile("{ .reg .pred add; setp.ne.u32 add, %136, 0;"
-                 BEGIN STEP("%128", "%132", "add") STEP("%129", "%133", "1")
-                 STEP("%130", "%134", "1") STEP("%131", "%135", "1") COMMIT "}"
-                 : SIXTY_FOUR("+f", sums, 0), SIXTY_FOUR("+f", sums, 64)
+                 MMA_FENCE STEP("%128", "%132", "add") STEP("%129", "%133", "1")
+                 STEP("%130", "%134", "1") STEP("%131", "%135", "1") MMA_COMMIT "}"
+                 : SIXTY_FOUR("+f", accumulator, 0), SIXTY_FOUR("+f", accumulator, 64)
                  : "l"(a), "l"(a + 2), "l"(a + 4), "l"(a + 6), "l"(b), "l"(b + 2), "l"(b + 4), "l"(b + 6), "r"(u32(add))
                  : "memory");
 #undef STEP
@@ -65,18 +65,18 @@ __device__ inline void produce(Shared& shared, const TensorMap& x, const TensorM
     u32 i = 0;
 #pragma unroll 1
     for (u32 tile = blockIdx.x / CLUSTER; tile < problem.tiles(); tile += gridDim.x / CLUSTER) {
-        const auto [row, column] = problem.corner(tile);
+        const auto [row, column] = problem.origin(tile);
 #pragma unroll 1
         for (int k = 0; k < problem.steps() * TILE_K; k += TILE_K, ++i) {
             Stage& stage = shared.stages[i % STAGES];
-            const u32 filled = shared_address(&shared.filled[i % STAGES]);
-            barrier_wait(shared_address(&shared.freed[i % STAGES]), ~(i / STAGES) % 2);  // at once on the first lap
-            barrier_expect(filled, sizeof(Stage));
-            copy_box(shared_address(stage.x), x, {k, row}, filled);
+            const u32 full = shared_address(&shared.full[i % STAGES]);
+            barrier_wait(shared_address(&shared.empty[i % STAGES]), ~(i / STAGES) % 2);  // at once on the first lap
+            barrier_expect(full, sizeof(Stage));
+            tma_load(shared_address(stage.x), x, {k, row}, full);
 #pragma unroll
             for (int offset = 0; offset < PART; offset += SLICE) {
                 const u32 to = shared_address(stage.weight + (part + offset) * TILE_K);
-                copy_box_to_cluster<CLUSTER>(to, weight, {k, 0, (column + part + offset) / 8, 0}, filled);
+                tma_load_multicast<CLUSTER>(to, weight, {k, 0, (column + part + offset) / 8, 0}, full);
             }
         }
     }
@@ -84,53 +84,54 @@ __device__ inline void produce(Shared& shared, const TensorMap& x, const TensorM
 
 // One warpgroup.
 template <class Epilogue>
-__device__ inline void consume(Shared& shared, int group, const Problem& problem, ParkedTile<Epilogue>& parked) {
-    float sums[128];
+__device__ inline void consume(Shared& shared, int group, const Problem& problem, PendingTile<Epilogue>& pending) {
+    float accumulator[128];
     u32 i = 0;
-    const auto free_previous_stage = [&] {
+    const auto release_previous_stage = [&] {
         const int block = threadIdx.x % 32;
-        if (block < CLUSTER) barrier_arrive(shared_address(&shared.freed[(i - 1) % STAGES]), block);
+        if (block < CLUSTER) barrier_arrive(shared_address(&shared.empty[(i - 1) % STAGES]), block);
     };
     const auto multiply = [&](bool add) {
         const Stage& stage = shared.stages[i % STAGES];
-        barrier_wait(shared_address(&shared.filled[i % STAGES]), i / STAGES % 2);
+        barrier_wait(shared_address(&shared.full[i % STAGES]), i / STAGES % 2);
         const u32 x = shared_address(stage.x + group * 64 * TILE_K);
-        start_product(sums, describe(x), describe(shared_address(stage.weight)), add);
-        if (add) finish_previous_product(), free_previous_stage();
+        start_mma(accumulator, matrix_descriptor(x), matrix_descriptor(shared_address(stage.weight)), add);
+        if (add) wait_for_previous_mma(), release_previous_stage();
         ++i;
     };
 
-    parked.share = {problem.m, problem.n, problem.m, problem.n};  // none yet
+    pending.fragment = {problem.m, problem.n, problem.m, problem.n};  // none yet
 #pragma unroll 1
     for (u32 tile = blockIdx.x / CLUSTER; tile < problem.tiles(); tile += gridDim.x / CLUSTER) {
 #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice) {
-            parked.fetch(slice);
+            pending.fetch(slice);
             multiply(slice > 0);
-            parked.write(slice);
+            pending.write(slice);
         }
 #pragma unroll 1
         for (int step = SLICES; step < problem.steps(); ++step) multiply(true);
 
-        const auto [row, column] = problem.corner(tile);
-        const Share share = {row + fragment_row(), column + int(thread_index() % 4 * 8), problem.m, problem.n};
-        finish_product(sums);
-        free_previous_stage();
-        parked.park(sums, share);
+        const auto [row, column] = problem.origin(tile);
+        const Fragment fragment = {row + fragment_row(), column + int(thread_index() % 4 * 8), problem.m, problem.n};
+        wait_for_mma(accumulator);
+        release_previous_stage();
+        pending.hold(accumulator, fragment);
     }
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) parked.fetch(slice), parked.write(slice);
+    for (int slice = 0; slice < SLICES; ++slice) pending.fetch(slice), pending.write(slice);
 }
 
 template <class Epilogue>
-__device__ inline void gemm(const TensorMap& x, const TensorMap& weight, Problem problem, ParkedTile<Epilogue> parked) {
+__device__ inline void gemm(const TensorMap& x, const TensorMap& weight, Problem problem,
+                            PendingTile<Epilogue> pending) {
     extern __shared__ __align__(1024) Shared memory[];
     Shared& shared = *memory;
     if (threadIdx.x == 0) {
-        for (u64& barrier : shared.filled) barrier_init(shared_address(&barrier), 1);
-        for (u64& barrier : shared.freed) barrier_init(shared_address(&barrier), 4 * CONSUMERS * CLUSTER);  // warps
+        for (u64& barrier : shared.full) barrier_init(shared_address(&barrier), 1);
+        for (u64& barrier : shared.empty) barrier_init(shared_address(&barrier), 4 * CONSUMERS * CLUSTER);  // warps
     }
-    publish_shared();
+    fence_shared();
     cluster_sync();
 
     const int group = warpgroup_index();
@@ -139,7 +140,7 @@ __device__ inline void gemm(const TensorMap& x, const TensorMap& weight, Problem
         if (threadIdx.x % 128 == 0) produce(shared, x, weight, problem);
     } else {
         grow_registers<240>();
-        consume(shared, group, problem, parked);
+        consume(shared, group, problem, pending);
     }
     cluster_sync();  // a block must outlive the other's last arrivals on its barriers
 }

@@ -23,7 +23,7 @@ def linear(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
     )
 
 
-def linear_and_measure(x: Quantised, weight: Quantised, bias: Tensor) -> tuple[Tensor, Tensor]:
+def linear_with_norms(x: Quantised, weight: Quantised, bias: Tensor) -> tuple[Tensor, Tensor]:
     """`linear`, and the `row_norms` of its result."""
     y = linear(x, weight, bias)
     return y, row_norms(y)

@@ -157,9 +157,8 @@ def test_packing_equals_the_plain_version(hopper_gpu, tokens, heads, with_norm_r
     queries = unswizzled(packed.queries) * packed.query_scales.T[..., None]
     keys = unswizzled(keys.view(torch.int8).unflatten(2, (128, 128))).unflatten(2, (8, 2, 4, 2))
     keys = keys.transpose(3, 4).flatten(4, 5) * scales[..., None, :4, None, None]
-    values = (
-        unswizzled(values.unflatten(2, (128, 128))).view(torch.float8_e4m3fn).float().mT * scales[..., 4, None, None]
-    )
+    values = unswizzled(values.unflatten(2, (128, 128))).view(torch.float8_e4m3fn).float().unflatten(2, (4, 4, 4, 2))
+    values = values.transpose(3, 4).flatten(2, 5).mT * scales[..., 4, None, None]
     for got, wanted in [
         (queries[:, :tokens], hopper_plain.quantise_queries(q).dequantise()),
         (keys, hopper_plain.quantise_keys(k).dequantise()),
@@ -167,11 +166,12 @@ def test_packing_equals_the_plain_version(hopper_gpu, tokens, heads, with_norm_r
         (packed.value_centre, hopper_plain.centre(v)),
     ]:
         assert (got - wanted).square().mean().sqrt() < 1e-3  # one step of int8 is about 0.03
+    assert v.abs().max() <= 1.001 * packed.value_bound <= 2 * v.abs().max()
     assert present.view(torch.float8_e4m3fn).float().flatten(1).sum(1).tolist() == [tokens] * heads
 
 
 @gpu
-@pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (63, 2), (128, 2), (129, 3), (385, 40), (2500, 2)])
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (63, 2), (128, 2), (129, 3), (385, 40), (2500, 2), (100, 250)])
 @pytest.mark.parametrize("with_norm_rope", [False, True])
 def test_kernels_equal_the_plain_version(hopper_gpu, tokens, heads, with_norm_rope):
     qkv = inputs(tokens, heads, "offset", hopper_gpu)
@@ -197,9 +197,29 @@ def test_full_size_is_accurate_and_repeatable(hopper_gpu, case, tokens):
 def test_masks_leave_the_attention_alone_and_give_its_coverage(hopper_gpu, tokens, heads, spanned):
     q, k, v = inputs(tokens, heads, "offset", hopper_gpu)
     masks = (torch.rand(3, spanned, device=hopper_gpu) < 0.3).float()  # they overlap, as speakers' boxes may
-    out, covered = hopper.attend_with_masks(q, k, v, masks)
-    assert torch.equal(out, hopper.attend(q, k, v))
+    out, covered = hopper.attend_fused(q, k, v, None, masks, fp8=False)
+    assert torch.equal(out, hopper.attend(q, k, v).flatten(1))
     assert error(covered, coverage(q.float(), k.float(), masks)) <= 0.02
+
+
+@gpu
+@pytest.mark.parametrize(("tokens", "heads"), [(63, 2), (200, 300), (10530, 40)])
+@pytest.mark.parametrize("case", HARD_CASES)
+def test_an_output_in_fp8_costs_one_rounding(hopper_gpu, case, tokens, heads):
+    q, k, v = inputs(tokens, heads, case, hopper_gpu)
+    v[5, 0] *= 20  # which loosens the scale of every output
+    (values, scale), _ = hopper.attend_fused(q, k, v, None, None, fp8=True)
+    wanted = hopper.attend(q, k, v).flatten(1)
+    assert error(values.float() * scale, wanted) <= 0.035
+
+
+@gpu
+def test_a_nan_reaches_an_output_in_fp8(hopper_gpu):
+    for where in range(3):
+        qkv = inputs(300, 2, device=hopper_gpu)
+        qkv[where][205, 1, 77] = torch.nan
+        (values, scale), _ = hopper.attend_fused(*qkv, None, None, fp8=True)
+        assert (values.float() * scale)[205, 128 + 77].isnan()
 
 
 @gpu

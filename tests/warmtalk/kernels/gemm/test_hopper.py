@@ -39,7 +39,7 @@ def output_scale(x, weight, bias):
 def assert_every_epilogue_is_right(gemm, m, n, k, device):
     args = operands(m, n, k, device)
     y, residual, gate = exact(*args), torch.randn(m, n, device=device).bfloat16(), torch.randn(n, device=device)
-    measured, norms = gemm.linear_and_measure(*args)
+    measured, norms = gemm.linear_with_norms(*args)
     assert torch.equal(measured, gemm.linear(*args))
     assert relative_error(measured, y) <= BF16_ERROR
     assert relative_error(norms, y.norm(dim=1, keepdim=True)) <= BF16_ERROR
