@@ -107,8 +107,9 @@ def bench(
         dit = build()
         announce(f"Timing {dit.backend}")
         own = profile if runtime is chosen else replace(profile, cuda_graphs=False)
-        coders = vae_functions(vae, runtime.fast_vae)
-        pipeline = DevicePipeline(own, device, encoders, dit, *coders, lambda _: checkpoint, runtime=runtime)
+        encode, decode = vae_functions(vae, runtime.fast_vae)
+        running = replace(runtime, fast_vae=decode != vae.decode)
+        pipeline = DevicePipeline(own, device, encoders, dit, encode, decode, lambda _: checkpoint, runtime=running)
         job = whole if dit.backend == "tensorrt" else inputs
         rows.append(_measure(pipeline, job, windows if runtime is chosen else 1, probe, answer, floor))
         if with_shares and runtime is chosen and dit.backend != "tensorrt":

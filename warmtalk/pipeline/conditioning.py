@@ -85,7 +85,8 @@ class Conditioning:
 
     def _encode_picture(self, picture: Tensor) -> tuple[Tensor, list[KV]]:
         """The latent of the picture followed by grey frames, under a mask that marks it; and its keys in each block."""
+        image_kv = self._dit.image_kv(self._encoders.image(picture[:, 0]))  # first, as the VAE waits for the GPU
         latent = self._encode(torch.cat([picture, torch.zeros_like(picture)], dim=1), self._inputs.settings.window)
         mask = torch.zeros_like(latent[:MASK_CHANNELS])
         mask[:, 0].fill_(1)
-        return torch.cat([mask, latent]), self._dit.image_kv(self._encoders.image(picture[:, 0]))
+        return torch.cat([mask, latent]), image_kv

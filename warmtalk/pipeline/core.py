@@ -17,6 +17,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.settings import ResolvedSettings
 from warmtalk.config.windows import Span, latent_frames, plan_windows
 from warmtalk.errors import GenerationError
+from warmtalk.kernels.vae import color as fast_color
 from warmtalk.model.block import BlockContext
 from warmtalk.model.color import correct_color
 from warmtalk.model.stem import TimeEmbedding, grid_rope
@@ -155,10 +156,11 @@ class DevicePipeline(Pipeline):
             with stopwatch.stage("decode"):
                 frames = self.decode(latent[:, : latent_frames(span.new.stop)])  # the last window may need only some
             with stopwatch.stage("color"):
-                frames = correct_color(frames, conditioning.first_picture, settings.color_correction)
-            with stopwatch.stage("encode"):
+                correct = fast_color.correct_color if self.runtime.fast_vae else correct_color
+                frames = correct(frames, conditioning.first_picture, settings.color_correction)
+            with stopwatch.stage("encode"):  # up to here, the host has only queued work
                 motion = None if span is spans[-1] else self.encode(frames[:, -settings.motion_frames :])
-            with stopwatch.stage("download"):  # the one place where the host waits for the GPU
+            with stopwatch.stage("download"):
                 finite = latent.isfinite().all() & frames.sum().isfinite()
                 pixels = _download(frames[:, span.new])
                 del frames

@@ -19,6 +19,8 @@ from warmtalk.backends.tensorrt.running import engine_dit
 from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError, describe
 from warmtalk.kernels.fused import ops
+from warmtalk.kernels.vae import color as fast_color
+from warmtalk.model.color import correct_color
 from warmtalk.model.layers import relative_error
 from warmtalk.model.stem import LATENT_CHANNELS
 from warmtalk.model.vae import Vae
@@ -177,9 +179,9 @@ def load_dit(
     if runtime.engines:
         return engine_dit(runtime.engines, source, device, attention, on_block)
     if runtime.backend == "fp8":
-        return fp8_dit(
-            source, device, attention, ops.COMPILED if runtime.compile else ops.PLAIN, on_block, runtime.plan
-        )
+        sizes = source.block_sizes
+        fused = ops.fastest(device, sizes.width, sizes.ffn_width) if runtime.compile else ops.PLAIN
+        return fp8_dit(source, device, attention, fused, on_block, runtime.plan)
     assert isinstance(source, Checkpoint)
     return reference_dit(source, device, compute_dtype(device, torch.bfloat16), attention, on_block, runtime.plan)
 
@@ -214,12 +216,13 @@ def vae_functions(vae: Vae, fast: bool) -> tuple[Coder, Coder]:
 
 @torch.no_grad()
 def _checked(vae: Vae, encode: Coder, decode: Coder) -> tuple[Coder, Coder]:
-    """Compare both with the plain VAE on a small clip, which also compiles every kernel."""
+    """Compare both, and the colour correction, with the plain ones on a small clip, which compiles every kernel."""
     latent = torch.randn(LATENT_CHANNELS, 2, 6, 6, generator=torch.Generator().manual_seed(0)).to(
         vae.conv1.weight.device
     )
     frames = vae.decode(latent)
-    for actual, expected in (decode(latent), frames), (encode(frames), vae.encode(frames)):
+    corrected = [correct(frames, frames[:, :1], 1.0) for correct in (fast_color.correct_color, correct_color)]
+    for actual, expected in (decode(latent), frames), (encode(frames), vae.encode(frames)), corrected:
         if not (error := relative_error(actual, expected).item()) <= LARGEST_VAE_ERROR:
             raise UnavailableError(f"their answer is {error:.0%} off")
     return encode, decode

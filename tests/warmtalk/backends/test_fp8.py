@@ -120,15 +120,16 @@ def test_keeping_the_folded_audio_changes_no_frame(name, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_host_never_waits_inside_a_window(monkeypatch):
-    from warmtalk.pipeline import core
+def test_the_host_never_waits_before_a_window_is_decoded():
+    def encode(*arguments):
+        torch.cuda.set_sync_debug_mode(0)
+        return on_gpu().encode(*arguments)
 
-    windows, download = on_gpu().windows(case_inputs("default_window")), core._download
+    windows = replace(on_gpu(), encode=encode).windows(case_inputs("three_windows"))
     next(windows)
-    monkeypatch.setattr(core, "_download", lambda frames: torch.cuda.set_sync_debug_mode(0) or download(frames))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert len(next(windows).frames) == 3
+        assert next(windows).index == 1
     finally:
         torch.cuda.set_sync_debug_mode(0)
 
