@@ -19,10 +19,11 @@ from warmtalk.model.block import BlockContext
 from warmtalk.model.layers import attend
 from warmtalk.model.stem import grid_rope
 from warmtalk.pipeline.loading import open_profile_checkpoint
+from warmtalk.weights.derived.plan import LINEARS
 from warmtalk.weights.stand_in import StandIn
 
 
-def block_errors(layout, device, grid, attention, outliers=False, linears=fp8.LINEARS, speakers=1, fused=None):
+def block_errors(layout, device, grid, attention, outliers=False, linears=LINEARS, speakers=1, fused=None):
     """The error of what a block adds to its input, against fp32: the backend's, and the simulation's."""
     torch.manual_seed(0)
     checkpoint = open_profile_checkpoint(StandIn(layout, device), Profile())
@@ -54,7 +55,7 @@ def block_errors(layout, device, grid, attention, outliers=False, linears=fp8.LI
 
 
 @pytest.mark.parametrize("speakers", [1, 2])
-@pytest.mark.parametrize("linears", [fp8.LINEARS, fp8.LINEARS[::2], fp8.LINEARS[1::2], ()])
+@pytest.mark.parametrize("linears", [LINEARS, LINEARS[::2], LINEARS[1::2], ()])
 def test_the_fused_block_with_any_linears_in_16_bits(linears, speakers):
     ours, plain = block_errors("tiny", CPU, (3, 4, 6), "sdpa", linears=linears, speakers=speakers)
     assert ours <= 1.15 * plain
@@ -73,7 +74,7 @@ def test_a_full_size_block(attention, outliers):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "variant",
-    [{"speakers": 2}, {"fused": ops.COMPILED}, {"linears": fp8.LINEARS[::2]}, {"linears": fp8.LINEARS[1::2]}],
+    [{"speakers": 2}, {"fused": ops.COMPILED}, {"linears": LINEARS[::2]}, {"linears": LINEARS[1::2]}],
     ids=["two speakers", "the kernels of other GPUs", "even linears", "odd linears"],
 )
 def test_a_full_width_block(variant):
