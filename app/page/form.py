@@ -47,14 +47,7 @@ def build_page(profile: Profile) -> gr.Blocks:
                     with gr.Tab(_LABELS["audio"], id="audio", render_children=True) as audio_tab:
                         _file_input("audio", profile, _MICROPHONE)
                     with gr.Tab(_LABELS["text"], id="text", render_children=True) as text_tab:
-                        widgets["text"] = gr.Textbox(
-                            "",
-                            label=_LABELS["text"],
-                            show_label=False,
-                            lines=4,
-                            placeholder="What they say",
-                            elem_id="field-text",
-                        )
+                        widgets["text"] = _text_to_speak()
                 widgets |= {name: _widget(FORM_OPTIONS[name], profile) for name in _FIRST_VIEW}
                 with _section("A second speaker", "second-speaker"):
                     _file_input("second_audio", profile, _MICROPHONE)
@@ -76,6 +69,12 @@ def as_widget_values(settings: Settings) -> dict[str, str | bool]:
     """What the fields hold for each setting that differs from its default."""
     texts = format_settings(settings)
     return {name: getattr(settings, name) if FORM_OPTIONS[name].value_type is bool else texts[name] for name in texts}
+
+
+def _text_to_speak() -> Component:
+    return gr.Textbox(
+        "", label=_LABELS["text"], container=False, lines=4, placeholder="What they say", elem_id="field-text"
+    )
 
 
 def _widget(option: Option, profile: Profile) -> Component:
@@ -102,7 +101,7 @@ def _widget(option: Option, profile: Profile) -> Component:
 def _connect_widgets(
     page: gr.Blocks, widgets: dict[str, Component], speech: gr.Tabs, tabs: list[gr.Tab], generate: gr.Button
 ) -> None:
-    """Hand the widgets to static/form.js as `window.widgets`, through events that run in the browser alone.
+    """Hand the widgets to the page's scripts as `window.widgets`, through events that run in the browser alone.
 
     It has their `defaults` and `labels` by name and `setValues(values)`, and calls `onChange` and `onGenerate` with
     the values. The value `speech` is the open tab.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
+from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -34,7 +35,7 @@ def mount_page(app: FastAPI, service: Service) -> None:
     from app.page.routes import page_router
 
     app.include_router(page_router(service))
-    app.mount("/page/static", _revalidated(StaticFiles(directory=_STATIC)))
+    app.mount("/page/static", RevalidatedFiles(directory=_STATIC))
     gr.mount_gradio_app(
         app,
         build_page(service.profile),
@@ -50,18 +51,13 @@ def mount_page(app: FastAPI, service: Service) -> None:
     mount.app = GradioAllowlist(mount.app)  # type: ignore[attr-defined]
 
 
-def _revalidated(files: ASGIApp) -> ASGIApp:
+class RevalidatedFiles(StaticFiles):
     """Without this header, a browser may go on running the scripts of an earlier release."""
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_header(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["cache-control"] = "no-cache"
-            await send(message)
-
-        await files(scope, receive, send_with_header)
-
-    return app
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers["cache-control"] = "no-cache"
+        return response
 
 
 class GradioAllowlist:

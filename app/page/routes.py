@@ -1,5 +1,6 @@
 """The routes under /page/, which only the page's own scripts use. They are no part of the HTTP API."""
 
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -76,8 +77,8 @@ def page_router(service: Service) -> APIRouter:
 
         def submit() -> str:
             with service.queue.incoming() as folder:
-                for role, file in form.files.items():
-                    uploads.copy_to(file.key, Path(folder, role))
+                for role, path in files.items():
+                    shutil.copyfile(path, Path(folder, role))
                 return service.submit(Path(folder), names, settings, text).id
 
         job_id = None
@@ -106,7 +107,7 @@ def _require_inputs(form: FormState, preview: Preview) -> None:
 
 
 def _guess_requested(job: JobRecord, profile: Profile) -> Settings:
-    """Older jobs kept only their resolved settings. Whatever the server would choose by itself counts as automatic."""
+    """A job of format 1 has only resolved settings. What the server would choose by itself counts as automatic."""
     used = asdict(job.settings)
     automatic = Settings(preset=job.settings.preset)
     resolved = asdict(automatic.resolved(profile, Size.parse(job.settings.size)))

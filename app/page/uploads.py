@@ -1,7 +1,6 @@
 """The server's copies of the files in people's forms. They are a cache: a browser sends a missing one again."""
 
 import os
-import shutil
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -22,27 +21,21 @@ Key = Annotated[str, StringConstraints(pattern="^[0-9a-f]{32}$")]  # random, and
 class UploadStore:
     def __init__(self, folder: Path, limits: Limits) -> None:
         self._folder, self._limits = folder, limits
+        folder.mkdir(exist_ok=True)
 
     def path(self, key: Key) -> Path:
         return self._folder / key
 
     async def receive(self, key: Key, chunks: AsyncIterator[bytes]) -> None:
         """An upload that is broken off or refused leaves nothing."""
-        await run_in_threadpool(self._make_room)
+        await run_in_threadpool(self._remove_expired)
         with AtomicFile(self.path(key)) as partial, partial.open("wb") as file:
             async for chunk in chunks:
                 check_size(file.tell() + len(chunk), "The file", self._limits)
                 await run_in_threadpool(file.write, chunk)
             await run_in_threadpool(os.fsync, file)  # so that publishing does not hold up the event loop
 
-    def copy_to(self, key: Key, target: Path) -> None:
-        try:
-            os.link(self.path(key), target)
-        except OSError:  # not every file system has hard links
-            shutil.copyfile(self.path(key), target)
-
-    def _make_room(self) -> None:
-        self._folder.mkdir(exist_ok=True)
+    def _remove_expired(self) -> None:
         for path in self._folder.iterdir():
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - KEEP_SECONDS:

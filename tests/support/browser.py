@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.server import PICTURE, speech
 
 TIMEOUT = 60_000  # milliseconds, for a busy machine
+DESKTOP = {"width": 1280, "height": 1000}
 FLAGS = (
     "--disable-gpu",
     "--disable-quic",
@@ -49,7 +50,7 @@ def chromium():
         sync_playwright() as playwright,
         closing(playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)) as browser,
     ):
-        context = browser.new_context(viewport={"width": 1280, "height": 1000})
+        context = browser.new_context(viewport=DESKTOP)
         context.set_default_timeout(TIMEOUT)
         yield context
 
@@ -71,14 +72,16 @@ def proxy(port):
         def do_GET(self):
             if not self.path.startswith("/talk/"):
                 return self.send_error(404)
-            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            body = self.read_body() if "content-length" in self.headers else None
             headers = {name: value for name, value in self.headers.items() if name.lower() != "host"}
             with closing(http.client.HTTPConnection("127.0.0.1", port)) as upstream:
                 try:
                     upstream.request(self.command, self.path.removeprefix("/talk"), body, headers)
                     response = upstream.getresponse()
                 except OSError:
-                    return self.send_error(502)
+                    with suppress(OSError):
+                        self.send_error(502)
+                    return None
                 with suppress(OSError, http.client.IncompleteRead):
                     self.send_response_only(response.status)
                     for name, value in response.getheaders():
@@ -90,6 +93,14 @@ def proxy(port):
             return None
 
         do_POST = do_PUT = do_DELETE = do_GET
+
+        def read_body(self):
+            left = int(self.headers["content-length"])
+            while left:
+                if not (chunk := self.rfile.read1(left)):
+                    raise ConnectionAbortedError
+                left -= len(chunk)
+                yield chunk
 
         def log_message(self, *_):
             pass
@@ -123,6 +134,10 @@ def generate(page):
     page.click("#generate")
     expect(page.locator("#job")).not_to_have_attribute("data-id", before)
     return page.get_attribute("#job", "data-id")
+
+
+def jobs(server):
+    return server.http.get("/v1/videos").json()["data"]
 
 
 def entry(page, job_id):

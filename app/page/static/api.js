@@ -30,6 +30,7 @@ function failure(status, body) {
 // XMLHttpRequest, because fetch cannot report an upload's progress.
 function send(method, path, { body, type = "text", timeout = 0, signal, onProgress }) {
   return new Promise((resolve, reject) => {
+    signal?.throwIfAborted();
     const request = Object.assign(new XMLHttpRequest(), { responseType: type, timeout });
     request.open(method, path);
     if (typeof body === "string") request.setRequestHeader("Content-Type", "application/json");
@@ -49,11 +50,11 @@ export const call = async (method, path) => parse(await send(method, path, { tim
 // With no time limit, since the server may have an hour of audio to read.
 export const post = async (path, json, signal) =>
   parse(await send("POST", path, { body: JSON.stringify(json), signal }));
-export const upload = (path, body, options) => send("PUT", path, { body, ...options });
-export const download = (path) => send("GET", path, { type: "blob" });
+export const put = (path, body, options) => send("PUT", path, { body, ...options });
 
-export const thumbnailUrl = (job) => `v1/videos/${job.id}/content?variant=thumbnail`;
 export const videoUrl = (job) => `v1/videos/${job.id}/content`;
+export const thumbnailUrl = (job) => `${videoUrl(job)}?variant=thumbnail`;
+export const download = (job, role) => send("GET", `${videoUrl(job)}?variant=${role}`, { type: "blob" });
 
 // Not crypto.randomUUID, which a page on plain HTTP lacks.
 export const randomKey = () =>

@@ -1,17 +1,18 @@
 // One file of the form. The browser holds it, and uploads it again whenever the server lacks it.
 
-import { Unreachable, call, randomKey, upload } from "./api.js";
+import { Unreachable, call, put, randomKey } from "./api.js";
 import { openDevice, recordAudio, takePhoto } from "./capture.js";
 import { formatBytes, setNotes, setText } from "./dom.js";
-import { deleteBlob, loadBlob, saveBlob } from "./storage.js";
+import { deleteBlob, loadBlob, onBlobDeleted, saveBlob } from "./storage.js";
 
 const warnBeforeLeaving = (event) => event.preventDefault();
 
 export class FileInput {
   file = null; // {key, name, size}. The key names its bytes, in the browser and on the server.
-  blob = null;
+  uploaded = false;
   problem = ""; // with getting the file at all. What is wrong with its content, the server says.
-  #upload = null; // {done, abort}, under way or finished
+  #blob = null;
+  #upload = null; // {done, controller}, while one is under way
   #saved = true;
   #endCapture = null;
 
@@ -33,6 +34,7 @@ export class FileInput {
     this.#part(".finish").onclick = () => this.#endCapture(true);
     this.#part(".discard").onclick = () => this.#endCapture(false);
     this.#part("audio").onerror = ({ target }) => (target.hidden = true); // the server reads more than browsers play
+    onBlobDeleted((key) => key === this.file?.key && this.#blob && saveBlob(key, this.#blob));
     this.#render();
   }
 
@@ -40,29 +42,26 @@ export class FileInput {
     return this.root.dataset.state === "capturing";
   }
 
-  get uploading() {
-    return Boolean(this.#upload?.abort);
-  }
-
   async restore(file) {
-    Object.assign(this, { file, blob: file && (await loadBlob(file.key)) });
-    this.#upload = file && { done: Promise.resolve() }; // until the server says that it lacks the file
+    this.#blob = file && (await loadBlob(file.key));
+    Object.assign(this, { file, uploaded: Boolean(file) }); // until the server says that it lacks the file
     this.#render();
   }
 
-  async set(blob, name = blob?.name) {
+  // Takes a File, or null to clear the field.
+  async set(blob) {
     if (blob?.size > this.maxBytes) {
-      return this.#fail(`${name} is too large: the limit is ${formatBytes(this.maxBytes)} a file.`);
+      return this.#fail(`${blob.name} is too large: the limit is ${formatBytes(this.maxBytes)} a file.`);
     }
     this.#endCapture?.(false);
+    this.#upload?.controller.abort();
     if (this.file) {
-      this.#upload?.abort?.();
       deleteBlob(this.file.key);
       call("DELETE", `page/uploads/${this.file.key}`).catch(() => {}); // it expires anyway
     }
-    const file = blob && { key: randomKey(), name, size: blob.size };
-    Object.assign(this, { file, blob, problem: "" });
-    [this.#upload, this.#saved] = [null, true];
+    const file = blob && { key: randomKey(), name: blob.name, size: blob.size };
+    Object.assign(this, { file, uploaded: false, problem: "" });
+    [this.#blob, this.#upload, this.#saved] = [blob, null, true];
     this.#render();
     this.onChange();
     if (!file) return;
@@ -70,14 +69,21 @@ export class FileInput {
     if (this.file === file) this.#saved = saved;
   }
 
-  // Resolves once the server has the file, or once `problem` says why it cannot. Rejects if the server is unreachable.
-  async ensureUploaded({ again = false } = {}) {
-    if (!this.file) return;
-    if (!this.#upload || (again && !this.uploading)) {
-      const controller = new AbortController();
-      const attempt = (this.#upload = { abort: () => controller.abort() });
-      attempt.done = this.#send(this.file, attempt, controller.signal);
+  // The stored copy comes first: the original may have been changed or moved since it was chosen.
+  async read() {
+    const readable = (blob) => blob?.slice(0, 1).arrayBuffer().then(Boolean, () => false);
+    for (const blob of this.file ? [await loadBlob(this.file.key), this.#blob] : []) {
+      if (await readable(blob)) return blob;
     }
+    return null;
+  }
+
+  // Resolves once the file is `uploaded`, or `problem` says why not. Rejects if the server is unreachable.
+  async upload(again) {
+    if (again) this.uploaded = false;
+    if (!this.file || this.uploaded) return;
+    const controller = new AbortController();
+    this.#upload ??= { controller, done: this.#send(this.file, controller.signal) };
     await this.#upload.done;
   }
 
@@ -86,36 +92,22 @@ export class FileInput {
     setNotes(this.#part(".notes"), this.#saved ? notes : [...notes, unsaved]);
   }
 
-  // The stored copy comes first: the original may have been changed or moved since it was chosen.
-  async readableBlob() {
-    for (const blob of [this.file && (await loadBlob(this.file.key)), this.blob]) {
-      if (
-        await blob
-          ?.slice(0, 1)
-          .arrayBuffer()
-          .catch(() => null)
-      )
-        return blob;
-    }
-    return null;
-  }
-
-  async #send(file, attempt, signal) {
+  async #send(file, signal) {
     const onProgress = (fraction) => setText(this.#part(".size"), `Uploading: ${Math.floor(100 * fraction)} %`);
     try {
-      const blob = await this.readableBlob();
+      const blob = await this.read();
       if (!blob) throw new Error(`${file.name} can no longer be read: add it again.`);
-      signal.throwIfAborted();
-      await upload(`page/uploads/${file.key}`, blob, { signal, onProgress });
-      this.problem = "";
+      await put(`page/uploads/${file.key}`, blob, { signal, onProgress });
+      Object.assign(this, { uploaded: true, problem: "" });
     } catch (error) {
       if (signal.aborted) return;
-      this.#upload = null;
       if (error instanceof Unreachable) throw error;
       this.problem = error.message;
     } finally {
-      attempt.abort = null;
-      if (this.file === file) setText(this.#part(".size"), formatBytes(file.size));
+      if (!signal.aborted) {
+        this.#upload = null;
+        setText(this.#part(".size"), formatBytes(file.size));
+      }
     }
   }
 
@@ -156,8 +148,8 @@ export class FileInput {
     const audio = this.#part("audio");
     audio.pause();
     URL.revokeObjectURL(audio.src);
-    audio.hidden = !this.blob || this.device !== "microphone";
-    if (!audio.hidden) audio.src = URL.createObjectURL(this.blob);
+    audio.hidden = !this.#blob || this.device !== "microphone";
+    if (!audio.hidden) audio.src = URL.createObjectURL(this.#blob);
     this.showNotes([]);
   }
 

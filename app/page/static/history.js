@@ -2,7 +2,7 @@
 
 import { thumbnailUrl } from "./api.js";
 import { byId, setImage, setText } from "./dom.js";
-import { videoLength } from "./job.js";
+import { describeSettings, videoLength } from "./job.js";
 
 const MOVES = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity };
 
@@ -65,7 +65,7 @@ export class JobList {
     entry.ariaCurrent = chosen;
     if (reachable) setImage(entry.querySelector("img"), thumbnailUrl(job));
     setText(entry.querySelector(".title"), job.text ? `“${job.text.slice(0, 200)}”` : job.prompt);
-    setText(entry.querySelector(".facts"), `${videoLength(job)} · ${job.settings.preset} · seed ${job.settings.seed}`);
+    setText(entry.querySelector(".facts"), `${videoLength(job)} · ${describeSettings(job)}`);
     setText(entry.querySelector("time"), when);
     setText(entry.querySelector(".badge"), badge(job));
   }

@@ -4,6 +4,7 @@ import { thumbnailUrl, videoUrl } from "./api.js";
 import { byId, element, formatDuration, setChildren, setImage, setNotes, setText } from "./dom.js";
 
 export const videoLength = (job) => `${job.seconds_estimated ? "about " : ""}${Number(job.seconds).toFixed(1)} s`;
+export const describeSettings = ({ settings }) => `${settings.preset} · seed\u00a0${settings.seed}`;
 
 function headline(job) {
   const left = job.seconds_left ? `about ${formatDuration(job.seconds_left)} left` : "";
@@ -38,7 +39,7 @@ export function showJob(job, { reachable, playable }) {
   setText(byId("error"), job.error?.message ?? "");
   setText(byId("job-prompt"), job.prompt);
   setText(byId("job-text"), job.text ? `“${job.text}”` : "");
-  setText(byId("brief"), `${job.size} · ${job.settings.preset} · seed ${job.settings.seed}`);
+  setText(byId("brief"), `${job.size} · ${describeSettings(job)}`);
   byId("progress").value = job.progress;
   byId("progress").hidden = byId("cancel").hidden = Boolean(job.completed_at);
   byId("delete").hidden = !job.completed_at;

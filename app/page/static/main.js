@@ -12,7 +12,7 @@ export async function start(widgets) {
   const monitor = new Monitor({
     onJobs: (jobs) => form.noticeFailures(jobs),
     onServerChange: () => form.restartPreview(),
-    onReuse: async (job) => offerUndo(await form.fillFrom(job)),
+    onReuse: async (job) => offerUndo(await form.draft.fillFrom(job)),
   });
   byId("skip").onclick = () => (document.querySelector(".entry[tabindex='0']") ?? byId("job")).focus();
   await form.start();

@@ -35,12 +35,12 @@ export function goToFirstProblem() {
   if (field) goTo(field);
 }
 
-export function openSectionOf(field) {
-  field.closest(".section")?.querySelector("details").setAttribute("open", "");
+export function openSectionOf(name) {
+  byId(`field-${name}`)?.closest(".section")?.querySelector("details").setAttribute("open", "");
 }
 
 function goTo(field) {
-  openSectionOf(field);
+  openSectionOf(nameOf(field));
   field.scrollIntoView({ block: "center" });
   const visible = controlsOf(field).filter((control) => control.offsetParent);
   (visible.find((control) => control.checked) ?? visible[0])?.focus({ preventScroll: true });

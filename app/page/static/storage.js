@@ -52,7 +52,15 @@ export const loadBlob = (key) =>
     (row) => row?.blob,
     () => {},
   );
-export const deleteBlob = (key) => transact("readwrite", (files) => files.delete(key)).catch(() => {});
+
+// Another tab may have the same file in its form. It is told, so that it can store the file again.
+const deletions = new BroadcastChannel(scoped("deletions"));
+export const deleteBlob = (key) =>
+  transact("readwrite", (files) => files.delete(key)).then(
+    () => deletions.postMessage(key),
+    () => {},
+  );
+export const onBlobDeleted = (callback) => deletions.addEventListener("message", ({ data }) => callback(data));
 
 export function deleteOldBlobs(keysInUse) {
   const oldest = Date.now() - KEEP_FILES_DAYS * 86400e3;

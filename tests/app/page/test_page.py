@@ -1,94 +1,22 @@
-"""The page of `warmtalk up` in Chromium, behind a proxy with another port and a path prefix.
+"""The page in a browser. The tests share one server: each starts with an empty form, and leaves no job unfinished."""
 
-The tests share one server and one browser. Each starts with an empty form, and leaves no job unfinished.
-"""
-
-import json
 import re
 import shutil
+import time
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import (
-    LOW_CONTRAST,
-    add_file,
-    chromium,
-    entry,
-    field,
-    fill_form,
-    generate,
-    local_server,
-    problem,
-    proxy,
-)
-from tests.support.server import PICTURE, Server, speech
+from tests.support.browser import LOW_CONTRAST, add_file, entry, field, fill_form, generate, jobs, problem
+from tests.support.server import PICTURE, speech
 from warmtalk.config.settings import FORM_OPTIONS
 from warmtalk.config.workspace import MULTI_ADAPTER
 
-TOKEN = "a-token-for-tests"
 MARKUP = "<b id=injected>${1 + 1} {{value}}"
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-
-
-class SpeechServer(BaseHTTPRequestHandler):
-    def do_POST(self):
-        if "unspeakable" in json.loads(self.rfile.read(int(self.headers["content-length"])))["input"]:
-            return self.send_error(400)
-        self.send_response(200)
-        self.end_headers()
-        return self.wfile.write(speech(1))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as context:
-        yield context
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, browser):
-    with (
-        local_server(SpeechServer) as speech_url,
-        Server(tmp_path_factory.mktemp("page"), "up", TOKEN, speech={"url": speech_url}) as server,
-        proxy(server.port) as server.page_url,
-    ):
-        yield server
-
-
-@pytest.fixture
-def page(browser, server):
-    page, requested, errors = browser.new_page(), [], []
-    page.on("request", lambda request: requested.append(request.url))
-    page.on("pageerror", lambda error: errors.append(str(error)))
-    page.on("dialog", lambda dialog: dialog.accept())
-    if page.goto(server.page_url).status == 401:
-        log_in(page, "wrong")
-        expect(page.get_by_role("alert")).to_contain_text("not this server's token")
-        log_in(page, TOKEN)
-    expect(page.locator("#generate")).to_be_visible()
-    yield page
-    browser.set_offline(False)
-    page.evaluate("localStorage.clear()")
-    page.close()
-    for job in jobs(server):
-        server.http.post(f"/v1/videos/{job['id']}/cancel")
-    assert [url for url in requested if not url.startswith((server.page_url, f"{server.url}/", "blob:", "data:"))] == []
-    assert not errors
-    assert "Traceback" not in server.log
-
-
-def log_in(page, token):
-    page.fill("#token", token)
-    page.get_by_role("button", name="Log in").click()
-
-
-def jobs(server):
-    return server.http.get("/v1/videos").json()["data"]
 
 
 def test_a_first_visit_from_the_restore_to_a_download(page, server):
@@ -99,7 +27,7 @@ def test_a_first_visit_from_the_restore_to_a_download(page, server):
     add_file(page, "source", "Zoë #1", PICTURE.read_bytes())
     expect(page.locator("#crop")).to_contain_text("at 32x32")
     add_file(page, "audio", "empty.wav", speech(1)[:44])
-    expect(problem(page, "audio")).to_contain_text("empty.wav is")
+    expect(problem(page, "audio")).to_contain_text("empty.wav")
     page.locator("#field-audio").get_by_label("Clear").click()
     add_file(page, "audio", "misnamed #1.webm", speech(14))
     page.wait_for_function("document.querySelector('#field-audio audio').duration > 6")
@@ -122,8 +50,12 @@ def test_a_first_visit_from_the_restore_to_a_download(page, server):
     assert download.value.path().read_bytes() == server.video(job_id)
     assert download.value.suggested_filename == "Zoë #1.mp4"
 
+
+def test_the_page_links_to_the_video_of_the_proof(page, server):
+    server.ready()
     proof = page.request.get(page.get_by_role("link", name="Watch the proof").evaluate("link => link.href"))
     assert (proof.status, proof.headers["content-type"]) == (200, "video/mp4")
+    assert proof.body() == (server.jobs.parent / "proof/window.mp4").read_bytes()
 
 
 def test_a_wrong_value_is_explained_at_its_field_and_generate_goes_there(page, server):
@@ -151,8 +83,12 @@ def test_a_wrong_value_is_explained_at_its_field_and_generate_goes_there(page, s
         field(page, name).fill("")
     field(page, "window").fill("5")  # no longer than the server's motion frames
     expect(problem(page, "window")).to_contain_text("“Motion frames” (5) must be fewer")
-    field(page, "window").fill("")
+    assert jobs(server) == before
 
+
+def test_a_text_that_cannot_be_spoken_is_explained_at_its_field(page, server):
+    before = jobs(server)
+    add_file(page, "source", "face.png", PICTURE.read_bytes())
     page.get_by_role("tab", name="Text to speak").click()
     field(page, "text").fill("?!")
     page.click("#generate")
@@ -178,9 +114,9 @@ def test_a_second_speaker_is_offered_only_with_the_adapter(page, server):
         page.get_by_text("A second speaker", exact=True).click()
         fill_form(page)
         add_file(page, "second_audio", "notes.txt", b"not a recording")
-        field(page, "boxes").fill("0,0,9,9;0,0,9999,9999")
+        field(page, "boxes").fill("0,0,9,9;9000,9000,9999,9999")
         expect(problem(page, "second_audio")).to_contain_text("notes.txt")
-        expect(problem(page, "boxes")).to_contain_text("reaches outside")
+        expect(problem(page, "boxes")).to_contain_text("Speaker")
         add_file(page, "second_audio", "reply.wav", speech(1))
         field(page, "boxes").fill("")
         page.get_by_label("In turn").check()
@@ -192,7 +128,7 @@ def test_a_second_speaker_is_offered_only_with_the_adapter(page, server):
     expect(problem(page, "second_audio")).to_contain_text("needs an adapter")
 
 
-def test_the_form_and_the_panel_survive_a_network_drop_a_reload_and_a_restart(page, server, browser):
+def test_the_form_survives_a_network_drop_and_a_reload(page, server, browser):
     def expect_the_form():
         expect(page.locator("#field-source .name")).to_have_text("webcam.jpg")
         expect(page.locator("#field-audio .name")).to_have_text("microphone.webm")
@@ -200,8 +136,6 @@ def test_the_form_and_the_panel_survive_a_network_drop_a_reload_and_a_restart(pa
         expect(field(page, "seed")).to_have_value(str(2**63 - 1))
         expect(page.get_by_label("Draft", exact=True)).to_be_checked()
 
-    finished = server.ready().submit()
-    server.ended(finished)
     page.get_by_role("button", name="Use the webcam").click()
     page.get_by_role("button", name="Take the photo").click()
     expect(page.locator("#crop")).to_be_visible()
@@ -227,31 +161,56 @@ def test_the_form_and_the_panel_survive_a_network_drop_a_reload_and_a_restart(pa
     expect_the_form()
     expect(field(page, "text")).to_be_visible()
     page.get_by_role("tab", name="Recording").click()
-    expect(page.locator("#estimate")).to_have_text(re.compile(r"^\d"))
+    assert server.job(generate(page))["files"] == {"source": "webcam.jpg", "audio": "microphone.webm"}
+    expect(page.locator("#brief")).to_have_text(f"32x32 · draft · seed {2**63 - 1}")
 
+
+def test_a_file_that_another_tab_clears_stays_in_this_one(page, server, browser):
+    fill_form(page)
+    with browser.new_page() as other:
+        other.goto(server.page_url)
+        expect(other.locator("#estimate")).to_be_visible()
+        other.locator("#field-source").get_by_label("Clear").click()
+        expect(other.locator("#estimate")).to_be_hidden()
+    page.reload()
+    expect(page.locator("#crop")).to_be_visible()
+
+
+def test_the_panel_tells_of_an_outage_and_the_form_survives_the_restart(page, server):
+    finished = server.ready().submit()
+    server.ended(finished)
+    fill_form(page)
     with server.paused() as reaches:
-        running = server.submit(windows=12)
+        running = server.submit(windows=4)
         reaches(running, lambda job: job["windows_done"])
         entry(page, running).click()
         expect(page.locator("#timing")).to_contain_text("left")
         server.process.kill()
         server.process.wait()
-    expect(page.locator("#state")).to_have_text("Waiting for the server")
-    expect(page.locator("#timing")).not_to_contain_text("left")
-    page.click("#cancel")
-    expect(page.locator("#action-problem")).to_have_text("Not cancelled. The server does not answer.")
-    entry(page, finished).click()
-    page.click("#delete")
-    expect(page.locator("#action-problem")).to_have_text("Not deleted. The server does not answer.")
+    down_at = time.time()
+    try:
+        expect(page.locator("#state")).to_have_text("Waiting for the server")
+        expect(page.locator("#timing")).not_to_contain_text("left")
+        page.click("#cancel")
+        expect(page.locator("#action-problem")).to_have_text("Not cancelled. The server does not answer.")
+        entry(page, finished).click()
+        page.click("#delete")
+        expect(page.locator("#action-problem")).to_have_text("Not deleted. The server does not answer.")
+        field(page, "prompt").fill("Typed meanwhile.")
+    finally:
+        server.start()
+    downtime = time.time() - down_at
 
-    server.start()
     page.wait_for_function("player.readyState >= 2 && !player.hidden")  # opened while the server was down
     expect(page.locator("#action-problem")).to_be_hidden()
-    server.http.post(f"/v1/videos/{running}/cancel")
-    expect_the_form()
     job = server.job(generate(page))  # the restart emptied the uploads, so both files were sent again
-    assert job["files"] == {"source": "webcam.jpg", "audio": "microphone.webm"}
-    expect(page.locator("#brief")).to_have_text(f"32x32 · draft · seed {2**63 - 1}")
+    assert (job["prompt"], job["files"]) == ("Typed meanwhile.", {"source": "face.png", "audio": "speech.wav"})
+
+    resumed = server.ended(running)
+    entry(page, running).click()
+    expect(page.locator("#timing")).to_contain_text("made in")
+    made_in = int(re.search(r"made in (\d+) s", page.inner_text("#timing"))[1])
+    assert made_in < resumed["completed_at"] - resumed["created_at"] - downtime
 
 
 def test_a_double_click_or_a_lost_answer_queues_one_job(page, server):
@@ -363,18 +322,25 @@ def test_an_upload_that_is_broken_off_leaves_nothing(page, server, browser):
                 found += [descriptor] * descriptor.readlink().is_relative_to(scratch / "page")
         return found
 
-    before = {path for path in scratch.rglob("*") if path.is_file()}
-    page.goto(server.url)  # the proxy would gather the whole upload first
     network = browser.new_cdp_session(page)
     network.send("Network.enable")
-    limits = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": 100_000}
-    expect(page.locator("#generate")).to_be_visible()
+    limits = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": 20_000}
     network.send("Network.emulateNetworkConditions", limits)
-    add_file(page, "source", "long.mp4", bytes(8_000_000))
+    before = set(scratch.rglob("*"))
+    add_file(page, "source", "long.mp4", bytes(2_000_000))
     expect(page.locator("#field-source .size")).to_contain_text("Uploading")
     server.until(open_uploads, "the upload to begin")
-    add_file(page, "audio", "notes.txt", b"not a recording")
-    expect(problem(page, "audio")).to_contain_text("notes.txt")  # the rest of the form is checked meanwhile
+    page.get_by_role("tab", name="Text to speak").click()
+    field(page, "text").fill("?!")
+    expect(problem(page, "text")).to_be_visible()  # the rest of the form is checked meanwhile
     page.locator("#field-source").get_by_label("Clear").click()
+    network.detach()
     server.until(lambda: not open_uploads(), "the upload to be dropped")
-    assert {path for path in scratch.rglob("*") if path.is_file()} == before
+    assert set(scratch.rglob("*")) <= before
+
+
+def test_gradio_serves_only_the_index_and_its_assets(server):
+    assert server.http.get("/theme.css").status_code == 200
+    assert server.http.get("/page/static/main.js").headers["cache-control"] == "no-cache"
+    for path in ("upload", "queue/join", f"file={server.jobs}/queue.sqlite", f"proxy={server.url}"):
+        assert {server.http.request(method, f"/gradio_api/{path}").status_code for method in ("GET", "POST")} == {404}
