@@ -32,6 +32,6 @@ def explain_full_disk(context: StepContext) -> str:
     profile = context.profile
     total = sum(file_size(profile, file) for file in needed_files(context.inventory)) + prepared_size(profile)
     return (
-        f"The disk or its quota is full. The published and prepared weights need {gigabytes(total)} in all, and engines "
-        "and jobs come on top; on a network volume, df may show more than you can use."
+        f"The disk or its quota is full. The published and prepared weights need {gigabytes(total)} in all, and "
+        "engines and jobs come on top; on a network volume, df may show more than you can use."
     )

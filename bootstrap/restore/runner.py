@@ -14,7 +14,7 @@ from bootstrap.restore.step import Event, Note, Step, StepContext, StepState
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.system.digests import Digests
-from warmtalk.system.machine import is_disk_full
+from warmtalk.system.machine import find_gpu, is_disk_full
 from warmtalk.system.records import locked
 
 
@@ -38,9 +38,9 @@ def restore(
     states: list[StepState] = []
     with ExitStack() as stack:
         lock_error = None if check else _lock(stack, profile, lambda text: on_event(Note(names[0], text)))
-        digests = Digests(profile.home, remember=not check)
+        digests, gpu = Digests(profile.home, remember=not check), find_gpu()  # once: nvidia-smi can take a second
         for name in names:
-            context = StepContext(name, profile, digests, calibrate_with, on_event)
+            context = StepContext(name, profile, digests, calibrate_with, on_event, gpu)
             failed = next((state.step for state in states if state.status == "failed"), None)
             if failed and not check:
                 state = StepState(name, "needed", f"not tried, because {failed} failed")

@@ -1,13 +1,14 @@
 """What a restore step is: a module with `check` and `run`, both given a `StepContext`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, Protocol
 
 from warmtalk.config.profile import Profile
 from warmtalk.system.digests import Digests
+from warmtalk.system.machine import Gpu, find_gpu
 from warmtalk.weights.derived.inventory import Inventory
 
 Status = Literal["waiting", "running", "ok", "done", "skipped", "needed", "failed"]
@@ -63,6 +64,7 @@ class StepContext:
     digests: Digests
     calibrate_with: tuple[Path, Path] | None = None  # a picture and a recording
     on_event: Callable[[Event], None] = lambda event: None
+    gpu: Gpu | str = field(default_factory=find_gpu)  # or why there is none
 
     def progress(self, label: str, done: int, total: int, unit: str = "") -> None:
         self.on_event(StepProgress(self.step, label, done, total, unit))
@@ -78,7 +80,7 @@ class StepContext:
         def on_hash(path: Path, done: int, total: int) -> None:
             self.progress(f"hash {path.name}", done, total, "bytes")
 
-        return Inventory(self.profile, self.digests, on_hash, self.calibrate_with)
+        return Inventory(self.profile, self.digests, on_hash, self.calibrate_with, self.gpu)
 
     def sha256(self, *paths: Path) -> list[str | None]:
         return self.inventory.sha256(*paths)

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
-from bootstrap.restore.step import StepContext
 from tests.support.reference import CASES, VALUES
+from tests.support.restore import inventory_of
 from warmtalk import Inputs, Settings
 from warmtalk.backends.tensorrt import quantisation
 from warmtalk.config.settings import SAMPLES_PER_FRAME, ResolvedSettings
 from warmtalk.pipeline import calibration
-from warmtalk.system.digests import Digests
 from warmtalk.weights.derived.calibration import REPORT, new_folder
 
 ONE_SPEAKER = [name for name, case in CASES.items() if case["adapter"] == "single"]
@@ -39,17 +38,13 @@ def random_inputs(profile, **settings):
     return Inputs(resolved, resolved.window, lambda _: picture, (speech,))
 
 
-def context_of(profile):
-    return StepContext("engines", profile, Digests(profile.home, remember=False))
-
-
 def measure(pipeline, profile):
     return asdict(calibration.calibrate(pipeline, random_inputs(profile), lambda done, total: None).measurements)
 
 
 def write_calibration(profile, measured):
     """As much of the `calibrate` step's folder as the engines are built from."""
-    with new_folder(context_of(profile).inventory).building() as folder:
+    with new_folder(inventory_of(profile)).building() as folder:
         (folder / REPORT).write_text(json.dumps(measured))
 
 

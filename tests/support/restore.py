@@ -8,7 +8,7 @@ from pathlib import Path
 
 import warmtalk
 from bootstrap.restore.runner import restore
-from bootstrap.restore.step import Note
+from bootstrap.restore.step import Note, StepContext
 from warmtalk import Profile
 from warmtalk.system.digests import Digests
 from warmtalk.weights.derived.inventory import CHECKPOINT_FILES, Inventory
@@ -83,6 +83,10 @@ def delete_checkpoint(profile):
     """The files that are merged into prepared/."""
     for path in CHECKPOINT_FILES:
         (profile.weights_folder / path).unlink()
+
+
+def context_of(profile):
+    return StepContext("test", profile, Digests(profile.home, remember=False))
 
 
 def inventory_of(profile, **options):

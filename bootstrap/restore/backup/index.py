@@ -72,7 +72,7 @@ class HashingReader:
         self._file, self._on_bytes = file, on_bytes
         self.digest = hashlib.sha256()
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = -1) -> bytes:
         chunk = self._file.read(size)
         self.digest.update(chunk)
         self._on_bytes(len(chunk))

@@ -79,7 +79,7 @@ def run(context: StepContext) -> CheckResult | None:
 
 
 def _obstacle(context: StepContext) -> str | None:
-    fault = stack.rejected(context.profile).get("tensorrt")
+    fault = stack.rejected(context).get("tensorrt")
     return f"TensorRT does not work here ({fault})" if fault else engines.obstacle(context.inventory)
 
 

@@ -43,8 +43,8 @@ def check(context: StepContext) -> CheckResult:
         return CheckResult("needed", f"{subject} has not been tried")
     if not (best := best_way(profile, offered, verdict)):
         raise _nothing_passed(profile, offered, verdict)
-    if not (video := profile.paths.proof / proof.VIDEO).exists():
-        return CheckResult("needed", f"{proof.VIDEO} missing")
+    if not (video := profile.paths.proof_video).exists():
+        return CheckResult("needed", f"{video.name} missing")
     rejected = [subject for subject, trial in verdict.items() if trial.outcome == "rejected"]
     warning = f"; REJECTED: {abbreviate(rejected)}" if rejected else ""
     noise = ", which is coloured noise" if profile.tiny or profile.stand_in else ""
@@ -55,13 +55,13 @@ def run(context: StepContext) -> None:
     inventory = context.inventory
     if stale := proof.stale_input(inventory):
         raise WarmtalkError(f"prove needs {stale[0]} to run first: {stale[1]}.")
-    folder = proof.folder(inventory)
+    folder, video = proof.folder(inventory), context.profile.paths.proof_video
     if folder.why_stale():
         with folder.building():
             pass
     offered, verdict = proof.capabilities(inventory), proof.current_verdict(inventory)
     profile = _effective_profile(context.profile, offered)
-    if not (folder.path / proof.VIDEO).exists():  # what passed is tried again, to make one
+    if not video.exists():  # what passed is tried again, to make one
         verdict = {subject: trial for subject, trial in verdict.items() if trial.outcome != "passed"}
 
     earlier = dict(verdict)
@@ -69,8 +69,8 @@ def run(context: StepContext) -> None:
         while next_subject(profile, offered, verdict):
             _run_trials(replace(context, profile=profile), offered, verdict)
     finally:
-        if (folder.path / proof.VIDEO).exists():
-            folder.register(proof.VIDEO)
+        if video.exists():
+            folder.register(video.name)
     context.info(format_table(verdict))
     for subject, trial in verdict.items():
         if trial.outcome == "rejected" and subject not in earlier:

@@ -62,7 +62,6 @@ def _try_way(
         (made,) = pipeline.windows(inputs, on_progress=lambda at: show(round(100 * at.fraction), 100))
     except GenerationError as error:
         return replace(trial, outcome="rejected", reason=f"in a whole window: {error}")
-    best = best_way(profile, offered, artifacts.verdict | {str(way): trial})
-    if best == way:
+    if best_way(profile, offered, artifacts.verdict | {str(way): trial}) == way:
         write_comparison(made.frames, str(way), inputs, profile)
     return trial

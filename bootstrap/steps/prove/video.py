@@ -10,7 +10,7 @@ from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.mp4 import mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack
 from warmtalk.pipeline.inputs import Inputs
-from warmtalk.weights.derived import calibration, proof
+from warmtalk.weights.derived import calibration
 
 CAPTION_HEIGHT = 24
 
@@ -22,7 +22,7 @@ def write_comparison(served: np.ndarray, caption: str, inputs: Inputs, profile: 
     frames = np.concatenate([*reference, _captioned(served, f"served: {caption}")], axis=2)
     count, height, width, _ = frames.shape
     encoder = FragmentEncoder(Size(width, height), Soundtrack(inputs.recordings, count, False), inputs.settings.crf, "")
-    with mp4_writer(profile.paths.proof / proof.VIDEO, count) as append:
+    with mp4_writer(profile.paths.proof_video, count) as append:
         append(encoder.encode(frames, last=True))
 
 

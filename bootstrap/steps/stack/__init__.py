@@ -29,7 +29,7 @@ def check(context: StepContext) -> CheckResult:
     if drift := environment.drift(*SERVING):
         return CheckResult("needed", describe_drift(drift))
 
-    verdicts = _Verdicts(context.profile, environment, machine.find_gpu())
+    verdicts = _Verdicts(context.profile, environment, context.gpu)
     if untried := verdicts.untried():
         return CheckResult("needed", f"{' and '.join(untried)} not yet tried on this GPU")
     details = [f"torch {environment.version('torch')} and the rest as locked"]
@@ -54,7 +54,7 @@ def run(context: StepContext) -> None:
         except SetupError as error:
             raise UnavailableError(str(error)) from error
 
-    verdicts = _Verdicts(context.profile, environment, machine.find_gpu())
+    verdicts = _Verdicts(context.profile, environment, context.gpu)
     for name in verdicts.untried():
         old_driver = machine.tensorrt_driver_problem(verdicts.gpu) if name == "tensorrt" else None
         if fault := old_driver or _install_and_call(environment, name):
@@ -62,10 +62,10 @@ def run(context: StepContext) -> None:
         verdicts.write(name, fault)
 
 
-def rejected(profile: Profile) -> dict[str, str]:
+def rejected(context: StepContext) -> dict[str, str]:
     """Which of "flash-attn" and "tensorrt" could not be installed or do not work here, and why."""
-    environment, gpu = Environment(ROOT), machine.find_gpu()
-    verdicts = _Verdicts(profile, environment, gpu).read() if environment.is_running() else {}
+    environment, gpu = Environment(ROOT), context.gpu
+    verdicts = _Verdicts(context.profile, environment, gpu).read() if environment.is_running() else {}
     faults = {name: verdict["fault"] for name, verdict in verdicts.items()}
     faults["tensorrt"] = machine.tensorrt_driver_problem(gpu) or faults.get("tensorrt")
     return {name: fault for name, fault in faults.items() if fault}

@@ -19,7 +19,7 @@ from warmtalk.system import machine
 from warmtalk.system.atomic import rename_durably
 from warmtalk.system.machine import gigabytes
 from warmtalk.system.records import locked, read_record, write_record
-from warmtalk.weights import layout, manifest
+from warmtalk.weights import manifest
 from warmtalk.weights.derived.needs import needed_files
 from warmtalk.weights.manifest import PublishedFile
 
@@ -119,7 +119,7 @@ def _adopt_or_list(context: StepContext, hub: HubClient, file: PublishedFile) ->
 def _adopt(context: StepContext, file: PublishedFile, listing: Listing) -> bool:
     path = context.profile.weights_folder / file.path
     has_the_size = path.is_file() and path.stat().st_size == listing.size
-    if adopted := has_the_size and _matches(path, *context.sha256(path), file, listing):
+    if adopted := has_the_size and _matches(path, context.sha256(path)[0], file, listing):
         _accept(context, file)
     return adopted
 

@@ -266,6 +266,14 @@ def test_a_bad_command_line_is_refused(new, capsys, arguments, expected):
     assert expected in capsys.readouterr().err
 
 
+def test_up_unpacks_before_it_opens_the_jobs(old, new, tmp_path, monkeypatch):
+    (tmp_path / "b.tar").write_bytes(archive_of(old, jobs=True))
+    served = []
+    monkeypatch.setattr("app.cli.serve._serve", lambda profile, *_: served.extend(job_ids(profile)))
+    assert main.run(["up", "--from", str(tmp_path / "b.tar"), "--workspace", str(new.workspace)]) == 0
+    assert served == ["video_1"]
+
+
 def test_through_a_pipe_a_tiny_restore_needs_no_dit_and_redoes_nothing(prepared, tmp_path):
     def start(workspace, *arguments, **streams):
         command = [sys.executable, "-m", "warmtalk", *arguments, "--tiny", "--workspace", workspace]

@@ -16,9 +16,8 @@ import warmtalk
 from bootstrap.restore.step import StepContext
 from bootstrap.steps.calibrate import sample
 from bootstrap.steps.calibrate.gpu import calibrate_and_prepare
-from tests.support.engines import context_of
 from tests.support.reference import CPU, PORTRAIT, SPEECH
-from tests.support.restore import flip_a_byte, restore_tiny, run_step, serving, small_profile, statuses
+from tests.support.restore import context_of, flip_a_byte, restore_tiny, run_step, serving, small_profile, statuses
 from warmtalk import Profile
 from warmtalk.backends.fp8 import Fp8Linear
 from warmtalk.system.digests import Digests

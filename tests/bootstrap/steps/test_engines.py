@@ -14,9 +14,10 @@ import pytest
 
 import warmtalk
 from bootstrap.steps import engines
-from tests.support.engines import context_of, measure, write_calibration
+from tests.support.engines import measure, write_calibration
 from tests.support.restore import (
     H100,
+    context_of,
     delete_checkpoint,
     fake_nvidia_smi,
     flip_a_byte,

@@ -18,7 +18,7 @@ needs_tensorrt = pytest.mark.skipif(not installed_tensorrt(), reason="needs Tens
 
 
 def test_a_planted_fault_in_the_attention_kernel_falls_back_to_another(prepared, tmp_path, monkeypatch):
-    plant(tmp_path, monkeypatch, "kernels/attention/hopper_attend.cu", "by = weight * v_scale", "by = v_scale / 256")
+    plant(tmp_path, monkeypatch, "kernels/attention/hopper_attend.cu", "= weight * v_scale", "= v_scale / 256")
     state, warnings = run_step("prove", prepared)
     assert state.status == "done" and "fp8 with hopper is REJECTED" in warnings
     assert outcomes(prepared)["fp8 with cudnn"] == "passed"

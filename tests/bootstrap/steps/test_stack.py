@@ -18,7 +18,7 @@ from bootstrap.install import accelerators
 from bootstrap.install.environment import Environment
 from bootstrap.install.pins import ROOT, as_requirements, locked_pins
 from bootstrap.steps import stack
-from tests.support.restore import H100, fake_nvidia_smi, run_step, serving, snapshot
+from tests.support.restore import H100, context_of, fake_nvidia_smi, run_step, serving, snapshot
 from warmtalk.config.profile import Profile
 
 ANYTHING = "from unittest.mock import MagicMock as M\nrandn = lambda *_, **__: [M()] * 3\n__getattr__ = lambda _: M()"
@@ -198,7 +198,7 @@ def test_tensorrt_is_not_installed_for_a_driver_that_is_too_old(checkout, tmp_pa
     status, detail = checkout.stack("auto")
     assert (status, "without tensorrt (it needs NVIDIA driver 535" in detail) == ("done", True), detail
     assert checkout.environment.version("tensorrt-cu12") is None
-    assert "driver 535" in stack.rejected(Profile(workspace=tmp_path))["tensorrt"]
+    assert "driver 535" in stack.rejected(context_of(Profile(workspace=tmp_path)))["tensorrt"]
 
 
 def test_an_image_is_built_whole_or_not_at_all_and_then_never_changes(checkout, tmp_path, monkeypatch):

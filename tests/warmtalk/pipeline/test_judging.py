@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from bootstrap.steps.calibrate.sample import choose_sample
-from tests.support.engines import context_of
 from tests.support.reference import CPU
+from tests.support.restore import context_of
 from warmtalk import Profile
 from warmtalk.pipeline.judging import MARGINS, judge_vae, measure_errors
 from warmtalk.pipeline.loading import load_vae

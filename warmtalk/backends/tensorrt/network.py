@@ -57,9 +57,8 @@ def define(
         x = _Block(graph, *post, per_channel).post_attention(x, time, *inputs("attended text image audio"))
         graph.output("y", x)
     if pre:
-        for name, value in zip(
-            "qkv", _Block(graph, *pre, per_channel).pre_attention(x, time, *inputs("rope")), strict=True
-        ):
+        qkv = _Block(graph, *pre, per_channel).pre_attention(x, time, *inputs("rope"))
+        for name, value in zip("qkv", qkv, strict=True):
             graph.output(name, value)
     return graph
 

@@ -66,9 +66,8 @@ class Engine:
             if (trt_type(x.dtype), tuple(x.shape)) != self._inputs[name] or x.device != scratch.device:
                 raise ValueError(f"{self.name} takes {name} as {self._inputs[name]}, not {x.dtype} {list(x.shape)}.")
         outputs = {name: scratch.new_empty(shape, dtype=torch.bfloat16) for name, shape in self._outputs.items()}
-        if (
-            memory := (scratch.data_ptr(), len(scratch))
-        ) != self._bound_scratch:  # PyTorch mostly hands out the same block again
+        memory = scratch.data_ptr(), len(scratch)
+        if memory != self._bound_scratch:  # PyTorch mostly hands out the same block again
             self._context.set_device_memory(*memory)
             self._bound_scratch = memory
         for name, x in (inputs | outputs).items():
@@ -120,7 +119,9 @@ class EngineDit(Dit):
         constants, scratch = {"time": time.blocks, "rope": rope}, self.entry.resources.scratch()
 
         def run_block(engine: Engine, previous: State, attention: AttentionKernel, context: BlockContext) -> State:
-            attended = attention(*(split_heads(previous.pop(name)) for name in "qkv")).flatten(1)
+            q, k, v = (split_heads(previous.pop(name)) for name in "qkv")
+            attended = attention(q, k, v).flatten(1)
+            del q, k, v  # 1 GB that the engine's outputs can use
             tokens = {"text": context.text.k, "image": context.image.k, "audio": context.audio.k}
             return engine(constants | tokens | {"x": previous.pop("y"), "attended": attended}, scratch)
 

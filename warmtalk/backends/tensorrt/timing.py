@@ -20,13 +20,13 @@ PROMPT_TOKENS = 64  # `fp8` attends to a prompt's own tokens, where an engine al
 def time_block(engine: Engine, block: Block, attention: AttentionKernel, inputs: State) -> BlockTimes:
     """Each with its self-attention, since `fp8` does part of its work inside that kernel."""
     scratch, text = engine.resources.scratch(), inputs["text"][:PROMPT_TOKENS]
-    qkv = engine(inputs, scratch)
+    outputs = engine(inputs, scratch)
+    q, k, v = (split_heads(outputs[name]) for name in "qkv")
     text_kv = block.text_kv(text, text.new_zeros(len(text), dtype=torch.float32))
     context = BlockContext(text_kv, block.image_kv(inputs["image"]), block.audio_kv(inputs["audio"][None]))
 
     def on_engine() -> object:
-        attended = attention(*(split_heads(qkv[name]) for name in "qkv")).flatten(1)
-        return engine(inputs | {"attended": attended}, scratch)
+        return engine(inputs | {"attended": attention(q, k, v).flatten(1)}, scratch)
 
     def on_fp8() -> object:
         return block(inputs["x"], inputs["time"], inputs["rope"], context, attention)

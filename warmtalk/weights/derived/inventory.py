@@ -1,8 +1,7 @@
 """The files and the GPU that a profile finds on this machine: what the derived folders are checked against."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +21,7 @@ class Inventory:
     digests: Digests
     on_hash: Callable[[Path, int, int], None] = lambda path, done, total: None
     sample: tuple[Path, Path] | None = None  # the picture and the recording to calibrate on, if the user names them
-
-    @cached_property
-    def gpu(self) -> Gpu | str:
-        """The GPU, or why there is none."""
-        return find_gpu()
+    gpu: Gpu | str = field(default_factory=find_gpu)  # or why there is none
 
     @property
     def lacks_fp8(self) -> str | None:

@@ -1,7 +1,5 @@
 """Which published files a restore has to have: 17 GB beside valid prepared weights, and otherwise 93."""
 
-from dataclasses import fields
-
 from warmtalk.system.records import read_record
 from warmtalk.weights import layout, manifest
 from warmtalk.weights.derived import calibration, engines, prepared, proof
@@ -17,7 +15,7 @@ def needed_files(inventory: Inventory) -> list[PublishedFile]:
     """
     files = manifest.files_for(inventory.profile)
     missing = inventory.missing_checkpoint_files()
-    if not missing or _needs_checkpoint(_AfterFetching(*(getattr(inventory, each.name) for each in fields(inventory)))):
+    if not missing or _needs_checkpoint(_AfterFetching(**vars(inventory))):
         return files
     return [file for file in files if file.path not in missing]
 

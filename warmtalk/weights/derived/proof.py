@@ -13,7 +13,7 @@ from warmtalk.weights.derived.inventory import Inventory
 from warmtalk.weights.derived.verdict import Capabilities, Trial, Verdict
 
 FORMAT = 2
-VERDICT, VIDEO = "verdict.json", "window.mp4"
+VERDICT = "verdict.json"
 LIBRARIES = ("torch", "triton", "transformers", "xformers", "flash-attn", "flash_attn", "cuda-bindings", "nvidia-")
 
 
