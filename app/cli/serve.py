@@ -99,8 +99,9 @@ def _serve(
         _log_to_terminal()
         fleet = _join_cluster(profile, serving, serving.ray) if serving.ray else None
         with closing(Service(profile, serving, voice, restore, fleet)) as service:
-            _print_address(listener)
-            token, token_file = _choose_token(listener, profile)
+            host, port, *_ = listener.getsockname()
+            token, token_file = _choose_token(host, profile)
+            _print_address(host, port)
             service.start()  # before Gradio's import, which takes seconds
 
             from app.page.mount import mount_page
@@ -134,17 +135,16 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _print_address(listener: socket.socket) -> None:
-    host, port, *_ = listener.getsockname()
+def _print_address(host: str, port: int) -> None:
     address = ipaddress.ip_address(host)
     shown_host = "localhost" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
     console.print(f"Serving on http://{shown_host}:{port}" + " and every other address" * address.is_unspecified)
 
 
-def _choose_token(listener: socket.socket, profile: Profile) -> tuple[str | None, Path | None]:
+def _choose_token(host: str, profile: Profile) -> tuple[str | None, Path | None]:
     """The token, and its file if the server made it. Only loopback can do without one."""
     token = os.environ.get("WARMTALK_TOKEN", "").strip() or None
-    if token or ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    if token or ipaddress.ip_address(host).is_loopback:
         return token, None
     file = profile.paths.server_token
     try:

@@ -51,7 +51,7 @@ class Service:
         self.profile, self.serving, self.voice, self._restore, self._fleet = profile, serving, voice, restore, fleet
         self.status = ServerStatus("restoring" if restore else "starting")
         self.estimator, self.metrics = Estimator(), Metrics()
-        self.queue = JobQueue(profile.paths.jobs, serving, self._on_finish, self.status.add_note)
+        self.queue = JobQueue(profile.paths, serving, self._on_finish, self.status.add_note)
         self.failed = threading.Event()  # the server cannot go on, and its status says why
         self.metrics.ready.set_function(lambda: self.status.phase == "ready")
         self.metrics.workers.set_function(lambda: self.status.workers)

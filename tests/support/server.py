@@ -6,9 +6,11 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 import wave
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import av
@@ -21,6 +23,9 @@ PICTURE = ROOT / "tests/data/reference/inputs/portrait.png"
 PATIENCE = 400  # seconds
 # A test may hold the worker still for long. Those of the watchdog set their own limits.
 SERVING = {"unresponsive_seconds": 3 * PATIENCE}
+ENDLESS = {"windows": 20, "window": 241, "steps": 100}  # a job of which one window takes hundreds of forwards
+# A wrapper for a server whose worker's main thread deadlocks on SIGUSR1, while its other threads run on.
+HANGABLE = ["env", f"PYTHONPATH={ROOT / 'tests/support/hangable'}"]
 PROFILE = {"tiny": True, "workspace": "workspace", "sizes": ["32x32"], "window": 17, "motion_frames": 5}
 
 
@@ -39,6 +44,31 @@ def speech(windows):
         file.setparams((1, 2, 16000, 0, "NONE", ""))
         file.writeframes((8000 * np.sin(samples / 9) * np.sin(samples / 1500)).astype("int16").tobytes())
     return data.getvalue()
+
+
+@contextmanager
+def speech_server():
+    """Speaks any text as two windows, while `answering` is set. `asked` lists the paths of its requests."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers.get("content-length", 0)))
+            server.asked.append(self.path)
+            server.answering.wait()
+            with suppress(ConnectionError):
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(speech(2))
+
+        do_GET = do_HEAD = do_POST
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.url, server.answering = [], f"http://127.0.0.1:{server.server_port}", threading.Event()
+        server.answering.set()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.answering.set()
+        server.shutdown()
 
 
 def post(client, windows=1, files=None, **fields):
@@ -82,18 +112,17 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
         try:
-            self.process.wait(PATIENCE)
+            self.stop()
         finally:
             self.process.kill()
             print(self.log)
 
-    def _launch(self):
+    def _launch(self, *flags):
         env = {name: value for name, value in os.environ.items() if not name.startswith("WARMTALK_")}
         env |= {"WARMTALK_TOKEN": self.token or "", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         with (self.folder / "log").open("w") as log:
-            command = [*self._command, "--port", str(self.port)]
+            command = [*self._command, *flags, "--port", str(self.port)]
             self.process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
 
     def refusal(self):
@@ -106,13 +135,17 @@ class Server:
         assert "Traceback" not in self.log
         return self.log.splitlines()[-1]
 
-    def start(self):
+    def start(self, *flags):
         """Returns once the socket is open. A second start takes the same port."""
-        self._launch()
+        self._launch(*flags)
         self.port = int(self.until(lambda: re.search(r"Serving on http://.*:(\d+)", self.log), "the address")[1])
         self.url = f"http://127.0.0.1:{self.port}"
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(PATIENCE)
 
     @property
     def log(self):
@@ -134,6 +167,9 @@ class Server:
 
     def job(self, job_id):
         return self.http.get(f"/v1/videos/{job_id}").raise_for_status().json()
+
+    def cancel(self, job_id):
+        return self.http.post(f"/v1/videos/{job_id}/cancel").raise_for_status().json()
 
     def status(self):
         return self.http.get("/v1/status").raise_for_status().json()

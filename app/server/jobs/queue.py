@@ -15,6 +15,7 @@ from app.server.jobs.folder import JobFolder
 from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
 from app.server.jobs.recovery import recover
 from app.server.jobs.store import JobStore
+from warmtalk.config.workspace import Workspace
 from warmtalk.errors import UnavailableError, WarmtalkError
 from warmtalk.system.atomic import fsync
 
@@ -48,25 +49,25 @@ class JobRun:
 class JobQueue:
     def __init__(
         self,
-        root: Path,
+        paths: Workspace,
         serving: ServerConfig,
         on_finish: Callable[[JobRecord], None],
         on_note: Callable[[str], None],
     ) -> None:
-        self._root, self._serving, self._on_finish = root.absolute(), serving, on_finish
+        self._root, self._serving, self._on_finish = paths.jobs.absolute(), serving, on_finish
         self._changed = threading.Condition()
         self._runs: dict[str, JobRun] = {}
         self._being_spoken: set[str] = set()
-        self.scratch = self._root / "scratch"  # uploads on their way in, and deleted jobs on their way out
+        self.scratch = paths.job_scratch.absolute()  # uploads on their way in, and deleted jobs on their way out
         try:
-            root.mkdir(parents=True, exist_ok=True)
-            self.store = JobStore(self._root / "queue.sqlite", on_note)
+            self._root.mkdir(parents=True, exist_ok=True)
+            self.store = JobStore(paths, on_note)
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir(exist_ok=True)
             recover(self.store, self._root, on_note)
         except OSError as error:
             raise UnavailableError(
-                f"{root} cannot be written ({error.strerror}): choose another place with --workspace."
+                f"{paths.jobs} cannot be written ({error.strerror}): choose another place with --workspace."
             ) from error
         for job in self.store.unfinished():
             if job.status == "in_progress":

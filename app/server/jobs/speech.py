@@ -2,7 +2,6 @@
 
 import threading
 import time
-from contextlib import suppress
 
 from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
 from app.server.jobs.intake import SPOKEN_TEXT, inspect_inputs
@@ -44,11 +43,11 @@ def _speak(job: JobRecord, queue: JobQueue, voice: Voice, closed: threading.Even
         while not closed.is_set() and (current := queue.store.get(job.id)) and not current.finished:
             if time.monotonic() > deadline:
                 raise ChildError(f"it had not finished after {limit:.0f} s")
-            with suppress(TimeoutError):
+            try:
                 disk_error = child.receive(POLL_SECONDS)
-                break
-        else:
-            return False
-    if disk_error:
-        raise disk_error
-    return True
+            except TimeoutError:
+                continue
+            if disk_error:
+                raise disk_error
+            return True
+    return False

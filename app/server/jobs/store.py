@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from app.server.jobs.record import JobRecord
+from warmtalk.config.workspace import Workspace
 from warmtalk.errors import InputError, UnavailableError
 
 FORMAT = 2  # of the whole jobs folder
@@ -28,11 +29,10 @@ _UPDATE = "UPDATE jobs SET status = ?, finished_at = ?, job = ? WHERE id = ?"
 class JobStore:
     """Thread-safe, and a read never waits for the disk. A damaged database is set aside, and a new one written."""
 
-    def __init__(self, path: Path, on_note: Callable[[str], None] = lambda _: None) -> None:
-        self.path, self._on_note = path, on_note
+    def __init__(self, paths: Workspace, on_note: Callable[[str], None] = lambda _: None) -> None:
+        self.path, self._reserve, self._on_note = paths.job_database.absolute(), paths.job_reserve.absolute(), on_note
         self.format = FORMAT  # in which the folder was found
         self._lock = threading.Lock()
-        self._reserve = path.with_name("reserve")
         self._jobs: dict[str, JobRecord] = {}  # in order of submission
         self._deleted: deque[str] = deque()
         self._counter = count()
@@ -92,15 +92,15 @@ class JobStore:
                 del self._positions[self._deleted.popleft()]
 
     def repair(self, recovered: Iterable[JobRecord]) -> None:
-        """Once, before any write: take in these jobs, and bring the database to the current format."""
+        """At start-up: take in these jobs, and bring the database to the current format."""
         changed = {job.id: job for job in recovered}
-        if changed:
+        if changed or self._damaged:
             self._jobs = dict(sorted((self._jobs | changed).items(), key=lambda item: item[1].created_at))
             self._positions = {job_id: next(self._counter) for job_id in self._jobs}
         try:
             if self._damaged:
                 self._replace_database()
-            elif changed or self.format != FORMAT:
+            elif changed or self.format == 1:
                 self._write_all()
         except sqlite3.Error as error:
             raise self._unusable(error) from error
@@ -120,9 +120,11 @@ class JobStore:
             self._database.close()
             raise UnavailableError(
                 f"{self.path} is in format {self.format}, and this release reads up to format {FORMAT}: "
-                "use a newer release, or another --workspace."
+                "use a newer release, or another --workspace. If no newer release wrote it, it is damaged: "
+                "move it away, and the server rebuilds it from the jobs' folders."
             )
         if self.format == 0:  # a new file
+            self._write_all()
             return True
         intact = True
         for (text,) in self._database.execute("SELECT job FROM jobs ORDER BY number"):

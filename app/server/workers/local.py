@@ -1,6 +1,7 @@
 """A worker in a child process, so that no GPU fault can take the server down, and a watchdog for its hangs."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -38,8 +39,9 @@ class LocalWorker:
         self._profile, self._serving = profile, serving
         self._child: Child | None = None
         self._warm = False
-        self._last_message = 0.0
-        self._cancelled_at: float | None = None
+        # Monotonic times. The last two are infinite while there is no request, and no cancellation.
+        self._last_message, self._last_progress, self._cancelled_at = 0.0, math.inf, math.inf
+        self._stall_seconds: float = STARTUP_STALL_SECONDS
 
     def spawn(self) -> None:
         """Start the process, which imports its libraries but leaves the GPU alone until `start`."""
@@ -74,9 +76,8 @@ class LocalWorker:
         return self._child is not None and self._child.alive()
 
     def is_stalled(self) -> bool:
-        """Whether the worker is a third of the way to being replaced as unresponsive."""
-        waiting_since = min(self._last_message, self._cancelled_at or self._last_message)
-        return self._warm and time.monotonic() - waiting_since > self._serving.unresponsive_seconds / 3
+        """Whether the worker is a third of the way to being replaced."""
+        return self._why_hung(patience=1 / 3) is not None
 
     def kill(self) -> None:
         if self._child:
@@ -84,33 +85,38 @@ class LocalWorker:
 
     def _exchange(self, request: object, emit: Emit, stopped: Callable[[], bool], stall_seconds: float) -> Any:
         """Send a request, and emit the reports until the final answer, which is returned."""
+        self._last_progress, self._stall_seconds = time.monotonic(), stall_seconds
         self._send(request)
-        last_progress = time.monotonic()
         try:
             while True:
-                if self._cancelled_at is None and stopped():
+                if self._cancelled_at == math.inf and stopped():
                     self._cancelled_at = time.monotonic()
                     self._send(CancelRequest())
                 try:
                     message = self._inbox.get(timeout=CANCEL_POLL_SECONDS)
                 except Empty:
-                    self._enforce_deadlines(last_progress, stall_seconds)
+                    if cause := self._why_hung():
+                        raise self._kill_hung(cause) from None
                     continue
                 if isinstance(message, Exception):
                     raise message
                 if not isinstance(message, Report):
                     return message
                 emit(message)
-                last_progress = time.monotonic()
+                self._last_progress = time.monotonic()
         finally:
-            self._cancelled_at = None
+            self._last_progress = self._cancelled_at = math.inf
 
-    def _enforce_deadlines(self, last_progress: float, stall_seconds: float) -> None:
+    def _why_hung(self, patience: float = 1) -> str | None:
+        """A clause, if the worker has used up that share of one of its time limits."""
         now, limit = time.monotonic(), self._serving.unresponsive_seconds
-        if self._cancelled_at and now - self._cancelled_at > limit:
-            raise self._kill_hung(f"it ignored a cancellation for {limit:g} s")
-        if now - last_progress > stall_seconds:
-            raise self._kill_hung(f"it made no progress for {stall_seconds:g} s")
+        if self._warm and now - self._last_message > patience * limit:  # loading may hold the GIL for long
+            return f"it did not answer for {limit:g} s"
+        if now - self._cancelled_at > patience * limit:
+            return f"it ignored a cancellation for {limit:g} s"
+        if now - self._last_progress > patience * self._stall_seconds:
+            return f"it made no progress for {self._stall_seconds:g} s"
+        return None
 
     def _kill_hung(self, cause: str) -> WorkerDiedError:
         log.warning("Killing the worker, because %s.", cause)
@@ -124,13 +130,12 @@ class LocalWorker:
 
     def _read(self, child: Child) -> None:
         """A thread that moves the worker's messages to the inbox, and last of all the error that it ended with."""
-        limit = self._serving.unresponsive_seconds
         while True:
             try:
                 message = child.receive(timeout=0.5)
             except TimeoutError:
-                if self._warm and time.monotonic() - self._last_message > limit:
-                    return self._inbox.put(self._kill_hung(f"it did not answer for {limit:g} s"))
+                if self._last_progress == math.inf and (cause := self._why_hung()):  # it froze while idle
+                    return self._inbox.put(self._kill_hung(cause))
             except WarmtalkError as error:
                 child.kill()
                 for traceback in getattr(error, "__notes__", []):

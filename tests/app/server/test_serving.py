@@ -4,9 +4,8 @@ import os
 import re
 import subprocess
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import httpx
@@ -14,30 +13,15 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support.server import PATIENCE, PICTURE, ROOT, Server, pixels, speech
+from tests.support.server import PATIENCE, PICTURE, ROOT, Server, pixels, speech, speech_server
 
 TOKEN = "a-token-for-tests"
 
 
 @pytest.fixture(scope="module")
 def neighbour():
-    """Another server on this machine, which speaks any text and notes what it is asked."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers.get("content-length", 0)))
-            server.asked.append(self.path)
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(speech(2))
-
-        do_GET = do_HEAD = do_POST
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with speech_server() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +62,11 @@ def test_generate_sh_writes_through_the_server(server, tmp_path):
     refused = subprocess.run(command, cwd=tmp_path, env=env | {"WARMTALK_TOKEN": "no"}, capture_output=True, text=True)
     assert refused.returncode == 2
     assert "token is missing or wrong" in refused.stderr
+
+    command[2] = "/dev/stdin"
+    piped = subprocess.run(command, cwd=tmp_path, env=env, input=speech(1), capture_output=True)
+    sentence = b"/dev/stdin is a pipe or a device, which cannot be uploaded: save it as a file first."
+    assert (piped.returncode, piped.stderr.strip()) == (2, sentence)
 
 
 def test_ctrl_c_in_the_client_cancels_its_job_and_the_next_one_runs(server, tmp_path, monkeypatch):
@@ -138,12 +127,30 @@ def test_a_job_is_counted_and_logged_and_hears_the_workers_warnings(server):
     assert (server.metric("warmtalk_jobs_queued"), server.metric("warmtalk_ready")) == (0, 1)
 
 
-def test_without_ray_nothing_of_it_is_imported(tmp_path):
-    with Server(tmp_path, wrapper=["env", "PYTHONPROFILEIMPORTTIME=1"]) as server:
-        server.video(server.submit())
-    imported = re.findall(r"^import time:.*\| +(\S+)$", server.log, re.MULTILINE)
-    assert {"app.server.service", "app.server.workers.render"} <= set(imported)  # the server's and the worker's
-    assert not [name for name in imported if re.match(r"(ray|app\.server\.workers\.cluster)\b", name)]
+def test_a_download_that_meets_a_deletion_is_whole_or_not_found(server):
+    def download(url):
+        """Until it is gone."""
+        bodies = set()
+        while (response := server.http.get(url)).status_code == 200:
+            bodies.add(response.content)
+        return response.status_code, bodies
+
+    with ThreadPoolExecutor(6) as clients:
+        for job_id in [server.submit() for _ in range(6)]:
+            video = server.video(job_id)
+            downloads = clients.map(download, [f"/v1/videos/{job_id}/{route}" for route in ("content", "stream")] * 3)
+            server.http.delete(f"/v1/videos/{job_id}").raise_for_status()
+            assert all(status == 404 and bodies <= {video} for status, bodies in downloads)
+
+    server.video(job_id := server.submit())
+    (server.jobs / job_id / "video.mp4").unlink()  # what a deletion does first
+    assert server.http.get(f"/v1/videos/{job_id}/content").status_code == 404
+
+
+def test_without_ray_nothing_of_it_is_imported(server):
+    for pid in (server.process.pid, server.worker()):
+        libraries = Path(f"/proc/{pid}/maps").read_text()
+        assert "/numpy/" in libraries and "/ray/" not in libraries
 
 
 def test_every_route_but_two_needs_the_token(server):
@@ -165,18 +172,12 @@ def test_every_route_but_two_needs_the_token(server):
     assert server.ended(job_id)["status"] == "completed"
 
 
-def test_gradio_reads_only_uploads_and_fetches_nothing(server, neighbour):
-    job_id = server.submit()
-    server.ended(job_id)
+def test_gradio_reads_no_file_and_fetches_nothing(server, neighbour):
+    server.ended(job_id := server.submit())
     neighbour.asked.clear()
-    (upload,) = server.http.post("/gradio_api/upload", files={"files": ("a.png", PICTURE.read_bytes())}).json()
-    assert server.http.get(f"/gradio_api/file={upload}").content == PICTURE.read_bytes()
-    event = next(each for each in server.http.get("/config").json()["dependencies"] if each["api_name"] == "check")
-    for path in (neighbour.url, server.jobs / job_id / "source", f"{Path(upload).parent}/../../../queue.sqlite"):
-        assert server.http.get(f"/gradio_api/file={str(path).replace('..', '%2e%2e')}").status_code == 404
-        data = [{"path": str(path), "meta": {"_type": "gradio.FileData"}}] + [None] * (len(event["inputs"]) - 1)
-        assert server.http.post("/gradio_api/run/check", json={"data": data}).status_code == 400
-        assert server.http.post("/gradio_api/queue/join", json={"data": data, "fn_index": 0}).status_code == 404
-    assert server.http.get(f"/gradio_api/proxy={neighbour.url}").status_code == 404
+    for path in (f"file={neighbour.url}", f"file={server.jobs / job_id / 'source'}", f"proxy={neighbour.url}"):
+        assert server.http.get(f"/gradio_api/{path}").status_code == 404
+    for path in ("upload", "queue/join"):
+        assert server.http.post(f"/gradio_api/{path}").status_code == 404
     assert not neighbour.asked
     assert server.http.get("/config").json()["analytics_enabled"] is False

@@ -95,7 +95,7 @@ def old(tmp_path):
     for name in list(FILES)[:4]:
         record = {"files": {Path(name).name: hashlib.sha256(FILES[name]).hexdigest()}}
         (profile.home / name).with_name("record.json").write_text(json.dumps(record))
-    with closing(JobStore(profile.paths.job_database)) as store:
+    with closing(JobStore(profile.paths)) as store:
         store.repair([])
     with closing(sqlite3.connect(profile.paths.job_database)) as database, database:
         database.execute("INSERT INTO jobs (id) VALUES ('video_1')")
@@ -145,13 +145,13 @@ def test_a_workspaces_own_jobs_and_sample_are_kept(old, new):
 
 
 def test_jobs_are_never_copied_from_or_into_a_running_server(old, new):
-    with closing(JobStore(old.paths.job_database)):
+    with closing(JobStore(old.paths)):
         assert unpacked(new, archive_of(old))[0] == "done"
         with pytest.raises(UnavailableError, match="A server is using"):
             archive_of(old, jobs=True)
     archive = archive_of(old, jobs=True)
     new.paths.jobs.mkdir()
-    with closing(JobStore(new.paths.job_database)), pytest.raises(UnavailableError, match="A server is using"):
+    with closing(JobStore(new.paths)), pytest.raises(UnavailableError, match="A server is using"):
         unpacked(new, archive)
     unpacked(new, archive)  # a queue that never had a job is no loss
     assert job_ids(new) == ["video_1"]

@@ -1,41 +1,14 @@
 """What the API takes and refuses, and the queue's rules. No worker is started, so jobs stay queued."""
 
-import socket
-import sqlite3
 import time
-from contextlib import closing
 
 import pytest
-from starlette.testclient import TestClient
 
-from app.cli.serve import _choose_token
-from app.server.config import ServerConfig
-from app.server.http.app import build_api
-from app.server.service import Service
 from app.server.workers.messages import WorkerProgress
 from tests.support.server import PICTURE, post, speech
-from warmtalk import InputError, Limits, Profile, Settings, UnavailableError
+from warmtalk import InputError, Settings
 from warmtalk.client import generate_on_server
 from warmtalk.config.settings import parse_settings
-from warmtalk.speech import Voice
-
-
-def open_service(workspace, **serving):
-    limits = Limits(upload_gb=0.001)
-    profile = Profile(workspace=workspace, sizes=("32x32",), window=17, motion_frames=5, limits=limits)
-    return Service(profile, ServerConfig(**serving), Voice())
-
-
-@pytest.fixture
-def service(tmp_path):
-    service = open_service(tmp_path, queue=3, keep_days=1, hosts=("Studio.test",))
-    with closing(service.queue.store):
-        yield service
-
-
-@pytest.fixture
-def http(service):
-    return TestClient(build_api(service, None), base_url="http://localhost:7860")
 
 
 def leftovers(service):
@@ -137,7 +110,7 @@ def test_half_an_emoji_in_a_prompt_is_replaced():
 
 
 def test_a_full_queue_refuses_until_a_job_is_cancelled(http, service):
-    first, _, third = (post(http).json()["id"] for _ in range(3))
+    first, _, third, _ = (post(http).json()["id"] for _ in range(4))
     refused = post(http)
     assert refused.status_code == 429
     assert int(refused.headers["retry-after"]) >= 1
@@ -146,7 +119,7 @@ def test_a_full_queue_refuses_until_a_job_is_cancelled(http, service):
     assert post(http).status_code == 200
     assert http.delete(f"/v1/videos/{first}").json()["deleted"]
     assert http.get(f"/v1/videos/{first}").status_code == 404
-    assert len(leftovers(service)) == 3
+    assert len(leftovers(service)) == 4
 
 
 def test_only_finished_jobs_expire_and_only_at_their_age(http, service):
@@ -180,22 +153,13 @@ def test_only_our_own_page_can_submit(http, headers, status):
     assert post(http).status_code == status
 
 
-@pytest.mark.parametrize(("host", "made"), [("127.0.0.1", False), ("0.0.0.0", True)])
-def test_a_token_is_made_and_printed_for_any_address_but_loopback(host, made, monkeypatch, capsys, tmp_path):
-    monkeypatch.delenv("WARMTALK_TOKEN", raising=False)
-    with socket.socket() as bound:  # and never listening
-        bound.bind((host, 0))
-        token, _ = _choose_token(bound, Profile(workspace=tmp_path))
-    assert (token is not None, f"Token: {token}" in capsys.readouterr().err) == (made, made)
+@pytest.mark.parametrize("order", ["asc", "desc"])
+def test_a_listing_goes_on_after_a_job_that_has_been_deleted(http, order):
+    ids = [post(http).json()["id"] for _ in range(4)][:: 1 if order == "asc" else -1]
+    http.post(f"/v1/videos/{ids[1]}/cancel")
+    assert http.delete(f"/v1/videos/{ids[1]}").json()["deleted"]
+    page = http.get("/v1/videos", params={"order": order, "after": ids[1], "limit": 1}).json()
+    assert ([job["id"] for job in page["data"]], page["has_more"]) == ([ids[2]], True)
 
-
-def test_the_jobs_folder_has_one_server_and_one_format(service, http, tmp_path):
-    job_id = post(http, files={"input_reference": ("a.png", PICTURE.read_bytes())}).json()["id"]
-    with pytest.raises(UnavailableError, match="Another server"):
-        open_service(tmp_path)
-    service.queue.store.close()
-    with closing(sqlite3.connect(tmp_path / "jobs/queue.sqlite")) as database:
-        database.execute("PRAGMA user_version = 9")
-    with pytest.raises(UnavailableError, match="format 9"):
-        open_service(tmp_path)
-    assert (tmp_path / "jobs" / job_id / "source").exists()
+    unknown = http.get("/v1/videos", params={"after": "video_from_before_a_restart"})
+    assert (unknown.status_code, unknown.json()["error"]["param"]) == (400, "after")

@@ -1,28 +1,12 @@
 """The queue's side with several workers, or with none: offers, estimates and flags. None of it needs Ray."""
 
 import threading
-from contextlib import closing
 
 import pytest
-from starlette.testclient import TestClient
 
-from app.server.http.app import build_api
 from app.server.jobs.runner import JobRunner
 from app.server.workers.messages import WorkerDiedError, WorkerProgress
-from tests.app.server.http.test_requests import open_service
 from tests.support.server import Server, post
-
-
-@pytest.fixture
-def service(tmp_path):
-    service = open_service(tmp_path)
-    with closing(service.queue.store):
-        yield service
-
-
-@pytest.fixture
-def http(service):
-    return TestClient(build_api(service, None), base_url="http://localhost:7860")
 
 
 def submit(http, count):

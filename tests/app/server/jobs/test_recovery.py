@@ -1,0 +1,112 @@
+"""A damaged queue.sqlite is named and rebuilt from the jobs' folders, and no finished video is lost."""
+
+import os
+import random
+import sqlite3
+import tarfile
+from contextlib import closing, contextmanager
+
+import pytest
+
+from tests.support.damage import cut, remove, zero
+from tests.support.server import ROOT, post
+from tests.support.service import api_client, open_service
+from warmtalk import UnavailableError
+
+PAGE = 4096
+
+
+def execute(database, statement):
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute(statement)
+
+
+DAMAGE = {
+    "header zeroed": lambda path: zero(path, 0),
+    "table's page zeroed": lambda path: zero(path, PAGE, PAGE),
+    "index's page zeroed": lambda path: zero(path, 2 * PAGE, PAGE),
+    "cut": lambda path: cut(path, PAGE + 300),
+    "emptied": lambda path: os.truncate(path, 0),
+    "removed": remove,
+    "row not JSON": lambda path: execute(path, "UPDATE jobs SET job = x'7bff' WHERE number = 1"),
+    "row null": lambda path: execute(path, "UPDATE jobs SET job = NULL WHERE number = 1"),
+    "row altered": lambda path: execute(path, """UPDATE jobs SET job = replace(job, '"seed": ', '"seed": 1')"""),
+    "row deleted": lambda path: execute(path, "DELETE FROM jobs WHERE number = 1"),
+    "table dropped": lambda path: execute(path, "DROP TABLE jobs"),
+}
+
+
+@pytest.fixture
+def database(tmp_path):
+    """That of the first release's jobs folder: one job completed, one cancelled and two unfinished."""
+    with tarfile.open(ROOT / "tests/data/released/jobs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "jobs/queue.sqlite"
+
+
+@contextmanager
+def serving(database):
+    with closing(open_service(database.parents[1])) as service:
+        yield api_client(service)
+
+
+def history(http):
+    """What must survive: each job's identity and settings, and its video if it has one."""
+    return [
+        (job["id"], job["status"], job["settings"], job["files"], http.get(f"/v1/videos/{job['id']}/content").content)
+        for job in http.get("/v1/videos").json()["data"]
+    ]
+
+
+def notes(http):
+    return " ".join(http.get("/v1/status").json()["notes"])
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_damaged_database_is_named_and_every_job_is_recovered(database, name):
+    with serving(database) as http:
+        before = history(http)
+        assert (len(before), notes(http)) == (4, "")
+    DAMAGE[name](database)
+    with serving(database) as http:
+        assert history(http) == before
+        assert str(database) in notes(http)
+    with serving(database) as http:
+        assert (history(http), notes(http)) == (before, "")
+
+
+def test_no_change_to_a_byte_of_the_database_changes_the_history(database):
+    with serving(database) as http:
+        before = history(http)
+    intact, rng = database.read_bytes(), random.Random(0)
+    in_use = [at for at, byte in enumerate(intact) if byte]
+    for at in rng.sample(in_use[:250], 20) + rng.sample(in_use, 10):  # the header and the schema come first
+        database.write_bytes(intact[:at] + bytes([intact[at] ^ rng.randrange(1, 256)]) + intact[at + 1 :])
+        try:
+            with serving(database) as http:
+                assert history(http) == before, at
+                http.post(f"/v1/videos/{post(http).json()['id']}/cancel").raise_for_status()
+                http.delete(f"/v1/videos/{history(http)[0][0]}").raise_for_status()
+        except UnavailableError as refusal:
+            assert str(database) in str(refusal) and "rebuilds it from the jobs' folders" in str(refusal), at
+
+
+def test_a_video_is_reachable_though_the_first_release_kept_no_copy_of_its_record(database):
+    os.truncate(database, 0)
+    database.with_name("queue.sqlite-wal").unlink(missing_ok=True)
+    (video,) = database.parent.glob("*/video.mp4")
+    with serving(database) as http:
+        jobs = {job["id"]: job for job in http.get("/v1/videos").json()["data"]}
+        assert http.get(f"/v1/videos/{video.parent.name}/content").content == video.read_bytes()
+    assert "the settings shown are not its own" in jobs.pop(video.parent.name)["notes"][0]
+    assert ["submit it again" in job["error"]["message"] for job in jobs.values()] == [True] * 3
+
+
+def test_the_jobs_folder_has_one_server_and_one_format(database):
+    with serving(database), pytest.raises(UnavailableError, match="Another server"):
+        open_service(database.parents[1])
+    execute(database, "PRAGMA user_version = 9")
+    before = database.read_bytes()
+    with pytest.raises(UnavailableError, match="format 9"):
+        open_service(database.parents[1])
+    assert database.read_bytes() == before

@@ -1,0 +1,164 @@
+"""Jobs outlive their worker and their server, and are finished only from intact windows of the same model."""
+
+import os
+import shutil
+import signal
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from app.server.jobs.store import JobStore
+from tests.support.damage import cut, remove, zero
+from tests.support.server import ENDLESS, PATIENCE, Server, parent, until
+from warmtalk.config.workspace import Workspace
+
+JOB = {"windows": 6, "steps": 2}
+DAMAGED = "Started again from window {}, because its stored windows were damaged."
+# The file, what happens to it, and the window from which the job must start again. `{n}` windows were stored.
+DAMAGE = {
+    "stream cut": ("stream.mp4", cut, lambda n: n),
+    "stream zeroed at its end": ("stream.mp4", lambda path: zero(path, path.stat().st_size - 200), lambda n: n),
+    "stream zeroed at its start": ("stream.mp4", lambda path: zero(path, 900), lambda n: 1),
+    "stream removed": ("stream.mp4", remove, lambda n: 1),
+    "carry zeroed": ("carry-{n}.safetensors", lambda path: zero(path, 400), lambda n: n),
+    "carry cut": ("carry-{n}.safetensors", cut, lambda n: n),
+    "carry removed": ("carry-{n}.safetensors", remove, lambda n: n),
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("resuming")) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="module")
+def undisturbed(server):
+    return server.video(server.submit(**JOB))
+
+
+def kill_worker(server, job_id):
+    """Returns the job once the server has noticed, going by what lasts: it is queued for only a moment."""
+    before = str(server.job(job_id)["notes"]).count("Resumed")
+    os.kill(server.worker(), signal.SIGKILL)
+    return server.reaches(job_id, lambda job: job["completed_at"] or str(job["notes"]).count("Resumed") > before)
+
+
+def stop_midway(server, how=signal.SIGTERM):
+    """Returns the id of a job that has at least two windows."""
+    with server.ready().paused() as reaches:
+        job_id = server.submit(**JOB)
+        reaches(job_id, lambda job: job["windows_done"] >= 2)
+        with server.http.stream("GET", f"/v1/videos/{job_id}/stream"):
+            server.stop(how)
+    return job_id
+
+
+def open_store(workspace):
+    return closing(JobStore(Workspace(workspace), pytest.fail))
+
+
+def test_a_job_gives_the_same_video_though_the_worker_and_then_the_server_are_killed(server, undisturbed, tmp_path):
+    with server.paused() as reaches:
+        job_id = server.submit(**JOB)
+        reaches(job_id, lambda job: job["windows_done"] >= 1)
+        done = kill_worker(server, job_id)["windows_done"]
+
+    worker = server.until(server.worker, "another worker")
+    with server.ready().paused() as reaches:
+        done = reaches(job_id, lambda job: job["windows_done"] > done)["windows_done"]
+        server.stop(signal.SIGKILL)
+    until(lambda: parent(worker) is None, "the worker to go with its server")
+    shutil.copytree(server.jobs, tmp_path / "jobs")  # since opening the database would recover it for the server
+    with open_store(tmp_path) as store:
+        kept = store.get(job_id).windows_done
+    assert done <= kept < JOB["windows"]
+    with (server.jobs / job_id / "stream.mp4").open("ab") as stream:
+        stream.write(b"half of a window")
+    server.start()
+
+    assert server.video(job_id) == undisturbed
+    assert "the worker died (it was killed by SIGKILL)" in server.job(job_id)["notes"][-2]
+    assert server.job(job_id)["notes"][-1] == f"Resumed at window {kept + 1}, after the server was killed."
+    assert server.metric('warmtalk_stage_seconds_count{stage="denoise"}') == JOB["windows"] - kept
+
+
+def test_a_job_that_keeps_killing_the_worker_fails_and_the_next_runs(server):
+    fatal, following = server.submit(**ENDLESS), server.submit()
+    for _ in range(3):
+        server.reaches(fatal, lambda job: job["status"] == "in_progress")
+        job = kill_worker(server, fatal)
+    assert job["status"] == "failed"
+    assert "given up after 3 crashes" in job["error"]["message"]
+    assert server.ended(following)["status"] == "completed"
+
+
+def test_a_window_that_is_damaged_while_its_job_runs_is_made_again(server, undisturbed):
+    with server.paused() as reaches:
+        job_id = server.submit(**JOB)
+        reaches(job_id, lambda job: job["windows_done"])
+        zero(server.jobs / job_id / "stream.mp4", 900)
+    assert server.video(job_id) == undisturbed
+    assert server.job(job_id)["notes"][-1] == DAMAGED.format(1)
+
+
+def test_a_damaged_video_is_not_served(server):
+    server.video(job_id := server.submit())
+    zero(server.jobs / job_id / "video.mp4", 2000)
+    for route in ("content", "stream"):
+        response = server.http.get(f"/v1/videos/{job_id}/{route}")
+        assert response.status_code == 410
+        assert "video.mp4 has been damaged" in response.json()["error"]["message"]
+
+
+class TestAfterCtrlC:
+    """One restart serves all of these: the stopped job is copied, and each copy is damaged in its own way."""
+
+    @pytest.fixture(scope="class")
+    def stopped(self, server, undisturbed):
+        job_id = stop_midway(server, signal.SIGINT)
+        log, ids = server.log, {}
+        with open_store(server.jobs.parent) as store:
+            job = store.get(job_id)
+            for number, name in enumerate([*DAMAGE, "audio zeroed"]):
+                ids[name] = f"video_{number}"
+                shutil.copytree(server.jobs / job_id, server.jobs / ids[name])
+                store.add(replace(job, id=ids[name]))
+        for name, (file, damage, _) in DAMAGE.items():
+            damage(server.jobs / ids[name] / file.format(n=job.windows_done))
+        zero(server.jobs / ids["audio zeroed"] / "audio", 5000)
+        server.start()
+        return job, ids, log
+
+    def test_the_server_stops_quietly_and_the_job_resumes_blameless(self, server, stopped, undisturbed):
+        job, _, log = stopped
+        assert "Traceback" not in log
+        assert (job.status, job.deaths) == ("queued", 0)
+        assert server.video(job.id) == undisturbed
+        assert server.job(job.id)["notes"] == job.notes
+
+    @pytest.mark.parametrize("name", DAMAGE)
+    def test_a_damaged_job_starts_again_from_its_last_good_window(self, server, stopped, undisturbed, name):
+        job, ids, _ = stopped
+        assert server.video(ids[name]) == undisturbed
+        assert server.job(ids[name])["notes"][-1] == DAMAGED.format(DAMAGE[name][2](job.windows_done))
+
+    def test_a_damaged_input_fails_its_job_by_name(self, server, stopped):
+        error = server.ended(stopped[1]["audio zeroed"])["error"]
+        assert error["message"] == "The server's copy of speech.wav has been damaged or removed: submit the job again."
+
+
+def test_a_job_starts_again_when_the_model_has_changed(server, undisturbed):
+    job_id = stop_midway(server)
+    server.start("--lora-scale", "0")
+    assert server.video(job_id) == server.video(server.submit(**JOB)) != undisturbed
+    note = server.job(job_id)["notes"][-1]
+    assert note == "Started again from window 1, because the server's model has changed (the LoRA's strength)."
+
+
+def test_a_server_that_cannot_load_says_why_and_exits(tmp_path):
+    with Server(tmp_path, cuda_graphs=True) as server:
+        assert server.process.wait(PATIENCE) == 1
+    assert "cuda_graphs needs a CUDA GPU" in server.log
+    assert "Traceback" not in server.log
