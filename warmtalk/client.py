@@ -1,4 +1,4 @@
-"""A job on a warm server, from the command line."""
+"""Runs a job on a warm server, through its HTTP API."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import httpx
 
@@ -33,10 +33,12 @@ def generate_on_server(
     on_progress: Callable[[float, str], None] = lambda fraction, label: None,
 ) -> None:
     """Submit, wait and download. `output` appears only when it is whole, and Ctrl-C cancels the job."""
-    files = {"input_reference": source, "audio": audio} | ({"second_audio": second_audio} if second_audio else {})
+    given = {"input_reference": source, "audio": audio} | ({"second_audio": second_audio} if second_audio else {})
     with _connect(url) as server:
-        on_progress(0, "Uploading")
-        job = _submit(server, {field: Path(path) for field, path in files.items()}, settings)
+        with ExitStack() as stack:
+            files = {field: stack.enter_context(_open_upload(Path(path))) for field, path in given.items()}
+            on_progress(0, "Uploading")
+            job = _submit(server, files, settings)
         try:
             job = _follow(server, job, on_progress)
         except (KeyboardInterrupt, SystemExit):
@@ -73,25 +75,26 @@ def _connect(url: str) -> httpx.Client:
         raise InputError(f"{url} is not a server's address, such as http://localhost:7860.") from error
 
 
-def _submit(server: httpx.Client, paths: dict[str, Path], settings: Settings) -> Any:
-    for path in paths.values():
-        if os.path.exists(path) and not (path.is_file() or path.is_dir()):  # noqa: PTH110  (pathlib's may raise)
+def _open_upload(path: Path) -> BinaryIO:
+    try:
+        if path.exists() and not (path.is_file() or path.is_dir()):
             raise InputError(f"{path} is a pipe or a device, which cannot be uploaded: save it as a file first.")
-    with ExitStack() as stack:
-        try:
-            files = {field: (path.name, stack.enter_context(path.open("rb"))) for field, path in paths.items()}
-        except OSError as error:
-            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
-        try:
-            # First, so that a wrong token or address, or a file that is too large, shows before the upload.
-            limits = _limits(server)
-            for path in paths.values():
-                check_size(path.stat().st_size, path.name, limits)
-            return _checked(server.post("v1/videos", data=format_settings(settings), files=files, timeout=600)).json()
-        except httpx.TransportError as error:
-            raise UnavailableError(
-                f"No server answers at {server.base_url} ({error}): start one with ./start_server.sh."
-            ) from error
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _submit(server: httpx.Client, files: dict[str, BinaryIO], settings: Settings) -> Any:
+    try:
+        # First, so that a wrong token or address, or a file that is too large, shows before the upload.
+        limits = _limits(server)
+        for file in files.values():
+            check_size(os.fstat(file.fileno()).st_size, Path(file.name).name, limits)
+        return _checked(server.post("v1/videos", data=format_settings(settings), files=files, timeout=600)).json()
+    except httpx.TransportError as error:
+        raise UnavailableError(
+            f"No server answers at {server.base_url} ({error}): start one with ./start_server.sh."
+        ) from error
 
 
 def _limits(server: httpx.Client) -> Limits:

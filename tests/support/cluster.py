@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import PATIENCE, PICTURE, children, parent, until
+from tests.support.server import PATIENCE, PICTURE, descendants, is_worker, parent, until
 
 STORE_BYTES = 100_000_000  # of its object store
 
 
-def _require_isolation():
+def require_isolation():
     """Left to itself, Ray asks cloud metadata services where it is, and listens on every interface."""
     links = json.loads(subprocess.check_output(["ip", "-json", "link", "show", "up"]))
     isolated = (
@@ -35,14 +35,14 @@ def free_port():
 
 
 class Cluster:
-    """One node, since Ray joins no second while it keeps to loopback. Whatever we start meanwhile has its token."""
+    """One node, started as a user would. Whatever we start meanwhile has its token."""
 
     def __init__(self, cpus, gpus=0):
         """To Ray a GPU is a number, so this needs none: the tiny weights then run on the CPU."""
         self._resources = [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--object-store-memory={STORE_BYTES}"]
 
     def __enter__(self):
-        _require_isolation()
+        require_isolation()
         self.address = f"127.0.0.1:{(port := free_port())}"
         with ExitStack() as stack:
             stack.enter_context(pytest.MonkeyPatch.context()).setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
@@ -65,25 +65,14 @@ class Cluster:
     def kill(self):
         """As if the machine had lost its power."""
         if self._node.poll() is None:
-            for pid in self._processes():
+            for pid in descendants(self._node.pid):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             self._node.wait()
 
-    def _processes(self):
-        found = [self._node.pid]
-        for pid in found:
-            found.extend(children(pid))
-        return found
-
     def replicas(self):
         """The id of each replica's process, with that of its worker."""
-        found = {}
-        for pid in self._processes():
-            with suppress(OSError):
-                if b"app.server.workers.process" in Path(f"/proc/{pid}/cmdline").read_bytes():
-                    found[parent(pid)] = pid
-        return found
+        return {parent(pid): pid for pid in descendants(self._node.pid) if is_worker(pid)}
 
     def busy(self):
         """Those of `replicas` that hold a copy of the picture."""

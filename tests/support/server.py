@@ -93,6 +93,11 @@ def children(pid):
     return [each for each in (int(path.name) for path in Path("/proc").glob("[0-9]*")) if parent(each) == pid]
 
 
+def descendants(pid):
+    """With the process itself first."""
+    return [pid, *(each for child in children(pid) for each in descendants(child))]
+
+
 def is_worker(pid):
     with suppress(OSError):
         return b"app.server.workers.process" in Path(f"/proc/{pid}/cmdline").read_bytes()

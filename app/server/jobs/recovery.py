@@ -19,9 +19,13 @@ from warmtalk.pipeline.inputs import ROLES
 
 
 def recover(store: JobStore, root: Path, on_note: Callable[[str], None]) -> None:
-    migrated = [_from_format_1(job, JobFolder(root / job.id)) for job in store.all()] if store.format == 1 else []
-    lost = [job for path in root.glob("video_*") if path.is_dir() and (job := _lost_job(store, JobFolder(path)))]
-    store.repair([*migrated, *lost])
+    folders = {path.name: JobFolder(path) for path in root.glob("video_*") if path.is_dir()}
+    if store.format == 1:
+        jobs = {job.id: _from_format_1(job, JobFolder(root / job.id)) for job in store.all()}
+    else:  # a row without a folder is a deletion that was cut short
+        jobs = {job.id: job for job in store.all() if job.id in folders}
+    lost = {name: job for name, folder in folders.items() if (job := _lost_job(jobs.get(name), folder))}
+    store.repair(list((jobs | lost).values()))
     if lost:
         on_note(
             f"{store.path} had lost {len(lost)} of its jobs. They have been recovered from their folders, "
@@ -48,9 +52,8 @@ def _from_format_1(job: JobRecord, folder: JobFolder) -> JobRecord:
     return job
 
 
-def _lost_job(store: JobStore, folder: JobFolder) -> JobRecord | None:
+def _lost_job(row: JobRecord | None, folder: JobFolder) -> JobRecord | None:
     """The folder's own record, if the database has no row for it, or a row from before it ended."""
-    row = store.get(folder.path.name)
     if row and row.finished:
         return None
     if copy := folder.read_record():

@@ -91,16 +91,16 @@ class JobStore:
             if len(self._deleted) > REMEMBERED_DELETIONS:
                 del self._positions[self._deleted.popleft()]
 
-    def repair(self, recovered: Iterable[JobRecord]) -> None:
-        """At start-up: take in these jobs, and bring the database to the current format."""
-        changed = {job.id: job for job in recovered}
-        if changed or self._damaged:
-            self._jobs = dict(sorted((self._jobs | changed).items(), key=lambda item: item[1].created_at))
-            self._positions = {job_id: next(self._counter) for job_id in self._jobs}
+    def repair(self, jobs: list[JobRecord]) -> None:
+        """At start-up: make these the jobs, in a database that is intact and in the current format."""
+        if jobs == self.all() and self.format != 1 and not self._damaged:
+            return
+        self._jobs = {job.id: job for job in sorted(jobs, key=lambda job: job.created_at)}
+        self._positions = {job_id: next(self._counter) for job_id in self._jobs}
         try:
             if self._damaged:
                 self._replace_database()
-            elif changed or self.format == 1:
+            else:
                 self._write_all()
         except sqlite3.Error as error:
             raise self._unusable(error) from error
@@ -123,6 +123,7 @@ class JobStore:
                 "use a newer release, or another --workspace. If no newer release wrote it, it is damaged: "
                 "move it away, and the server rebuilds it from the jobs' folders."
             )
+        self._database.executescript("BEGIN IMMEDIATE; ROLLBACK")  # or a read-only file would fail every submission
         if self.format == 0:  # a new file
             self._write_all()
             return True

@@ -34,7 +34,6 @@ class ModelIdentity:
     def for_request(self, request: WorkRequest) -> dict[str, str]:
         speakers = 1 + ("second_audio" in request.files)
         unused = MULTI_ADAPTER if speakers == 1 else SINGLE_ADAPTER
-        parts = self._parts | {
-            "the fallback from TensorRT": not self._pipeline.is_loaded_for(request.settings, speakers)
-        }
+        falls_back = not self._pipeline.is_loaded_for(request.settings, speakers)
+        parts = self._parts | {"the fallback from TensorRT": falls_back}
         return {name: str(value) for name, value in parts.items() if name != unused}

@@ -13,17 +13,17 @@ from tests.support.damage import cut, remove, zero
 from tests.support.server import ENDLESS, PATIENCE, Server, parent, until
 from warmtalk.config.workspace import Workspace
 
-JOB = {"windows": 6, "steps": 2}
+JOB = {"windows": 6}
 DAMAGED = "Started again from window {}, because its stored windows were damaged."
-# The file, what happens to it, and the window from which the job must start again. `{n}` windows were stored.
+# The file, what happens to it, and whether that spoils only the last of the `{n}` stored windows, or all.
 DAMAGE = {
-    "stream cut": ("stream.mp4", cut, lambda n: n),
-    "stream zeroed at its end": ("stream.mp4", lambda path: zero(path, path.stat().st_size - 200), lambda n: n),
-    "stream zeroed at its start": ("stream.mp4", lambda path: zero(path, 900), lambda n: 1),
-    "stream removed": ("stream.mp4", remove, lambda n: 1),
-    "carry zeroed": ("carry-{n}.safetensors", lambda path: zero(path, 400), lambda n: n),
-    "carry cut": ("carry-{n}.safetensors", cut, lambda n: n),
-    "carry removed": ("carry-{n}.safetensors", remove, lambda n: n),
+    "stream cut": ("stream.mp4", cut, "last"),
+    "stream zeroed at its end": ("stream.mp4", lambda path: zero(path, path.stat().st_size - 200), "last"),
+    "stream zeroed at its start": ("stream.mp4", lambda path: zero(path, 900), "all"),
+    "stream removed": ("stream.mp4", remove, "all"),
+    "carry zeroed": ("carry-{n}.safetensors", lambda path: zero(path, 400), "last"),
+    "carry cut": ("carry-{n}.safetensors", cut, "last"),
+    "carry removed": ("carry-{n}.safetensors", remove, "last"),
 }
 
 
@@ -112,41 +112,42 @@ def test_a_damaged_video_is_not_served(server):
         assert "video.mp4 has been damaged" in response.json()["error"]["message"]
 
 
-class TestAfterCtrlC:
-    """One restart serves all of these: the stopped job is copied, and each copy is damaged in its own way."""
+@pytest.fixture(scope="module")
+def stopped(server, undisturbed):
+    """One restart serves many tests: a job is stopped with Ctrl-C and copied, and each copy is damaged differently."""
+    job_id = stop_midway(server, signal.SIGINT)
+    log, ids = server.log, {}
+    with open_store(server.jobs.parent) as store:
+        job = store.get(job_id)
+        for number, name in enumerate([*DAMAGE, "audio zeroed"]):
+            ids[name] = f"video_{number}"
+            shutil.copytree(server.jobs / job_id, server.jobs / ids[name])
+            store.add(replace(job, id=ids[name]))
+    for name, (file, damage, _) in DAMAGE.items():
+        damage(server.jobs / ids[name] / file.format(n=job.windows_done))
+    zero(server.jobs / ids["audio zeroed"] / "audio", 5000)
+    server.start()
+    return job, ids, log
 
-    @pytest.fixture(scope="class")
-    def stopped(self, server, undisturbed):
-        job_id = stop_midway(server, signal.SIGINT)
-        log, ids = server.log, {}
-        with open_store(server.jobs.parent) as store:
-            job = store.get(job_id)
-            for number, name in enumerate([*DAMAGE, "audio zeroed"]):
-                ids[name] = f"video_{number}"
-                shutil.copytree(server.jobs / job_id, server.jobs / ids[name])
-                store.add(replace(job, id=ids[name]))
-        for name, (file, damage, _) in DAMAGE.items():
-            damage(server.jobs / ids[name] / file.format(n=job.windows_done))
-        zero(server.jobs / ids["audio zeroed"] / "audio", 5000)
-        server.start()
-        return job, ids, log
 
-    def test_the_server_stops_quietly_and_the_job_resumes_blameless(self, server, stopped, undisturbed):
-        job, _, log = stopped
-        assert "Traceback" not in log
-        assert (job.status, job.deaths) == ("queued", 0)
-        assert server.video(job.id) == undisturbed
-        assert server.job(job.id)["notes"] == job.notes
+def test_the_server_stops_quietly_and_the_job_resumes_blameless(server, stopped, undisturbed):
+    job, _, log = stopped
+    assert "Traceback" not in log
+    assert (job.status, job.deaths) == ("queued", 0)
+    assert server.video(job.id) == undisturbed
+    assert server.job(job.id)["notes"] == job.notes
 
-    @pytest.mark.parametrize("name", DAMAGE)
-    def test_a_damaged_job_starts_again_from_its_last_good_window(self, server, stopped, undisturbed, name):
-        job, ids, _ = stopped
-        assert server.video(ids[name]) == undisturbed
-        assert server.job(ids[name])["notes"][-1] == DAMAGED.format(DAMAGE[name][2](job.windows_done))
 
-    def test_a_damaged_input_fails_its_job_by_name(self, server, stopped):
-        error = server.ended(stopped[1]["audio zeroed"])["error"]
-        assert error["message"] == "The server's copy of speech.wav has been damaged or removed: submit the job again."
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_damaged_job_starts_again_from_its_last_good_window(server, stopped, undisturbed, name):
+    job, ids, _ = stopped
+    assert server.video(ids[name]) == undisturbed
+    assert server.job(ids[name])["notes"][-1] == DAMAGED.format(job.windows_done if DAMAGE[name][2] == "last" else 1)
+
+
+def test_a_damaged_input_fails_its_job_by_name(server, stopped):
+    error = server.ended(stopped[1]["audio zeroed"])["error"]
+    assert error["message"] == "The server's copy of speech.wav has been damaged or removed: submit the job again."
 
 
 def test_a_job_starts_again_when_the_model_has_changed(server, undisturbed):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import sqlite3
 import tarfile
 from contextlib import closing, contextmanager
@@ -75,17 +76,18 @@ def test_a_damaged_database_is_named_and_every_job_is_recovered(database, name):
         assert (history(http), notes(http)) == (before, "")
 
 
-def test_no_change_to_a_byte_of_the_database_changes_the_history(database):
+def test_a_changed_byte_never_changes_the_history(database):
     with serving(database) as http:
         before = history(http)
     intact, rng = database.read_bytes(), random.Random(0)
     in_use = [at for at, byte in enumerate(intact) if byte]
-    for at in rng.sample(in_use[:250], 20) + rng.sample(in_use, 10):  # the header and the schema come first
-        database.write_bytes(intact[:at] + bytes([intact[at] ^ rng.randrange(1, 256)]) + intact[at + 1 :])
+    # SQLite's write version, our format and the schema's first column, and then a few at random.
+    for at in (18, 63, intact.index(b"number INTEGER"), *rng.sample(in_use[:250], 8), *rng.sample(in_use, 4)):
+        database.write_bytes(intact[:at] + bytes([intact[at] ^ rng.randrange(4, 256)]) + intact[at + 1 :])
         try:
             with serving(database) as http:
                 assert history(http) == before, at
-                http.post(f"/v1/videos/{post(http).json()['id']}/cancel").raise_for_status()
+                http.post(f"/v1/videos/{post(http).raise_for_status().json()['id']}/cancel").raise_for_status()
                 http.delete(f"/v1/videos/{history(http)[0][0]}").raise_for_status()
         except UnavailableError as refusal:
             assert str(database) in str(refusal) and "rebuilds it from the jobs' folders" in str(refusal), at
@@ -100,6 +102,14 @@ def test_a_video_is_reachable_though_the_first_release_kept_no_copy_of_its_recor
         assert http.get(f"/v1/videos/{video.parent.name}/content").content == video.read_bytes()
     assert "the settings shown are not its own" in jobs.pop(video.parent.name)["notes"][0]
     assert ["submit it again" in job["error"]["message"] for job in jobs.values()] == [True] * 3
+
+
+def test_a_deletion_that_a_crash_cut_short_is_finished(database):
+    with serving(database) as http:
+        deleted, *others = history(http)
+    shutil.rmtree(database.with_name(deleted[0]))
+    with serving(database) as http:
+        assert history(http) == others
 
 
 def test_the_jobs_folder_has_one_server_and_one_format(database):

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 
 from tests.support.cluster import STORE_BYTES, Cluster
-from tests.support.server import PATIENCE, PICTURE, Server, pixels, speech, until
+from tests.support.server import ENDLESS, PATIENCE, PICTURE, Server, pixels, speech, until
 
 pytestmark = pytest.mark.ray
 
-ENDLESS = {"windows": 20, "window": 241, "steps": 100}  # one window takes hundreds of forwards
 DENOISED = 'warmtalk_stage_seconds_count{stage="denoise"}'
 
 
