@@ -123,7 +123,6 @@ class JobStore:
                 "use a newer release, or another --workspace. If no newer release wrote it, it is damaged: "
                 "move it away, and the server rebuilds it from the jobs' folders."
             )
-        self._database.executescript("BEGIN IMMEDIATE; ROLLBACK")  # or a read-only file would fail every submission
         if self.format == 0:  # a new file
             self._write_all()
             return True
@@ -133,6 +132,7 @@ class JobStore:
                 self._jobs[job.id] = job
             else:
                 intact = False
+        self._database.execute("DELETE FROM jobs WHERE 0")  # raises if the file is read-only
         return intact and self._database.execute("PRAGMA integrity_check").fetchall() == [(b"ok",)]
 
     def _write(self, statement: str, values: Iterable[object]) -> None:

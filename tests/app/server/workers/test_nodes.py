@@ -63,7 +63,8 @@ def test_a_node_that_joins_takes_a_job_and_when_it_is_lost_the_head_finishes_it(
     server.until(lambda: server.status()["workers"] == 1, "the head alone")
     node = cluster.add_node(**NODE)
     server.until(lambda: server.status()["workers"] == 2, "a replica on the new node")
-    assert sum(map(is_worker, pids := processes(node))) == 1
+    pids = processes(node)
+    assert sum(map(is_worker, pids)) == 1
 
     denoised, ids = server.metric(DENOISED), [server.submit(windows=WINDOWS, seed=seed) for seed in range(2)]
     server.until(lambda: all(server.job(job_id)["windows_done"] >= 2 for job_id in ids), "a job on each node")
