@@ -76,10 +76,10 @@ def restore(session: nox.Session) -> None:
     for name in STEPS:
         session.run(WARMTALK, "restore", "--only", name, *session.posargs)
         session.run(WARMTALK, "restore", "--only", name, "--check", *session.posargs, silent=True)
-    # Unpacking where it came from verifies the whole archive, and takes no disk.
-    arguments, warmtalk = shlex.join(session.posargs), shlex.quote(WARMTALK)
-    round_trip = f"{warmtalk} backup - {arguments} | {warmtalk} restore --from - --only weights {arguments}"
-    session.run("bash", "-o", "pipefail", "-c", round_trip)
+    with tempfile.TemporaryDirectory(dir=ROOT) as folder:
+        archive = f"{folder}/backup.tar"
+        session.run(WARMTALK, "backup", archive, *session.posargs)
+        session.run(WARMTALK, "restore", "--from", archive, "--only", "weights", *session.posargs)
     session.run(WARMTALK, "restore", "--check", *session.posargs)
 
 
