@@ -19,7 +19,7 @@ from warmtalk.system.server_token import token_from_hint
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
-PATIENCE_SECONDS = 300  # with a server that has gone away: when it comes back, it resumes the job
+RECONNECT_SECONDS = 300  # a server that comes back within this time resumes the job
 
 
 def generate_on_server(
@@ -40,7 +40,7 @@ def generate_on_server(
             on_progress(0, "Uploading")
             job = _submit(server, files, settings)
         try:
-            job = _follow(server, job, on_progress)
+            job = _wait(server, job, on_progress)
         except (KeyboardInterrupt, SystemExit):
             with suppress(httpx.HTTPError):
                 server.post(f"v1/videos/{job['id']}/cancel", timeout=5)
@@ -90,7 +90,9 @@ def _submit(server: httpx.Client, files: dict[str, BinaryIO], settings: Settings
         limits = _limits(server)
         for file in files.values():
             check_size(os.fstat(file.fileno()).st_size, Path(file.name).name, limits)
-        return _checked(server.post("v1/videos", data=format_settings(settings), files=files, timeout=600)).json()
+        return _raise_for_error(
+            server.post("v1/videos", data=format_settings(settings), files=files, timeout=600)
+        ).json()
     except httpx.TransportError as error:
         raise UnavailableError(
             f"No server answers at {server.base_url} ({error}): start one with ./start_server.sh."
@@ -98,25 +100,25 @@ def _submit(server: httpx.Client, files: dict[str, BinaryIO], settings: Settings
 
 
 def _limits(server: httpx.Client) -> Limits:
-    answer = _checked(server.get("v1/status"))
+    answer = _raise_for_error(server.get("v1/status"))
     try:
         return Limits(upload_gb=answer.json()["limits"]["upload_gb"])
     except (ValueError, LookupError, TypeError) as error:
         raise UnavailableError(f"{server.base_url} answers, but not as a warmtalk server does.") from error
 
 
-def _follow(server: httpx.Client, job: Any, on_progress: Callable[[float, str], None]) -> Any:
-    said: set[str] = set()
-    heard = time.monotonic()
+def _wait(server: httpx.Client, job: Any, on_progress: Callable[[float, str], None]) -> Any:
+    logged: set[str] = set()
+    last_answer = time.monotonic()
     while True:
         for note in job["notes"]:
-            if note not in said:
-                said.add(note)
+            if note not in logged:
+                logged.add(note)
                 log.warning(note)
         if job["status"] not in ("queued", "in_progress"):
             return job
         if job["status"] == "queued":
-            label = f"Number {job['queue_position']} in the queue{_start_up(server)}"
+            label = f"Number {job['queue_position']} in the queue{_startup_clause(server)}"
         else:
             label = f"Window {min(job['windows_done'] + 1, job['windows'])} of {job['windows']}"
         on_progress(job["progress"] / 100, label)
@@ -124,12 +126,12 @@ def _follow(server: httpx.Client, job: Any, on_progress: Callable[[float, str], 
         with suppress(httpx.TransportError):
             response = server.get(f"v1/videos/{job['id']}")
             if not response.is_server_error:  # which is how a proxy says that the server is away
-                job, heard = _checked(response).json(), time.monotonic()
-        if time.monotonic() - heard > PATIENCE_SECONDS:
+                job, last_answer = _raise_for_error(response).json(), time.monotonic()
+        if time.monotonic() - last_answer > RECONNECT_SECONDS:
             raise GenerationError(f"The server stopped answering. When it is back, it will resume {job['id']}.")
 
 
-def _start_up(server: httpx.Client) -> str:
+def _startup_clause(server: httpx.Client) -> str:
     """What the server must finish before it runs any job, as the end of a sentence."""
     with suppress(httpx.HTTPError):
         status = server.get("v1/status").raise_for_status().json()
@@ -145,12 +147,12 @@ def _download(server: httpx.Client, job_id: str, output: Path) -> None:
             AtomicFile(output.resolve()) as path,
             path.open("wb") as file,
         ):
-            file.writelines(_checked(response).iter_bytes())
+            file.writelines(_raise_for_error(response).iter_bytes())
     except (OSError, httpx.TransportError) as error:
         raise GenerationError(f"{output} could not be written ({error}). The server keeps it as {job_id}.") from error
 
 
-def _checked(response: httpx.Response) -> httpx.Response:
+def _raise_for_error(response: httpx.Response) -> httpx.Response:
     if response.is_success:
         return response
     response.read()

@@ -26,21 +26,21 @@ log = logging.getLogger(__name__)
 
 
 def run_job(job: Job, output: Path, profile: Profile, voice: Voice, server: str | None) -> None:
-    check_output(output, _files([job]))
+    check_output(output, _input_files([job]))
     if not server:
         check_weights_folder(profile)
-    with _spoken(job, profile, voice) as job:
+    with _with_speech(job, profile, voice) as job:
         if server:
-            _on_server(server, job, output)
+            _generate_remotely(server, job, output)
         else:
-            inputs = _check(job, profile)  # everything that can be refused is, before the models load
-            _here(_load(profile), inputs, output)
+            inputs = _read_inputs(job, profile)  # everything that can be refused is, before the models load
+            _generate_locally(_load(profile), inputs, output)
 
 
 def run_folder(
     folder: Path, settings: Settings, output: Path, profile: Profile, voice: Voice, server: str | None
 ) -> None:
-    """Each NAME.json becomes `output`/NAME.mp4. A job that is refused, or fails, is reported and passed over."""
+    """Each NAME.json becomes `output`/NAME.mp4. A job that is refused, or fails, is reported and skipped."""
     targets = _targets(folder, output)
     if not server:
         check_weights_folder(profile)
@@ -48,35 +48,37 @@ def run_folder(
     jobs = {}
     with ExitStack() as stack:
         for file in targets:
-            with _passed_over(file, failed):
-                jobs[file] = stack.enter_context(_spoken(read_job(file, settings, profile), profile, voice))
-        sources = _files(jobs.values())
+            with _skip_on_error(file, failed):
+                jobs[file] = stack.enter_context(_with_speech(read_job(file, settings, profile), profile, voice))
+        sources = _input_files(jobs.values())
         for file, job in jobs.items():
-            with _passed_over(file, failed):
+            with _skip_on_error(file, failed):
                 if output.exists():
                     check_output(targets[file], sources)
                 if not server:
-                    _check(job, profile, f"{file.name}: ")  # and dropped, so that one job's audio is held at a time
+                    _read_inputs(
+                        job, profile, f"{file.name}: "
+                    )  # and dropped, so that one job's audio is held at a time
         ready = [file for file in jobs if file not in failed]
         if not ready:
             raise InputError(f"No job in {folder} can run.")
 
         pipeline = None if server else _load(profile)
-        stack.enter_context(_made_if_used(output))
+        stack.enter_context(_output_folder(output))
         for number, file in enumerate(ready, 1):
             console.print(f"Job {number} of {len(ready)}: {file.name}")
-            with _passed_over(file, failed):
+            with _skip_on_error(file, failed):
                 if pipeline:
-                    _here(pipeline, jobs[file].read(profile), targets[file])
+                    _generate_locally(pipeline, jobs[file].read(profile), targets[file])
                 elif server:
-                    _on_server(server, jobs[file], targets[file])
+                    _generate_remotely(server, jobs[file], targets[file])
     if failed:
         names = ", ".join(file.name for file in sorted(failed))
         raise GenerationError(f"{len(failed)} of {len(targets)} jobs made no video: {names}.")
 
 
 @contextmanager
-def _spoken(job: Job, profile: Profile, voice: Voice) -> Iterator[Job]:
+def _with_speech(job: Job, profile: Profile, voice: Voice) -> Iterator[Job]:
     """The job, with a recording in place of any text."""
     if job.text is None:
         yield job
@@ -88,7 +90,8 @@ def _spoken(job: Job, profile: Profile, voice: Voice) -> Iterator[Job]:
 
 
 @contextmanager
-def _made_if_used(folder: Path) -> Iterator[None]:
+def _output_folder(folder: Path) -> Iterator[None]:
+    """Create the folder, and remove it again if it is new and gets no video."""
     is_new = not folder.exists()
     folder.mkdir(exist_ok=True)
     try:
@@ -112,12 +115,12 @@ def _targets(folder: Path, output: Path) -> dict[Path, Path]:
     return {file: output / f"{file.stem}.mp4" for file in files}
 
 
-def _files(jobs: Iterable[Job]) -> list[Path]:
+def _input_files(jobs: Iterable[Job]) -> list[Path]:
     return [path for job in jobs for path in (job.source, job.audio, job.second_audio) if path]
 
 
 @contextmanager
-def _passed_over(file: Path, failed: list[Path]) -> Iterator[None]:
+def _skip_on_error(file: Path, failed: list[Path]) -> Iterator[None]:
     try:
         with memory_explained():
             yield
@@ -126,7 +129,7 @@ def _passed_over(file: Path, failed: list[Path]) -> Iterator[None]:
         console.print(str(error) if file.name in str(error) else f"{file.name}: {error}", style="red")
 
 
-def _check(job: Job, profile: Profile, label: str = "") -> Inputs:
+def _read_inputs(job: Job, profile: Profile, label: str = "") -> Inputs:
     inputs = job.read(profile)
     if job.second_audio and not profile.has_two_speakers:
         restore = "warmtalk restore --two-speakers" + " --tiny" * profile.tiny + " --stand-in" * profile.stand_in
@@ -144,7 +147,7 @@ def _load(profile: Profile) -> warmtalk.Pipeline:
         return warmtalk.load(profile, on_block=lambda done, total: show(done / total, "Loading"))
 
 
-def _here(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path) -> None:
+def _generate_locally(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path) -> None:
     start = time.perf_counter()
     with progress_bar("") as show:
         warmtalk.generate(
@@ -156,7 +159,7 @@ def _here(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path) -> None:
     )
 
 
-def _on_server(url: str, job: Job, output: Path) -> None:
+def _generate_remotely(url: str, job: Job, output: Path) -> None:
     from warmtalk.client import generate_on_server
 
     assert job.audio

@@ -34,9 +34,11 @@ def generate(
     return seconds
 
 
-def fragment_encoder(inputs: Inputs, profile: Profile, first_frame: int = 0) -> FragmentEncoder:
+def fragment_encoder(
+    inputs: Inputs, profile: Profile, first_frame: int = 0, after_audio_block: Callable[[], None] = lambda: None
+) -> FragmentEncoder:
     settings = inputs.settings
-    soundtrack = Soundtrack(inputs.recordings, inputs.frames, settings.speaking == "in-turn")
+    soundtrack = Soundtrack(inputs.recordings, inputs.frames, settings.speaking == "in-turn", after_audio_block)
     comment = "Made with stand-in weights, so it is coloured noise." if profile.tiny or profile.stand_in else ""
     return FragmentEncoder(Size.parse(settings.size), soundtrack, settings.crf, comment, first_frame)
 

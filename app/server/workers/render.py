@@ -20,7 +20,7 @@ class _Cancelled(BaseException):
 
 
 def render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
-    """Call it on the main thread. `emit` is called from two threads, and must not block."""
+    """Call it on the main thread. `emit` and `stopped` are called from two threads, and must not block."""
     with suppress(_Cancelled):
         _render(pipeline, request, emit, stopped)
 
@@ -32,13 +32,15 @@ def _render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Calla
         inputs = read_inputs(source, audio, request.settings, pipeline.profile, second_audio=second, names=names)
     resume = Carry.from_bytes(request.carry) if request.carry else None
     span = plan_windows(inputs.frames, inputs.settings)[resume.windows_done if resume else 0]
-    encoder = fragment_encoder(inputs, pipeline.profile, first_frame=span.start + span.new.start)
     reported = 0.0
+
+    def raise_if_cancelled() -> None:
+        if stopped():
+            raise _Cancelled
 
     def on_progress(at: Progress) -> None:
         nonlocal reported
-        if stopped():
-            raise _Cancelled
+        raise_if_cancelled()
         if time.monotonic() - reported > PROGRESS_SECONDS:
             reported = time.monotonic()
             emit(WorkerProgress(at.fraction))
@@ -49,6 +51,7 @@ def _render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Calla
         carry = window.carry.to_bytes() if window.carry else None
         emit(EncodedWindow(window.index, fragment, carry, window.seconds | {"compress": encode_seconds}))
 
+    encoder = fragment_encoder(inputs, pipeline.profile, span.start + span.new.start, raise_if_cancelled)
     encode_windows(pipeline.windows(inputs, resume, on_progress), encoder, on_fragment)
 
 

@@ -92,7 +92,7 @@ class Chaos:
 
     def damage_database(self):
         def damage():
-            self._damage(self.rng.choice(sorted(self.server.jobs.glob("queue.sqlite*[el]"))))  # or its log
+            self._damage(self.rng.choice([self.server.jobs / "queue.sqlite", *self.server.jobs.glob("*.sqlite-wal")]))
 
         self.kill_server(self.rng.choice([signal.SIGKILL, signal.SIGTERM]), damage)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 
 import numpy as np
@@ -32,8 +32,15 @@ _CEILING = 0.89  # of a sum: -1 dB, as room for the encoder's overshoot
 class Soundtrack:
     """The sound for `frames` frames of video. Iterating gives [time, channels] blocks of BLOCK samples at most."""
 
-    def __init__(self, recordings: Sequence[Recording], frames: int, in_turn: bool = False) -> None:
-        self._recordings, self._in_turn = recordings, in_turn
+    def __init__(
+        self,
+        recordings: Sequence[Recording],
+        frames: int,
+        in_turn: bool = False,
+        after_block: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`after_block` may raise to stop the work: a resumed job reads up to an hour before its first fragment."""
+        self._recordings, self._in_turn, self._after_block = recordings, in_turn, after_block
         rate = max(recording.rate for recording in recordings)
         self.rate = rate if rate in _AAC_RATES else 48_000
         layouts = {_aac_layout(recording) for recording in recordings}
@@ -67,6 +74,7 @@ class Soundtrack:
                 if (block := next(track, None)) is not None:
                     mixed[: len(block)] += block
             yield mixed[: self.samples - start]
+            self._after_block()
 
     def _read(self, recording: Recording) -> Iterator[Samples]:
         matrix = np.eye(self.channels) if _aac_layout(recording) == self.layout else _to_stereo(recording.channels)

@@ -76,21 +76,32 @@ def test_a_damaged_database_is_named_and_every_job_is_recovered(database, name):
         assert (history(http), notes(http)) == (before, "")
 
 
-def test_a_changed_byte_never_changes_the_history(database):
+@pytest.mark.parametrize("seed", range(8))
+def test_a_changed_byte_never_changes_the_history(database, seed):
     with serving(database) as http:
         before = history(http)
-    intact, rng = database.read_bytes(), random.Random(0)
-    in_use = [at for at, byte in enumerate(intact) if byte]
-    # SQLite's write version, our format and the schema's first column, and then a few at random.
-    for at in (18, 63, intact.index(b"number INTEGER"), *rng.sample(in_use[:250], 8), *rng.sample(in_use, 4)):
-        database.write_bytes(intact[:at] + bytes([intact[at] ^ rng.randrange(4, 256)]) + intact[at + 1 :])
-        try:
-            with serving(database) as http:
-                assert history(http) == before, at
-                http.post(f"/v1/videos/{post(http).raise_for_status().json()['id']}/cancel").raise_for_status()
-                http.delete(f"/v1/videos/{history(http)[0][0]}").raise_for_status()
-        except UnavailableError as refusal:
-            assert str(database) in str(refusal) and "rebuilds it from the jobs' folders" in str(refusal), at
+    content, rng = bytearray(database.read_bytes()), random.Random(seed)
+    schema = content.index(b"CREATE TABLE")
+    at = (
+        rng.randrange(schema, schema + 100) if seed % 2 else rng.choice([at for at, byte in enumerate(content) if byte])
+    )
+    content[at] ^= rng.randrange(1, 256)
+    database.write_bytes(content)
+    with serving(database) as http:
+        assert history(http) == before
+        assert post(http).is_success
+
+
+@pytest.mark.parametrize("at", [18, 63], ids=["SQLite's write version", "our format"])
+def test_a_database_that_cannot_be_told_from_a_newer_one_is_refused_with_the_remedy(database, at):
+    with serving(database):
+        pass
+    content = bytearray(database.read_bytes())
+    content[at] = 9
+    database.write_bytes(content)
+    with pytest.raises(UnavailableError, match=r"queue\.sqlite .* rebuilds it from the jobs' folders"):
+        open_service(database.parents[1])
+    assert database.read_bytes() == content
 
 
 def test_a_video_is_reachable_though_the_first_release_kept_no_copy_of_its_record(database):
@@ -112,11 +123,6 @@ def test_a_deletion_that_a_crash_cut_short_is_finished(database):
         assert history(http) == others
 
 
-def test_the_jobs_folder_has_one_server_and_one_format(database):
+def test_the_jobs_folder_has_one_server(database):
     with serving(database), pytest.raises(UnavailableError, match="Another server"):
         open_service(database.parents[1])
-    execute(database, "PRAGMA user_version = 9")
-    before = database.read_bytes()
-    with pytest.raises(UnavailableError, match="format 9"):
-        open_service(database.parents[1])
-    assert database.read_bytes() == before

@@ -24,11 +24,11 @@ def cluster():
     require_isolation()
     from ray.cluster_utils import Cluster
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        head = NODE | {"include_dashboard": False, "temp_dir": folder}
-        # At exit, Ray's reaper would kill the whole process group.
-        cluster = Cluster(initialize_head=True, head_node_args=head, shutdown_at_exit=False)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_TMPDIR", folder)
+        cluster = Cluster(shutdown_at_exit=False)  # or Ray's reaper would kill the whole process group
         try:
+            cluster.add_node(**NODE, include_dashboard=False)
             yield cluster
         finally:
             for node in cluster.list_all_nodes():
