@@ -3,6 +3,7 @@
 export const byId = (id) => document.getElementById(id);
 export const sleep = (milliseconds) => new Promise((done) => setTimeout(done, milliseconds));
 export const once = (target, name) => new Promise((done) => target.addEventListener(name, done, { once: true }));
+export const reveal = (node) => node.scrollIntoView({ behavior: "smooth", block: "nearest" });
 
 export function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });

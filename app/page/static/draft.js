@@ -15,7 +15,11 @@ export class Draft {
   // `widgets` is Gradio's side: see `_connect_widgets` in form.py.
   constructor(widgets, { onChange, onFileChange }) {
     Object.assign(this, { widgets, onChange, values: { ...widgets.defaults } });
-    this.inputs = byRole((role) => new FileInput(byId(`field-${role}`), () => (this.#save(), onFileChange())));
+    const fileChanged = () => {
+      this.#save();
+      onFileChange();
+    };
+    this.inputs = byRole((role) => new FileInput(byId(`field-${role}`), fileChanged));
   }
 
   async restore() {

@@ -29,7 +29,10 @@ export class FileInput {
       event.preventDefault();
       if (event.dataTransfer.files.length) this.set(event.dataTransfer.files[0]);
     };
-    this.#part(".clear").onclick = () => (this.set(null), this.#part(".choose").focus());
+    this.#part(".clear").onclick = () => {
+      this.set(null);
+      this.#part(".choose").focus();
+    };
     this.#part(".capture").onclick = () => this.#capture();
     this.#part(".finish").onclick = () => this.#endCapture(true);
     this.#part(".discard").onclick = () => this.#endCapture(false);

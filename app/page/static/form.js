@@ -27,7 +27,10 @@ export class Form {
     const { draft, widgets } = this;
     await draft.restore();
     widgets.onChange = (values) => draft.update(values);
-    widgets.onGenerate = (values) => (draft.update(values), this.#submit());
+    widgets.onGenerate = (values) => {
+      draft.update(values);
+      this.#submit();
+    };
     document.addEventListener("paste", ({ clipboardData: { files, types } }) => {
       if (files[0]?.type.startsWith("image/") && !types.includes("text/plain")) draft.inputs.source.set(files[0]);
     });

@@ -1,6 +1,6 @@
 // Gradio calls `start` once its widgets are on the page. It joins the form on the left to the jobs on the right.
 
-import { byId } from "./dom.js";
+import { byId, reveal } from "./dom.js";
 import { Form } from "./form.js";
 import { Monitor } from "./monitor.js";
 
@@ -23,7 +23,7 @@ function offerUndo(undo) {
   const banner = byId("reused");
   banner.hidden = false;
   banner.focus({ preventScroll: true });
-  banner.scrollIntoView({ behavior: "smooth", block: "nearest" });
+  reveal(banner);
   banner.querySelector("button").onclick = () => {
     undo();
     banner.hidden = true;

@@ -1,7 +1,7 @@
 // Polls the server, and keeps the header, the job's panel and the history up to date.
 
 import { Refusal, Unreachable, call } from "./api.js";
-import { byId, sleep } from "./dom.js";
+import { byId, reveal, sleep } from "./dom.js";
 import { JobList } from "./history.js";
 import { showActionProblem, showJob } from "./job.js";
 import { Player } from "./player.js";
@@ -21,7 +21,7 @@ export class Monitor {
   #player = new Player(byId("player"));
   #list = new JobList({
     onChoose: (id) => this.#choose(id),
-    onMore: () => ((this.#view.limit = Math.min(this.#view.limit + NEXT_PAGE, MAX_JOBS)), this.#refresh()),
+    onMore: () => this.#showOlder(),
   });
 
   // `onServerChange` is called when the server comes back or changes its phase.
@@ -51,7 +51,7 @@ export class Monitor {
     this.#polls.shown = this.#polls.started; // polls under way know nothing of it
     await this.#refresh();
     this.#player.autoplay = true;
-    byId("job").scrollIntoView({ behavior: "smooth", block: "nearest" });
+    reveal(byId("job"));
   }
 
   get #chosen() {
@@ -77,7 +77,12 @@ export class Monitor {
   #choose(id) {
     this.#view.chosen = id;
     this.#render();
-    byId("job").scrollIntoView({ behavior: "smooth", block: "nearest" });
+    reveal(byId("job"));
+  }
+
+  async #showOlder() {
+    this.#view.limit = Math.min(this.#view.limit + NEXT_PAGE, MAX_JOBS);
+    await this.#refresh();
   }
 
   async #refresh() {

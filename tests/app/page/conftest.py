@@ -61,6 +61,7 @@ def page(tab, browser, server):
     yield tab
     browser.set_offline(False)
     tab.set_viewport_size(DESKTOP)
+    tab.emulate_media(color_scheme="light")
     tab.goto(f"{server.page_url}page/static/icon.svg")  # where no script stores the form again
     tab.evaluate("localStorage.clear(), sessionStorage.clear()")
     for job in jobs(server):

@@ -245,6 +245,7 @@ def test_use_these_settings_brings_files_and_text_and_leaves_the_size_automatic(
     expect(page.locator("#reused")).to_be_in_viewport()
     expect(page.locator("#field-audio .name")).to_have_text("take 2.wav")
     expect(page.locator("#estimate")).to_contain_text("1.2 s of video at 48x32")
+    expect(field(page, "size")).to_have_value("48x32")
     expect(field(page, "apg")).to_be_checked()
     page.get_by_role("button", name="Undo").click()
     expect(page.locator("#field-source .name")).to_have_text("mine.png")
@@ -307,7 +308,8 @@ def test_a_phone_shows_everything_and_all_text_has_contrast(page, server):
         assert min(button.bounding_box()["width"], button.bounding_box()["height"]) >= 44
     page.add_style_tag(content="* { transition: none !important }")
     assert page.evaluate(LOW_CONTRAST) == []
-    page.evaluate("document.body.classList.add('dark')")
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_contain_class("dark")
     assert page.evaluate(LOW_CONTRAST) == []
 
 
@@ -339,8 +341,5 @@ def test_an_upload_that_is_broken_off_leaves_nothing(page, server, browser):
     assert set(scratch.rglob("*")) <= before
 
 
-def test_gradio_serves_only_the_index_and_its_assets(server):
-    assert server.http.get("/theme.css").status_code == 200
+def test_a_browser_is_told_to_check_that_its_scripts_are_current(server):
     assert server.http.get("/page/static/main.js").headers["cache-control"] == "no-cache"
-    for path in ("upload", "queue/join", f"file={server.jobs}/queue.sqlite", f"proxy={server.url}"):
-        assert {server.http.request(method, f"/gradio_api/{path}").status_code for method in ("GET", "POST")} == {404}

@@ -1,5 +1,7 @@
 """The page's server side, with no browser: what it reads again, what it refuses, and older jobs' settings."""
 
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -10,6 +12,7 @@ from fastapi.testclient import TestClient
 from app.page import preview
 from app.page.form import build_page
 from app.page.routes import page_router
+from app.page.uploads import KEEP_SECONDS
 from app.server.config import ServerConfig
 from app.server.http.app import build_api
 from app.server.service import Service
@@ -66,6 +69,13 @@ def test_a_key_is_no_path_and_sizes_are_limited(client, service):
     assert send(client).json() == {"lacking": ["audio"]}
 
 
+def test_an_upload_removes_those_that_have_expired(client, service):
+    folder = service.queue.scratch / "page"
+    os.utime(folder / SOURCE, (0, time.time() - KEEP_SECONDS - 1))
+    client.put(f"/page/uploads/{'c' * 32}", content=b"x").raise_for_status()
+    assert send(client).json() == {"lacking": ["source"]}
+
+
 def test_a_job_that_kept_only_resolved_settings_gives_a_form_with_automatic_ones(client, service):
     job_id = send(client, settings={"preset": "draft", "steps": "2"}, submission="1" * 32).json()["job"]
     service.queue.store.update(job_id, ("queued",), requested=None)
@@ -76,7 +86,6 @@ def test_a_job_that_kept_only_resolved_settings_gives_a_form_with_automatic_ones
 def test_a_new_setting_gets_a_field_and_gradio_has_no_event_on_the_server(service):
     with mock.patch.dict(FORM_OPTIONS, takes=replace(FORM_OPTIONS["seed"], name="takes", label="Takes")):
         config = build_page(service.profile).get_config_file()
-    assert {each["props"].get("elem_id"): each["props"].get("label") for each in config["components"]}[
-        "field-takes"
-    ] == "Takes"
+    labels = {each["props"].get("elem_id"): each["props"].get("label") for each in config["components"]}
+    assert labels["field-takes"] == "Takes"
     assert not [event for event in config["dependencies"] if event["backend_fn"]]
