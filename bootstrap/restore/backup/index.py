@@ -7,6 +7,7 @@ import hashlib
 import json
 import sqlite3
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Annotated, Literal
@@ -68,15 +69,25 @@ def weights_kind(profile: Profile) -> WeightsKind:
 
 
 class HashingReader:
+    """Hashes each chunk on another thread, while the caller writes it."""
+
+    _hasher = ThreadPoolExecutor(1)
+
     def __init__(self, file: IO[bytes], on_bytes: Callable[[int], None]) -> None:
         self._file, self._on_bytes = file, on_bytes
-        self.digest = hashlib.sha256()
+        self._digest = hashlib.sha256()
+        self._hashed = self._hasher.submit(self._digest.update, b"")
 
     def read(self, size: int = -1) -> bytes:
         chunk = self._file.read(size)
-        self.digest.update(chunk)
+        self._hashed.result()
+        self._hashed = self._hasher.submit(self._digest.update, chunk)
         self._on_bytes(len(chunk))
         return chunk
+
+    def sha256(self) -> str:
+        self._hashed.result()
+        return self._digest.hexdigest()
 
 
 @contextmanager

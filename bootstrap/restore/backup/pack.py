@@ -110,6 +110,6 @@ def _write(context: StepContext, output: IO[bytes], sources: dict[str, Path], in
             member.size, member.mtime = stat.st_size, int(stat.st_mtime)
             with path.open("rb") as file:
                 archive.addfile(member, reader := HashingReader(file, on_bytes))
-            if name != INDEX and reader.digest.hexdigest() != index.files[name].sha256:
+            if name != INDEX and reader.sha256() != index.files[name].sha256:
                 raise UnavailableError(f"{path} changed while the backup was being written: try again.")
     output.flush()

@@ -137,7 +137,7 @@ def _extract(
                     shutil.copyfileobj(reader, file, CHUNK)
             while reader.read(CHUNK):
                 pass
-            if reader.digest.hexdigest() != entry.sha256:
+            if reader.sha256() != entry.sha256:
                 raise refusal(f"is damaged: {name} has the wrong hash")
     except (tarfile.TarError, EOFError) as error:
         raise refusal(f"is cut short or damaged at {name} ({error})") from error
