@@ -2,8 +2,8 @@
 
 from contextlib import nullcontext
 from dataclasses import asdict, replace
-from logging import getLogger
 from pathlib import Path
+from typing import Literal
 
 import torch
 from safetensors.torch import save_file
@@ -54,9 +54,10 @@ def calibrate_and_prepare(parent: Parent, profile: Profile, folder: Path, prepar
     parent.send(report)
 
 
-def precompile(parent: Parent, profile: Profile) -> None:
+def precompile(parent: Parent, profile: Profile, part: Literal["dit", "vae"]) -> None:
     """Fill the kernel cache while the calibration, which uses no kernel of ours, runs. `prove` reports any fault."""
-    getLogger("warmtalk").handlers.clear()
     device = choose_device(profile)
-    select_runtime(replace(profile, backend="fp8"), device)
-    vae_functions(load_vae(WeightsFolder(profile.weights_folder), device), fast=True)
+    if part == "dit":
+        select_runtime(replace(profile, backend="fp8"), device)
+    else:
+        vae_functions(load_vae(WeightsFolder(profile.weights_folder), device), fast=True)
