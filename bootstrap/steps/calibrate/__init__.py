@@ -41,7 +41,7 @@ def run(context: StepContext) -> None:
     has_fp8, to_prepare = not inventory.lacks_fp8, prepared.folder(inventory)
     with ExitStack() as stack:
         if has_fp8 and isinstance(inventory.gpu, Gpu) and context.profile.compile:
-            for part in ("dit", "vae"):  # their messages are never read
+            for part in ("dit", "gemm", "vae"):  # their messages are never read
                 stack.enter_context(start_worker(context, f"{WORKER}:precompile", part))
         prepared_folder = stack.enter_context(to_prepare.building()) if has_fp8 and to_prepare.why_stale() else None
         folder = stack.enter_context(calibration.new_folder(inventory).building())

@@ -11,12 +11,14 @@ from safetensors.torch import save_file
 from bootstrap.restore.worker import progress_sender
 from warmtalk.config.profile import Profile
 from warmtalk.errors import GenerationError, WeightsError
+from warmtalk.kernels.fused import ops
 from warmtalk.pipeline.calibration import calibrate
 from warmtalk.pipeline.judging import measure_errors, sample_inputs
 from warmtalk.pipeline.loading import assemble_pipeline, load_vae, open_profile_checkpoint, vae_functions
 from warmtalk.pipeline.preparation import apply_plan, preparing
 from warmtalk.pipeline.runtime import choose_device, select_runtime
 from warmtalk.system.process import Parent
+from warmtalk.weights import layout
 from warmtalk.weights.derived.calibration import ANSWER, FRAMES, PROBE, plan_from
 from warmtalk.weights.derived.plan import ALL_EIGHT_BIT
 from warmtalk.weights.tensors import WeightsFolder
@@ -54,10 +56,13 @@ def calibrate_and_prepare(parent: Parent, profile: Profile, folder: Path, prepar
     parent.send(report)
 
 
-def precompile(parent: Parent, profile: Profile, part: Literal["dit", "vae"]) -> None:
+def precompile(parent: Parent, profile: Profile, part: Literal["dit", "gemm", "vae"]) -> None:
     """Fill the kernel cache while the calibration, which uses no kernel of ours, runs. `prove` reports any fault."""
-    device = choose_device(profile)
+    device, weights = choose_device(profile), WeightsFolder(profile.weights_folder)
     if part == "dit":
         select_runtime(replace(profile, backend="fp8"), device)
+    elif part == "gemm":
+        config = weights.config(layout.DIT_CONFIG)
+        ops.fastest(device, config["dim"], config["ffn_dim"])
     else:
-        vae_functions(load_vae(WeightsFolder(profile.weights_folder), device), fast=True)
+        vae_functions(load_vae(weights, device), fast=True)

@@ -9,12 +9,18 @@ from app.bench.measure import bench
 from app.cli.bench import _engines
 from app.server.workers.warmup import warm_up
 from tests.support.restore import flip_a_byte, outcomes, plant, restore_tiny, run_step
-from warmtalk import UnavailableError
+from warmtalk import Settings, UnavailableError
 from warmtalk.weights.derived.proof import read_verdict, write_verdict
 from warmtalk.weights.derived.recipe import installed_tensorrt
 
 pytestmark = pytest.mark.gpu
 needs_tensorrt = pytest.mark.skipif(not installed_tensorrt(), reason="needs TensorRT or TensorRT-RTX")
+
+
+def test_the_fast_vae_and_the_first_way_pass_and_nothing_else_is_tried(prepared):
+    restore_tiny(prepared, "prove")
+    assert list(outcomes(prepared).values()) == ["passed", "passed"]
+    assert str(warmtalk.load(prepared).runtime.way) == "fp8 with hopper"
 
 
 def test_a_planted_fault_in_the_attention_kernel_falls_back_to_another(prepared, tmp_path, monkeypatch):
@@ -32,7 +38,7 @@ def test_from_building_to_serving(prepared, caplog):
     (name,) = (subject for subject in verdict if subject.startswith("tensorrt"))
     assert verdict[name].outcome == "passed", verdict
     assert run_step("prove", replace(prepared, backend="fp8"))[0].status == "ok"
-    rows = bench(prepared, None, 1, False, print, _engines(prepared))["rows"]
+    rows = bench(prepared, Settings(), 1, False, print, _engines(prepared))["rows"]
     assert [row["name"] for row in rows] == ["reference", "fp8", "tensorrt"]
     assert rows[2]["error"] <= 1.5 * rows[1]["error"]
 
