@@ -8,8 +8,8 @@ gpu_memory_gb: 78
 
 # Warmed up at start-up. A picture gets the first size with the same orientation.
 sizes: [832x448, 448x832, 640x640]
-window: 81
-motion_frames: 9
+# window: 81
+# motion_frames: 9
 # first_window: 33 # the first frames arrive sooner
 
 limits:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from warmtalk.pipeline.generation import generate
     from warmtalk.pipeline.inputs import Inputs, read_inputs
     from warmtalk.pipeline.job_file import Job, read_job
+    from warmtalk.pipeline.live import LiveSession
 
 __all__ = [
     "GenerationError",
@@ -28,6 +29,7 @@ __all__ = [
     "Inputs",
     "Job",
     "Limits",
+    "LiveSession",
     "Pipeline",
     "Profile",
     "Settings",
@@ -50,6 +52,7 @@ _MODULES = {
     "read_inputs": "pipeline.inputs",
     "load": "loading",
     "Pipeline": "pipeline.core",
+    "LiveSession": "pipeline.live",
     "Job": "pipeline.job_file",
     "read_job": "pipeline.job_file",
 }

@@ -9,17 +9,15 @@ from warmtalk.weights import layout, manifest
 from warmtalk.weights.derived.needs import needed_files
 from warmtalk.weights.manifest import PublishedFile
 
-UNKNOWN_SIZE = 10**6  # no file whose size the manifest lacks is larger
-
 
 def file_size(profile: Profile, file: PublishedFile) -> int:
-    """Of a published file, or of its stand-in."""
-    if not (profile.tiny or profile.stand_in):
-        return file.size or UNKNOWN_SIZE
+    """Of a published file, or of its stand-in. Where the manifest lacks it, it is reckoned from the tensors."""
+    if file.size and not (profile.tiny or profile.stand_in):
+        return file.size
     if file.path.endswith(".json"):
         return 0
     shapes = layout.shapes("tiny" if profile.tiny else "published", manifest.tensors_of(file))
-    shards = len(manifest.DIT_SHARDS) if file.path in manifest.DIT_SHARDS else 1
+    shards = profile.model_spec.shard_count if file.path in profile.model_spec.shards else 1
     return sum(map(math.prod, shapes.values())) * (4 if profile.tiny else 2) // shards
 
 

@@ -63,7 +63,7 @@ def _bytes_to_write(context: StepContext) -> dict[Path, int]:
     profile, prepared = context.profile, context.profile.paths.prepared
     to_prepare = 0
     if not any(prepared.rglob(RECORD)):
-        written = sum(map(machine.bytes_under, (prepared, *profile.home.glob(".prepared.*"))))
+        written = sum(map(machine.bytes_under, (prepared, *profile.home.glob(f".{prepared.name}.*"))))
         to_prepare = max(0, prepared_size(profile) - written)
     return weights.bytes_to_write(context) | {prepared: to_prepare}
 

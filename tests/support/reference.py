@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from warmtalk import Settings, read_inputs
+from warmtalk import Profile, Settings, read_inputs
 from warmtalk.pipeline.conditioning import Encoders
 
 VALUES = Path(__file__).parents[1] / "data/reference"
 _LISTING = json.loads((VALUES / "cases.json").read_text(encoding="utf-8"))
 TEXTS, CASES = _LISTING["texts"], _LISTING["cases"]
+FLASHTALK_CASES = json.loads((VALUES / "flashtalk_cases.json").read_text())
 PORTRAIT, SPEECH = VALUES / "inputs/portrait.png", VALUES / "inputs/speech_37.wav"
 CPU = torch.device("cpu")
 
@@ -35,7 +36,7 @@ def psnr(frames, expected):
 
 
 def case_inputs(name):
-    case = CASES[name]
+    case, model = (CASES[name], "infinitetalk") if name in CASES else (FLASHTALK_CASES[name], "flashtalk")
     as_named = "prompt window motion_frames steps shift text_guidance audio_guidance color_correction seed"
     as_named += " apg apg_momentum apg_norm_threshold"
     boxes = ";".join("{left},{top},{right},{bottom}".format(**box) for box in case.get("boxes", []))
@@ -43,13 +44,13 @@ def case_inputs(name):
         **{key: case[key] for key in as_named.split() if key in case},
         negative_prompt=TEXTS["negative"] if case["text_guidance"] != 1 else None,
         size=f"{case['width']}x{case['height']}",
-        schedule="distilled" if "u" in case else "upstream",
+        schedule="distilled" if "u" in case or model == "flashtalk" else "upstream",
         speaking={"para": "together", "add": "in-turn"}.get(case.get("audio_type")),
         boxes=boxes or None,
     )
     audio, second_audio, *_ = [VALUES / path for path in case["audio"]] + [None]
-    inputs = read_inputs(VALUES / case["source"], audio, settings, second_audio=second_audio)
-    return replace(inputs, frames=min(inputs.frames, case["max_frames"]))
+    inputs = read_inputs(VALUES / case["source"], audio, settings, Profile(model=model), second_audio=second_audio)
+    return replace(inputs, frames=min(inputs.frames, case.get("max_frames", inputs.frames)))
 
 
 def all_frames(windows):

@@ -11,7 +11,7 @@ from bootstrap.restore.runner import restore
 from bootstrap.restore.step import Note, StepContext
 from warmtalk import Profile
 from warmtalk.system.digests import Digests
-from warmtalk.weights.derived.inventory import CHECKPOINT_FILES, Inventory
+from warmtalk.weights.derived.inventory import Inventory
 from warmtalk.weights.derived.proof import read_verdict
 
 H100 = "0, GPU-5a1c9d2e-77b0-4c1f-9e52-0d6f3b8a41c7, NVIDIA H100 80GB HBM3, 580.95.05, 81559, 0, 9.0"
@@ -81,7 +81,7 @@ def statuses(profile):
 
 def delete_checkpoint(profile):
     """The files that are merged into prepared/."""
-    for path in CHECKPOINT_FILES:
+    for path in profile.model_spec.checkpoint_files:
         (profile.weights_folder / path).unlink()
 
 

@@ -21,7 +21,8 @@ class EngineSpec:
     @classmethod
     def of(cls, profile: Profile) -> "EngineSpec":
         """What a restore builds for."""
-        calibrated = {t for each in PRESETS.values() for t in timesteps(each["schedule"], each["steps"], each["shift"])}
+        presets = [PRESETS[name] for name in profile.model_spec.presets]
+        calibrated = {t for each in presets for t in timesteps(each["schedule"], each["steps"], each["shift"])}
         return cls(str(profile.default_sizes[0]), profile.window, sorted(calibrated))
 
     @property

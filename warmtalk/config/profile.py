@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from warmtalk.config.geometry import MAX_WINDOW, Size, check_windows
+from warmtalk.config.geometry import MAX_WINDOW, Size
 from warmtalk.config.limits import DEFAULT_LIMITS, Limits
+from warmtalk.config.models import MODELS, ModelName, ModelSpec
 from warmtalk.config.options import Validated, option
-from warmtalk.config.workspace import MULTI_ADAPTER, Workspace
+from warmtalk.config.workspace import Workspace
 from warmtalk.errors import InputError, WeightsError
 
 BackendName = Literal["auto", "reference", "fp8", "tensorrt"]
@@ -46,6 +47,7 @@ def _parse_lora(text: str) -> tuple[Path, float]:
 class Profile(Validated):
     """Each field is a key of the profile's file. Those with a flag have a WARMTALK_* variable too."""
 
+    model: ModelName = option("infinitetalk", "Which model to run; flashtalk was trained for live video.")
     workspace: Path = option(Path("workspace"), "The folder for weights, prepared files and jobs.")
     weights: Path | None = option(None, "A folder of the published weight files.", when_unset="the workspace's")
     tiny: bool = option(False, "Small stand-in weights that run on any CPU. The video is coloured noise.")
@@ -71,9 +73,15 @@ class Profile(Validated):
         check=Size.parse,
         when_unset=", ".join(FULL_SIZES),
     )
-    window: int = _file_only(81, "Frames generated at once: 4k + 1.", minimum=5, maximum=MAX_WINDOW)
+    window: int = _file_only(
+        None, "Frames generated at once: 4k + 1.", minimum=5, maximum=MAX_WINDOW, when_unset="81, or flashtalk's 33"
+    )
     motion_frames: int = _file_only(
-        9, "Frames that a window takes over from the one before: 4k + 1.", minimum=1, maximum=MAX_WINDOW
+        None,
+        "Frames that a window takes over from the one before: 4k + 1.",
+        minimum=1,
+        maximum=MAX_WINDOW,
+        when_unset="9, or flashtalk's 5",
     )
     first_window: int | None = _file_only(
         None,
@@ -89,7 +97,14 @@ class Profile(Validated):
         object.__setattr__(self, "weights", expand_home(self.weights) if self.weights else None)
         object.__setattr__(self, "loras", tuple(map(str, self.loras)))
         super().__post_init__()
-        check_windows(self.window, self.first_window, self.motion_frames)
+        model = self.model_spec
+        object.__setattr__(self, "window", self.window or model.window)
+        object.__setattr__(self, "motion_frames", self.motion_frames or model.motion_frames)
+        model.check_windows(self.window, self.first_window, self.motion_frames)
+        if self.two_speakers:
+            model.check_two_speakers("two_speakers")
+        if not model.distillation_lora and self.lora_scale not in (0, 1):
+            raise InputError(f"lora_scale has no effect on {model.name}, which needs no LoRA.", "lora_scale")
         if self.tiny and self.stand_in:
             raise InputError("tiny and stand_in are two sizes of stand-in weights: choose one.", "stand_in")
         if self.gpus not in GPU_COUNTS:
@@ -99,13 +114,17 @@ class Profile(Validated):
             raise InputError(f"{culprit} needs gpus to be 1.", "gpus")
 
     @property
+    def model_spec(self) -> ModelSpec:
+        return MODELS[self.model]
+
+    @property
     def home(self) -> Path:
         """The part of the workspace in use. Stand-ins are kept apart, so that they never pass for real weights."""
         return self.workspace / ("tiny" if self.tiny else "stand-in" if self.stand_in else "")
 
     @property
     def paths(self) -> Workspace:
-        return Workspace(self.home)
+        return Workspace(self.home, self.model)
 
     @property
     def weights_folder(self) -> Path:
@@ -114,8 +133,13 @@ class Profile(Validated):
     @property
     def has_two_speakers(self) -> bool:
         """Whether the adapter for two speakers can be loaded."""
+        adapter = self.model_spec.two_speaker_adapter
         generated = self.weights is None and (self.tiny or self.stand_in) and not self.weights_folder.exists()
-        return generated or (self.weights_folder / MULTI_ADAPTER).is_file()
+        return adapter is not None and (generated or (self.weights_folder / adapter).is_file())
+
+    @property
+    def distillation_strength(self) -> float:
+        return float(self.lora_scale) if self.model_spec.distillation_lora else 0.0
 
     @property
     def extra_loras(self) -> list[tuple[Path, float]]:

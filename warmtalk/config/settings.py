@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from warmtalk.config.geometry import SIZE_NAMES, Box, Size, check_windows
+from warmtalk.config.models import ModelSpec, Preset
 from warmtalk.config.options import Validated, option, options_of
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError
@@ -26,7 +27,6 @@ DEFAULT_NEGATIVE_PROMPT = (
     "warped face, malformed hands, duplicated limbs, cluttered background"
 )
 
-Preset = Literal["fast", "draft", "standard", "expressive"]
 Schedule = Literal["distilled", "upstream", "trimmed"]
 Speaking = Literal["together", "in-turn"]
 
@@ -170,7 +170,11 @@ class Settings(Validated):
             "first_window": self.first_window or first_window,
             "motion_frames": motion_frames,
         }
-        distilled = profile.lora_scale or profile.extra_loras or profile.tiny or profile.stand_in
+        self._check_model(model := profile.model_spec, chosen)
+        if model.renoises and not self.schedule and chosen["steps"] not in (2, 4):
+            chosen["schedule"] = "upstream"  # as its authors do for a count that it was not distilled for
+        has_lora = profile.lora_scale or profile.extra_loras
+        distilled = has_lora or not model.distillation_lora or profile.tiny or profile.stand_in
         if not distilled and chosen["steps"] < MIN_UNDISTILLED_STEPS:
             log.warning(
                 "With no LoRA, %d steps are too few for a clean picture. The recipe for that is schedule upstream, "
@@ -178,6 +182,15 @@ class Settings(Validated):
                 chosen["steps"],
             )
         return ResolvedSettings(**asdict(self) | chosen)
+
+    def _check_model(self, model: ModelSpec, chosen: dict[str, Any]) -> None:
+        model.check_windows(chosen["window"], chosen["first_window"], chosen["motion_frames"])
+        if self.preset not in model.presets:
+            presets = " or ".join(model.presets)
+            raise InputError(f"preset must be {presets} for {model.name}, not {self.preset}.", "preset")
+        for name in ("text_guidance", "audio_guidance"):
+            if not model.takes_guidance and getattr(self, name) not in (None, 1):
+                raise InputError(f"{name} must be 1 for {model.name}, which was distilled without guidance.", name)
 
 
 @dataclass(frozen=True, kw_only=True)

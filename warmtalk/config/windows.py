@@ -1,23 +1,39 @@
 """How a video is cut into windows."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmtalk.config.settings import ResolvedSettings
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class Span(NamedTuple):
     start: int  # the window's first frame in the video
     length: int
     new: slice  # the frames of the window that the video takes from it
+    last: bool = False
+    speech: "np.ndarray | None" = (
+        None  # if the audio is streamed, what this window hears: it ends where the window does
+    )
 
 
-def plan_windows(frames: int, settings: ResolvedSettings) -> list[Span]:
-    """Each window after the first starts on the last `motion_frames` of the one before."""
-    spans = [Span(0, settings.first_window, slice(0, min(settings.first_window, frames)))]
+def plan_windows(frames: int, settings: ResolvedSettings, streamed: bool = False) -> list[Span]:
+    """Each window after the first starts on the last `motion_frames` of the one before.
+
+    With `streamed` audio, the first too drops that many, so that every window adds as many frames as it hears anew.
+    """
+    first = Span(0, settings.first_window, slice(0, min(settings.first_window, frames)))
+    spans = [span_from(0, frames, settings) if streamed else first]
     while (made := spans[-1].start + spans[-1].length) < frames:
-        start = made - settings.motion_frames
-        spans.append(Span(start, settings.window, slice(settings.motion_frames, min(settings.window, frames - start))))
-    return spans
+        spans.append(span_from(made, frames - made, settings))
+    return [*spans[:-1], spans[-1]._replace(last=True)]
+
+
+def span_from(frame: int, frames: int, settings: ResolvedSettings) -> Span:
+    """The window that adds up to `frames` frames, from `frame` on."""
+    overlap = settings.motion_frames
+    return Span(frame - overlap, settings.window, slice(overlap, min(settings.window, overlap + frames)))
 
 
 def latent_frames(frames: int) -> int:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from warmtalk.config.models import INFINITETALK, ModelName
 from warmtalk.system.server_token import TOKEN_FILE_NAME
-
-MULTI_ADAPTER = "InfiniteTalk/multi/infinitetalk.safetensors"  # for two speakers: the one optional file in weights/
 
 
 @dataclass(frozen=True)
@@ -16,9 +15,18 @@ class _Entry:
         return workspace.root / self.name
 
 
+class _ModelEntry(_Entry):
+    """Each model has its own, so that restoring one leaves the other's in place."""
+
+    def __get__(self, workspace: "Workspace", _: type) -> Path:
+        suffix = "" if workspace.model == INFINITETALK.name else f"-{workspace.model}"
+        return workspace.root / f"{self.name}{suffix}"
+
+
 @dataclass(frozen=True)
 class Workspace:
     root: Path
+    model: ModelName = INFINITETALK.name
 
     # The user's own, which are never discarded.
     weights = _Entry("weights")
@@ -30,11 +38,10 @@ class Workspace:
     server_token = _Entry(TOKEN_FILE_NAME)
 
     # What a restore derives, and can derive again.
-    calibration = _Entry("calibration")
-    prepared = _Entry("prepared")
-    engines = _Entry("engines")
-    proof = _Entry("proof")
-    proof_video = _Entry("proof/window.mp4")
+    calibration = _ModelEntry("calibration")
+    prepared = _ModelEntry("prepared")
+    engines = _ModelEntry("engines")
+    proof = _ModelEntry("proof")
     kernel_cache = _Entry("cache")
 
     # What a restore remembers.
@@ -42,3 +49,7 @@ class Workspace:
     accepted_weights = _Entry("weights.json")
     stack_record = _Entry("stack.json")
     restore_lock = _Entry("restore.lock")
+
+    @property
+    def proof_video(self) -> Path:
+        return self.proof / "window.mp4"

@@ -22,6 +22,11 @@ class RankReady(NamedTuple):
 class RankJob(NamedTuple):
     inputs: Inputs  # without its pictures, which come with each `NextWindow`
     resume: Carry | None
+    live: bool = False  # the ranks then ask for each window's `Span`, and are sent no `NextWindow`
+
+
+class SpanWanted(NamedTuple):
+    """The ranks are ready for a live session's next window."""
 
 
 class NextWindow(NamedTuple):

@@ -5,20 +5,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
+from typing import TypeVar
 
 import torch
 
 from warmtalk.backends.build import OnBlock
 from warmtalk.config.profile import Profile
-from warmtalk.config.windows import Span, plan_windows
+from warmtalk.config.windows import Span
 from warmtalk.errors import GenerationError, UnavailableError, WarmtalkError
-from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankJob, RankReady
+from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankJob, RankReady, SpanWanted
 from warmtalk.parallel.processes import RankProcesses
 from warmtalk.pipeline.core import Carry, Pipeline, Progress, Window
 from warmtalk.pipeline.inputs import Inputs
 from warmtalk.weights.derived.artifacts import Artifacts
 
 log = logging.getLogger(__name__)
+
+Message = TypeVar("Message")
+OnProgress = Callable[[Progress], None]
 
 
 class ParallelPipeline(Pipeline):
@@ -37,7 +41,7 @@ class ParallelPipeline(Pipeline):
         return self.ranks.alive()
 
     def windows(
-        self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
+        self, inputs: Inputs, resume: Carry | None = None, on_progress: OnProgress = lambda _: None
     ) -> Iterator[Window]:
         if self._busy:
             raise GenerationError("This pipeline is in the middle of another job: finish or close that one first.")
@@ -45,24 +49,42 @@ class ParallelPipeline(Pipeline):
             log.warning("The ranks are no longer running, so they are started again.")
             self.ranks.close()
             self._start()
-        spans = plan_windows(inputs.frames, inputs.settings)[resume.windows_done if resume else 0 :]
-        requests = _window_requests(inputs, spans)
-
         self._busy = True
         try:
-            self.ranks.broadcast(RankJob(replace(inputs, picture={}.__getitem__, recordings=()), resume))
-            for request in islice(requests, 2):  # one ahead, so that the GPUs work while a window is on its way here
-                self.ranks.broadcast(request)
-            for _ in spans:
-                while isinstance(message := self.ranks.receive(), Progress):
-                    on_progress(message)
-                assert isinstance(message, Window)
-                for request in islice(requests, 1):
-                    self.ranks.broadcast(request)
-                yield message
+            if inputs.live_spans:
+                yield from self._live_windows(inputs, inputs.live_spans, on_progress)
+            else:
+                yield from self._planned_windows(inputs, resume, on_progress)
         finally:
             self._busy = False
             self._end_job()
+
+    def _planned_windows(self, inputs: Inputs, resume: Carry | None, on_progress: OnProgress) -> Iterator[Window]:
+        spans = inputs.plan()[resume.windows_done if resume else 0 :]
+        requests = _window_requests(inputs, spans)
+        self.ranks.broadcast(RankJob(replace(inputs, picture={}.__getitem__, recordings=()), resume))
+        for request in islice(requests, 2):  # one ahead, so that the GPUs work while a window is on its way here
+            self.ranks.broadcast(request)
+        for _ in spans:
+            window = self._receive(Window, on_progress)
+            for request in islice(requests, 1):
+                self.ranks.broadcast(request)
+            yield window
+
+    def _live_windows(self, inputs: Inputs, spans: Iterator[Span], on_progress: OnProgress) -> Iterator[Window]:
+        still = replace(inputs, picture={0: inputs.picture(0)}.__getitem__, live_spans=None)
+        self.ranks.broadcast(RankJob(still, None, live=True))
+        self._receive(SpanWanted, on_progress)
+        for span in spans:
+            self.ranks.broadcast(span)
+            yield self._receive(Window, on_progress)
+            self._receive(SpanWanted, on_progress)
+
+    def _receive(self, kind: type[Message], on_progress: OnProgress) -> Message:
+        while isinstance(message := self.ranks.receive(), Progress):
+            on_progress(message)
+        assert isinstance(message, kind)
+        return message
 
     def _start(self, on_block: OnBlock | None = None) -> None:
         self.ranks = RankProcesses(self.profile.gpus, self.profile, self._artifacts)

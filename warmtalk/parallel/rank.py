@@ -5,7 +5,7 @@ an `EndJob`. Only rank 0 sends progress and the windows.
 import gc
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +16,10 @@ from typing import Any
 import torch
 
 from warmtalk.config.profile import Profile
+from warmtalk.config.windows import Span
 from warmtalk.errors import WarmtalkError, describe
 from warmtalk.parallel.group import RankGroup
-from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankFailure, RankJob, RankReady
+from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankFailure, RankJob, RankReady, SpanWanted
 from warmtalk.parallel.split import split
 from warmtalk.pipeline.core import Pipeline, Progress
 from warmtalk.pipeline.loading import load_on_device
@@ -74,7 +75,21 @@ def _run_job(pipeline: Pipeline, group: RankGroup, inbox: _RankInbox, report: Ca
             raise _JobEndedError
         report(progress)
 
+    def live_spans() -> Iterator[Span]:
+        report(SpanWanted())
+        while isinstance(message := inbox.messages.get(), Span):
+            yield message
+            report(SpanWanted())
+        inbox.messages.put(message)  # the `EndJob`, for the loop below
+
     job: RankJob = inbox.messages.get()
+    if job.live:
+        with suppress(_JobEndedError):
+            for window in pipeline.windows(replace(job.inputs, live_spans=live_spans()), None, on_progress):
+                report(window)
+        while not isinstance(inbox.messages.get(), EndJob):
+            pass
+        return
     windows = pipeline.windows(replace(job.inputs, picture=lambda frame: pictures[frame]), job.resume, on_progress)
     while isinstance(request := inbox.messages.get(), NextWindow):
         pictures = request.pictures

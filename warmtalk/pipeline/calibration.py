@@ -15,8 +15,8 @@ from warmtalk.backends.dit import Dit
 from warmtalk.backends.probe import Probe
 from warmtalk.backends.tensorrt import quantisation
 from warmtalk.config.engine_spec import timesteps
+from warmtalk.config.models import ModelSpec
 from warmtalk.config.settings import PRESETS
-from warmtalk.config.windows import plan_windows
 from warmtalk.kernels.fused.rows import plain_quantise
 from warmtalk.kernels.gemm.plain import emulated_linear
 from warmtalk.model.block import Attend
@@ -60,7 +60,7 @@ def calibrate(pipeline: DevicePipeline, inputs: Inputs, on_progress: Callable[[i
     """
     settings, observer = inputs.settings, Observer(pipeline.dit)
     own = timesteps(settings.schedule, settings.steps, settings.shift)
-    further = _further_passes(own)
+    further = _further_passes(own, inputs.model)
     total = len(own) + len(further)
     try:
         window = next(
@@ -83,10 +83,10 @@ def calibrate(pipeline: DevicePipeline, inputs: Inputs, on_progress: Callable[[i
     return Calibration(observer.measurements(covered), window.frames, probe, velocity)
 
 
-def _further_passes(covered: list[float]) -> list[tuple[float, bool]]:
+def _further_passes(covered: list[float], model: ModelSpec) -> list[tuple[float, bool]]:
     """Each as (timestep, with audio). The last is the one that the proof repeats."""
     every, guided = set[float](), set[float]()
-    for preset in PRESETS.values():
+    for preset in map(PRESETS.__getitem__, model.presets):
         steps = timesteps(preset["schedule"], preset["steps"], preset["shift"])
         every.update(steps)
         guided.update(steps if preset["audio_guidance"] != 1 else ())
@@ -98,10 +98,10 @@ def _further_passes(covered: list[float]) -> list[tuple[float, bool]]:
 def _probe_of(pipeline: DevicePipeline, inputs: Inputs, latent: Tensor) -> Probe:
     settings, encoders = inputs.settings, pipeline.encoders
     conditioning = Conditioning(inputs, encoders, pipeline.dit, pipeline.encode, pipeline.device)
-    condition, _ = conditioning.window(plan_windows(inputs.frames, settings)[0])
+    condition, _ = conditioning.window(span := next(inputs.spans()))
     text, image = encoders.text(settings.prompt), encoders.image(conditioning.first_picture[:, 0])
-    speech = encoders.audio(torch.from_numpy(inputs.waveforms[0]))[: settings.window + 2]
-    return Probe(latent, condition, torch.tensor(0.0), text, image, speech)
+    (speech,), start = conditioning.audio_features(span)
+    return Probe(latent, condition, torch.tensor(0.0), text, image, speech[start : start + settings.window + 2])
 
 
 def attention_error(simulate: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

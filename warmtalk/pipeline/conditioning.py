@@ -50,20 +50,23 @@ class Conditioning:
         self._branches = guidance_branches(settings)
         prompts = dict.fromkeys(branch.prompt for branch in self._branches)
         self._text_kv = {prompt: dit.text_kv(encoders.text(prompt)) for prompt in prompts}
-        self.audio_features = [encoders.audio(torch.from_numpy(each), after_chunk) for each in inputs.waveforms]
+        whole_recordings = () if inputs.streams_audio else inputs.waveforms
+        self._audio_features = [encoders.audio(torch.from_numpy(each), after_chunk) for each in whole_recordings]
         self._masks = None if inputs.masks is None else torch.from_numpy(inputs.masks).to(device).flatten(1).float()
         self.first_picture = self._picture(0)
         self._encoded_still = self._encode_picture(self.first_picture) if inputs.still else None
-        if not all(branch.with_audio for branch in self._branches):
-            # "No audio" is features of zero, which is not the sound of silence.
-            zeros = torch.zeros_like(self.audio_features[0][:1])
-            self._no_audio_kv = dit.audio_kv([zeros], 0, latent_frames(settings.window))
+        self._no_audio_kv: list[KV] = []
 
     def window(self, span: Span, fold_audio: bool = False) -> tuple[Tensor, list[list[BlockContext]]]:
         """The latent that the DiT takes beside the noisy one, and for each guidance branch, each block's context."""
         count = latent_frames(span.length)
         condition, image_kv = self._encoded_still or self._encode_picture(self._picture(span.start))
-        audio_kv = self._dit.audio_kv(self.audio_features, span.start, count)
+        features, start = self.audio_features(span)
+        audio_kv = self._dit.audio_kv(features, start, count)
+        if not self._no_audio_kv and not all(branch.with_audio for branch in self._branches):
+            # "No audio" is features of zero, which is not the sound of silence.
+            zeros = torch.zeros_like(features[0][:1])
+            self._no_audio_kv = self._dit.audio_kv([zeros], 0, latent_frames(self._inputs.settings.window))
         if fold_audio and span.length == self._inputs.settings.window:  # an odd short window must not raise the peak
             audio_kv = fold_audio_if_it_fits(self._dit.blocks, audio_kv)
         contexts = []
@@ -74,10 +77,19 @@ class Conditioning:
             contexts.append([BlockContext(*kvs, masks) for kvs in by_block])
         return condition[:, :count], contexts  # the VAE is causal, so a shorter window's is the start of a longer's
 
-    def prefetch(self, span: Span) -> None:
-        """When dubbing, start to decode the source video up to that window, so that the GPU need not wait for it."""
-        if not self._inputs.still:
-            self._prefetched[span.start] = self._reader.submit(self._inputs.picture, span.start)
+    def audio_features(self, span: Span) -> tuple[list[Tensor], int]:
+        """Each speaker's features, and the row at which the window starts."""
+        if span.speech is None:
+            return self._audio_features, span.start
+        rows = self._encoders.audio(torch.from_numpy(span.speech))
+        # A frame also hears the two after it. Nothing is known of those past the buffer, so its last row is repeated.
+        return [torch.cat([rows, rows[-1:], rows[-1:]])], len(rows) - span.length
+
+    def prefetch_after(self, span: Span) -> None:
+        """When dubbing, start to decode the source up to the next window, so that the GPU need not wait for it."""
+        if not (self._inputs.still or span.last):
+            start = span.start + span.length - self._inputs.settings.motion_frames
+            self._prefetched[start] = self._reader.submit(self._inputs.picture, start)
 
     def _picture(self, frame: int) -> Tensor:
         array = self._prefetched.pop(frame).result() if frame in self._prefetched else self._inputs.picture(frame)

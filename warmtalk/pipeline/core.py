@@ -15,8 +15,8 @@ from warmtalk.backends.cuda_graphs import graphed
 from warmtalk.backends.dit import Dit
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import ResolvedSettings
-from warmtalk.config.windows import Span, latent_frames, plan_windows
-from warmtalk.errors import GenerationError
+from warmtalk.config.windows import Span, latent_frames
+from warmtalk.errors import GenerationError, InputError
 from warmtalk.kernels.vae import color as fast_color
 from warmtalk.model.block import BlockContext
 from warmtalk.model.color import correct_color
@@ -128,7 +128,11 @@ class DevicePipeline(Pipeline):
         self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
     ) -> Iterator[Window]:
         settings, stopwatch = inputs.settings, Stopwatch(self.device)
-        spans = plan_windows(inputs.frames, settings)
+        if inputs.model != self.profile.model_spec:
+            raise InputError(
+                f"These inputs were read for {inputs.model.name}: give read_inputs the pipeline's profile."
+            )
+        planned = len(inputs.plan())
         first = resume.windows_done if resume else 0
         generator = torch.Generator().manual_seed(settings.seed)
         if resume:
@@ -136,7 +140,8 @@ class DevicePipeline(Pipeline):
         motion = resume.motion.to(self.device) if resume else None
 
         def report(index: int, fraction: float) -> None:
-            on_progress(Progress(index, len(spans), (index + fraction) / len(spans)))
+            count = planned or index + 1  # a live session has no length
+            on_progress(Progress(index, count, (index + fraction) / count))
 
         def report_setup() -> None:
             if self.device.type == "cuda":  # or all of the work would be queued before anyone could stop it
@@ -145,28 +150,27 @@ class DevicePipeline(Pipeline):
 
         report(first, 0)
         with stopwatch.stage("condition"):
-            self.use_adapter(len(inputs.waveforms))
+            self.use_adapter(inputs.speakers)
             conditioning = Conditioning(inputs, self.encoders, self.dit, self.encode, self.device, report_setup)
             torch.cuda.empty_cache()  # or the DiT's memory comes on top of what encoding the picture left cached
 
-        for index, span in enumerate(spans[first:], first):
+        for index, span in enumerate(inputs.spans(first), first):
             latent = self._denoise(inputs, conditioning, span, motion, generator, stopwatch, partial(report, index))
-            if span is not spans[-1]:
-                conditioning.prefetch(spans[index + 1])
+            conditioning.prefetch_after(span)
             with stopwatch.stage("decode"):
                 frames = self.decode(latent[:, : latent_frames(span.new.stop)])  # the last window may need only some
             with stopwatch.stage("color"):
                 correct = fast_color.correct_color if self.runtime.fast_vae else correct_color
                 frames = correct(frames, conditioning.first_picture, settings.color_correction)
             with stopwatch.stage("encode"):  # up to here, the host has only queued work
-                motion = None if span is spans[-1] else self.encode(frames[:, -settings.motion_frames :])
+                motion = None if span.last else self.encode(frames[:, -settings.motion_frames :])
             with stopwatch.stage("download"):
                 finite = latent.isfinite().all() & frames.sum().isfinite()
                 pixels = _download(frames[:, span.new])
                 del frames
             if not finite:
                 raise GenerationError(
-                    f"Window {index + 1} of {len(spans)} came out with values that are not finite "
+                    f"Window {index + 1} of {planned or 'the session'} came out with values that are not finite "
                     f"({self.describe()}), so no video was made."
                 )
             carry = None if motion is None else Carry(index + 1, motion.cpu(), generator.get_state())
@@ -185,11 +189,14 @@ class DevicePipeline(Pipeline):
         with stopwatch.stage("condition"):
             condition, branches = conditioning.window(span, fold_audio=self._replay is None)  # a graph would copy it
             prefix = condition[MASK_CHANNELS:, :1] if motion is None else motion
-            # Drawn on the CPU, so that a seed means the same on every machine.
-            latent = torch.randn(len(prefix), *condition.shape[1:], generator=generator, pin_memory=condition.is_cuda)
-            latent = latent.to(self.device, non_blocking=True)
-            rope = grid_rope(latent.shape, self.device)
+            shape = torch.Size([len(prefix), *condition.shape[1:]])
+            rope = grid_rope(shape, self.device)
         done, total = 0, inputs.settings.steps * len(branches) * len(self.dit.blocks)
+
+        def noise() -> Tensor:
+            """Drawn on the CPU, so that a seed means the same on every machine."""
+            drawn = torch.randn(shape, generator=generator, pin_memory=condition.is_cuda)
+            return drawn.to(self.device, non_blocking=True)
 
         def advance(blocks: int = 1) -> None:
             nonlocal done
@@ -207,7 +214,7 @@ class DevicePipeline(Pipeline):
                 return [forward(latent, conditioning.times[step], contexts) for contexts in branches]
 
         with stopwatch.stage("denoise"):
-            return denoise(latent, prefix, predict, inputs.settings)
+            return denoise(noise, prefix, predict, inputs.settings, inputs.model.renoises)
 
     def use_adapter(self, speakers: int) -> None:
         if speakers != self._speakers:

@@ -33,13 +33,13 @@ class EnginePipeline(DevicePipeline):
     def windows(
         self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
     ) -> Iterator[Window]:
-        if self.is_loaded_for(inputs.settings, len(inputs.waveforms)):
+        if self.is_loaded_for(inputs.settings, inputs.speakers):
             self._on_fp8 = False
             return super().windows(inputs, resume, on_progress)
         if isinstance(self.dit, EngineDit):
             if self.load_fp8 is None:
-                self.dit.spec.require(inputs.settings, len(inputs.waveforms))
-            why = self.dit.spec.misfit(inputs.settings, len(inputs.waveforms))
+                self.dit.spec.require(inputs.settings, inputs.speakers)
+            why = self.dit.spec.misfit(inputs.settings, inputs.speakers)
             log.warning("The TensorRT engines %s, so this job runs on the fp8 backend.", why)
         self._fp8, self._on_fp8 = self._fp8 or self._load(), True
         return self._fp8.windows(inputs, resume, on_progress)

@@ -39,8 +39,11 @@ def fragment_encoder(
 ) -> FragmentEncoder:
     settings = inputs.settings
     soundtrack = Soundtrack(inputs.recordings, inputs.frames, settings.speaking == "in-turn", after_audio_block)
-    comment = "Made with stand-in weights, so it is coloured noise." if profile.tiny or profile.stand_in else ""
-    return FragmentEncoder(Size.parse(settings.size), soundtrack, settings.crf, comment, first_frame)
+    return FragmentEncoder(Size.parse(settings.size), soundtrack, settings.crf, stand_in_notice(profile), first_frame)
+
+
+def stand_in_notice(profile: Profile) -> str:
+    return "Made with stand-in weights, so it is coloured noise." if profile.tiny or profile.stand_in else ""
 
 
 def encode_windows(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -14,9 +14,12 @@ import numpy as np
 
 from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.config.limits import Limits
+from warmtalk.config.models import INFINITETALK, ModelSpec
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, SAMPLE_RATE, SAMPLES_PER_FRAME, Box, ResolvedSettings, Settings, Size
+from warmtalk.config.windows import Span, plan_windows
 from warmtalk.errors import InputError
+from warmtalk.pipeline.rolling_buffer import with_recorded_speech
 
 if TYPE_CHECKING:
     from warmtalk.media.read.recording import Recording
@@ -38,6 +41,26 @@ class Inputs:
     recordings: tuple[Recording, ...] = ()  # for the soundtrack
     notes: tuple[str, ...] = ()  # what the user should know about how the files were read
     files: tuple[Path, ...] = ()  # that all this was read from
+    model: ModelSpec = INFINITETALK
+    live_spans: Iterator[Span] | None = None  # a live session has these, as they come, in place of frames and waveforms
+
+    @property
+    def speakers(self) -> int:
+        return len(self.waveforms) or 1
+
+    @property
+    def streams_audio(self) -> bool:
+        return self.model.streams_audio or self.live_spans is not None
+
+    def plan(self) -> list[Span]:
+        """The windows that are known beforehand."""
+        return [] if self.live_spans else plan_windows(self.frames, self.settings, self.streams_audio)
+
+    def spans(self, first: int = 0) -> Iterator[Span]:
+        """The windows to make, from the `first` on. If the audio is streamed, each comes with what it hears."""
+        yield from self.live_spans or ()
+        for span in self.plan()[first:]:
+            yield with_recorded_speech(span, self.waveforms[0]) if self.streams_audio else span
 
 
 class Note(NamedTuple):
@@ -75,7 +98,23 @@ def read_inputs(
         role: Path(path) for role, path in zip(ROLES, (source, audio, second_audio), strict=True) if path is not None
     }
     names_by_role = {role: names[path] for role, path in files.items() if names and path in names}
-    checked = check_request(files, settings or Settings(), profile or Profile(), names=names_by_role)
+    profile = profile or Profile()
+    return _to_inputs(check_request(files, settings or Settings(), profile, names=names_by_role), files, profile)
+
+
+def read_live_inputs(picture: Path, settings: Settings, profile: Profile, name: str | None = None) -> Inputs:
+    """Read and check what a live session starts from. The session adds its `live_spans`."""
+    files, name = {"source": picture}, name or picture.name
+    checked = check_request(files, settings, replace(profile, first_window=None), names={"source": name})
+    inputs = _to_inputs(checked, files, profile)
+    if not inputs.still:
+        raise InputError(f"{name} is a video, and a live session needs a still picture.", "source")
+    if inputs.settings.first_window != inputs.settings.window:
+        raise InputError("first_window has no effect in a live session, whose windows are all alike.", "first_window")
+    return inputs
+
+
+def _to_inputs(checked: CheckedRequest, files: Mapping[str, Path], profile: Profile) -> Inputs:
     assert checked.source and checked.settings
     return Inputs(
         settings=checked.settings,
@@ -87,6 +126,7 @@ def read_inputs(
         recordings=tuple(checked.recordings),
         notes=tuple(note.text for note in checked.notes),
         files=tuple(path.absolute() for path in files.values()),
+        model=profile.model_spec,
     )
 
 
@@ -114,7 +154,12 @@ def check_request(
 
     checking = partial(_attribute_errors, on_error=on_error)
     checked, names, limits, two_speakers = CheckedRequest(), names or {}, profile.limits, "second_audio" in files
+    model = profile.model_spec
+    recording_reader = recording_reader or partial(read_recording, normalize=not model.streams_audio)
 
+    if two_speakers:
+        with checking(None):
+            model.check_two_speakers("second_audio")
     for name in ("speaking", "boxes"):
         with checking(name):
             if getattr(settings, name) and not two_speakers:
@@ -123,6 +168,9 @@ def check_request(
     if "source" in files:
         with checking("source"):
             checked.source = (source_reader or read_source)(files["source"], limits, names.get("source"))
+            if not (checked.source.still or model.dubs):
+                name = names.get("source") or files["source"].name
+                raise InputError(f"{name} is a video, and {model.name} cannot dub: give it a still picture.")
     with checking(None):
         resolved = settings.resolved(profile, checked.source.size if checked.source else Size(1, 1))
         if source := checked.source:
@@ -138,7 +186,7 @@ def check_request(
     for role in ("audio", "second_audio"):
         if role in files:
             with checking(role):
-                recording = (recording_reader or read_recording)(files[role], limits, names.get(role))
+                recording = recording_reader(files[role], limits, names.get(role))
                 checked.recordings.append(recording)
                 checked.notes += [Note(role, text) for text in recording.notes]
 
@@ -168,7 +216,7 @@ def _attribute_errors(name: str | None, on_error: Callable[[InputError], None] |
 
 def _align(waveforms: list[np.ndarray], in_turn: bool) -> tuple[np.ndarray, ...]:
     """Each speaker on the video's timeline, with digital silence wherever only the other speaks."""
-    if len(waveforms) == 1:
+    if len(waveforms) < 2:
         return tuple(waveforms)
     placed = list(zip((0, len(waveforms[0]) if in_turn else 0), waveforms, strict=True))
     end = max(start + len(waveform) for start, waveform in placed)

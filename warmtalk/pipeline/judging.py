@@ -116,7 +116,10 @@ def _trial(errors: Errors, allowed: Errors, standard: str) -> Trial:
 def sample_inputs(profile: Profile, size: Size, window: int, folder: Path | None = None) -> Inputs:
     """The first window of the calibration's sample, under the standard preset."""
     folder = folder or profile.paths.calibration
-    plain = Profile(tiny=profile.tiny, window=window, motion_frames=1, limits=profile.limits)
+    motion_frames = profile.motion_frames if profile.model_spec.has_fixed_window else 1
+    plain = Profile(model=profile.model, tiny=profile.tiny, window=window, motion_frames=motion_frames)
+    plain = replace(plain, limits=profile.limits)
     settings = Settings(size=str(size), preset="standard", seed=0)
     inputs = read_inputs(folder / calibration.PICTURE, folder / calibration.SPEECH, settings, plain)
-    return replace(inputs, frames=min(inputs.frames, window))
+    new = inputs.plan()[0].new
+    return replace(inputs, frames=new.stop - new.start)

@@ -154,9 +154,10 @@ def open_weights(profile: Profile, device: torch.device) -> Weights:
 
 
 def open_profile_checkpoint(weights: Weights, profile: Profile, speakers: int = 1) -> Checkpoint:
-    loras = [(weights.tensors(layout.LORA), profile.lora_scale)] if profile.lora_scale else []
+    model = profile.model_spec
+    loras = [(weights.tensors(layout.LORA), profile.lora_scale)] if profile.distillation_strength else []
     loras += [open_lora(path, strength) for path, strength in profile.extra_loras]
-    return open_checkpoint(weights, loras, layout.SINGLE_ADAPTER if speakers == 1 else layout.MULTI_ADAPTER)
+    return open_checkpoint(weights, loras, model.adapter if speakers == 1 else model.two_speaker_adapter, model.dit)
 
 
 def _adapter_source(

@@ -31,9 +31,14 @@ def guidance_branches(settings: ResolvedSettings) -> list[GuidanceBranch]:
 
 
 def denoise(
-    latent: Tensor, prefix: Tensor, predict: Callable[[Tensor, int], Sequence[Tensor]], settings: ResolvedSettings
+    noise: Callable[[], Tensor],
+    prefix: Tensor,
+    predict: Callable[[Tensor, int], Sequence[Tensor]],
+    settings: ResolvedSettings,
+    renoise: bool = False,
 ) -> Tensor:
     """Take noise to a clean latent that starts with `prefix`. `predict(latent, step)` gives each branch's velocity."""
+    latent = noise()
     weights = [branch.weight for branch in guidance_branches(settings)[1:]]
     momentum = APG_MOMENTUM if settings.apg_momentum is None else settings.apg_momentum
     threshold = APG_NORM_THRESHOLD if settings.apg_norm_threshold is None else settings.apg_norm_threshold
@@ -49,7 +54,10 @@ def denoise(
                 running[term] = guidance + momentum * running[term]
                 guidance = _project_guidance(running[term], velocities[0], threshold)
             velocity = velocity + weights[term] * guidance
-        latent = latent - (sigma - next_sigma) * velocity
+        if renoise:  # the last draw is multiplied by zero, but moves the generator on as upstream's does
+            latent = (1 - next_sigma) * (latent - sigma * velocity) + next_sigma * noise()
+        else:
+            latent = latent - (sigma - next_sigma) * velocity
     return _with_prefix(latent, prefix)
 
 

@@ -49,10 +49,14 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    weights: Weights, loras: Sequence[tuple[Tensors, float]], adapter_path: str = layout.SINGLE_ADAPTER
+    weights: Weights,
+    loras: Sequence[tuple[Tensors, float]],
+    adapter_path: str | None = layout.SINGLE_ADAPTER,
+    dit_path: str = layout.DIT,
 ) -> Checkpoint:
-    """Check every name and shape, and read no values yet."""
-    base, adapter = weights.tensors(layout.DIT), weights.tensors(adapter_path)
+    """Check every name and shape, and read no values yet. With no `adapter_path`, the DiT has the audio layers."""
+    base = weights.tensors(dit_path)
+    base, adapter = (base, weights.tensors(adapter_path)) if adapter_path else _split_off_adapter(base)
     config = weights.config(layout.DIT_CONFIG)
     try:
         width, ffn_width, blocks, heads = (config[key] for key in ("dim", "ffn_dim", "num_layers", "num_heads"))
@@ -92,6 +96,12 @@ def open_adapter(
     adapter.require({name: shape for name, shape in shapes.items() if in_adapter(name) or name in adapter.shapes})
     matched = [match_lora(tensors, strength, shapes) for tensors, strength in loras]
     return Checkpoint(adapter, matched, stem_sizes, block_sizes, blocks, [*stem], [*block], shapes)
+
+
+def _split_off_adapter(tensors: Tensors) -> tuple[Tensors, Tensors]:
+    adapter = {name: shape for name, shape in tensors.shapes.items() if in_adapter(name)}
+    base = {name: shape for name, shape in tensors.shapes.items() if name not in adapter}
+    return replace(tensors, shapes=base), replace(tensors, shapes=adapter)
 
 
 def in_adapter(name: str) -> bool:

@@ -7,6 +7,7 @@ hash for the same commit, the hub's is used.
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from warmtalk.config import models
 from warmtalk.weights import layout
 
 if TYPE_CHECKING:
@@ -42,6 +43,9 @@ class PublishedFile:
 
 WAN = Repository("Wan-AI/Wan2.1-I2V-14B-480P", "6b73f84e66371cdfe870c72acd6826e1d61cf279", layout.WAN)
 INFINITETALK = Repository("MeiGen-AI/InfiniteTalk", "d59847ebdacf19245bfca3fb23311c0cada8378a", "InfiniteTalk")
+FLASHTALK = Repository(
+    "Soul-AILab/SoulX-FlashTalk-14B", "f3fda6499a6022862cadd39fc41ae63b64706e1b", "SoulX-FlashTalk-14B"
+)
 LORAS = Repository("Kijai/WanVideo_comfy", "8260d429d19fd7a72304cad059160b95d843913f", "loras")
 WAV2VEC2 = Repository(
     "TencentGameMate/chinese-wav2vec2-base", "3991242c806928916fff4a8c0e4f76acf661b743", "chinese-wav2vec2-base"
@@ -50,7 +54,7 @@ WAV2VEC2 = Repository(
 WAV2VEC2_PR = Repository(WAV2VEC2.name, "5f7a6cfdfc5440ec78748f79a9dd66f077c2b463", WAV2VEC2.folder)
 
 LAYOUT: layout.LayoutName = "published"  # of their tensors
-DIT_SHARDS = tuple(f"{layout.WAN}/diffusion_pytorch_model-{k:05}-of-00007.safetensors" for k in range(1, 8))
+DIT_SHARDS, FLASHTALK_SHARDS = models.INFINITETALK.shards, models.FLASHTALK.shards
 
 # fmt: off
 FILES = (
@@ -80,6 +84,15 @@ FILES = (
     PublishedFile(WAV2VEC2_PR, layout.AUDIO_ENCODER_SAFETENSORS, 380204696,
                   "b86f5be7b752fc655c27387a75712f733315a30f976e5875491599615399e773"),
     PublishedFile(LORAS, layout.LORA, 738005744, "85c4a61c30e0497aa44b91d93a893b624708461a56fe5485183b28fa07e2dfb3"),
+    PublishedFile(FLASHTALK, models.FLASHTALK.dit),
+    PublishedFile(FLASHTALK, FLASHTALK_SHARDS[0],
+                  sha256="f8d9f60ed603a94e4ee04b15f56880a3002661e38e5d936efa12f9d08c2f613a"),
+    PublishedFile(FLASHTALK, FLASHTALK_SHARDS[1],
+                  sha256="998792ab7c0e5a79dd249bb14bae45b5c52e2c4dca9d9151e59dfcf7c9138f7e"),
+    PublishedFile(FLASHTALK, FLASHTALK_SHARDS[2],
+                  sha256="38161149af655d29976c6cdf324076afe4c34043f0dbf2e9f06ba094b6a193de"),
+    PublishedFile(FLASHTALK, FLASHTALK_SHARDS[3],
+                  sha256="55f40633da5a544582a81cca1c609c49843de2e7dad2d76b8a8cbc4c8a23d9fc"),
 )
 # fmt: on
 
@@ -96,9 +109,12 @@ def files_for(profile: "Profile") -> list[PublishedFile]:
         layout.MULTI_ADAPTER: profile.two_speakers,
         layout.LORA: profile.lora_scale != 0,
     }
+    for model in models.MODELS.values():
+        if model.name != profile.model:
+            wanted |= dict.fromkeys(model.checkpoint_files, False)
     return [file for file in FILES if wanted.get(file.path, True)]
 
 
 def tensors_of(file: PublishedFile) -> str:
     """The path under which the layout lists this file's tensors."""
-    return layout.DIT if file.path in DIT_SHARDS else file.path
+    return next((model.dit for model in models.MODELS.values() if file.path in model.shards), file.path)

@@ -59,11 +59,11 @@ class StandIn:
 
         def read(tensor: str) -> Tensor:
             key, shape = f"{entry['label']}/{tensor}", listed[tensor]
-            seed = zlib.crc32(key.encode())
+            seeds = entry.get("seed", 0), zlib.crc32(key.encode())
             if self.name == "tiny":  # RandomState's stream is the same in every numpy, on every machine
-                normal = torch.as_tensor(np.random.RandomState([0, seed]).standard_normal(shape))
+                normal = torch.as_tensor(np.random.RandomState(seeds).standard_normal(shape))
                 return _rescale(key, normal).float().to(getattr(torch, entry["dtype"]))
-            generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(seed)
+            generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(sum(seeds))
             return _rescale(key, torch.randn(shape, generator=generator, device=self.device)).bfloat16()
 
         return Tensors(f"the stand-in for {path}", listed, read)

@@ -65,7 +65,7 @@ def inspect_inputs(
         "settings": checked.settings,
         "names": names,
         "frames": frames,
-        "windows": len(plan_windows(frames, checked.settings)),
+        "windows": len(plan_windows(frames, checked.settings, profile.model_spec.streams_audio)),
         "notes": [note.text for note in checked.notes],
         "checksums": {path.name: file_checksum(path) for path in files.values()},
     }

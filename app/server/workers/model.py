@@ -23,6 +23,7 @@ class ModelIdentity:
         self._pipeline, profile = pipeline, pipeline.profile
         inventory = Inventory(profile, Digests(profile.home, remember=os.access(profile.home, os.W_OK)), on_hash)
         self._parts = {
+            "the model": profile.model,
             "the device, backend or attention": pipeline.describe(),
             "the compiled kernels": profile.compile,
             "PyTorch": torch.__version__,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from app.server.workers.messages import Emit, EncodedWindow, MemoryReport, WorkerProgress, WorkRequest
-from warmtalk.config.windows import plan_windows
 from warmtalk.pipeline.core import Carry, Pipeline, Progress, Window
 from warmtalk.pipeline.generation import encode_windows, fragment_encoder
 from warmtalk.pipeline.inputs import read_inputs
@@ -31,7 +30,7 @@ def _render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Calla
     with _interruptible(stopped):  # an hour of audio takes many seconds
         inputs = read_inputs(source, audio, request.settings, pipeline.profile, second_audio=second, names=names)
     resume = Carry.from_bytes(request.carry) if request.carry else None
-    span = plan_windows(inputs.frames, inputs.settings)[resume.windows_done if resume else 0]
+    span = inputs.plan()[resume.windows_done if resume else 0]
     reported = 0.0
 
     def raise_if_cancelled() -> None:

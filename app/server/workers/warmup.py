@@ -28,7 +28,8 @@ def _run_sample_job(pipeline: Pipeline, settings: ResolvedSettings, speakers: in
     """Two windows, or three if the first is shorter. Returns the seconds of the last, which compiled nothing."""
     seconds = []
     later_windows = 1 + (settings.first_window != settings.window)
-    frames = settings.first_window + later_windows * (settings.window - settings.motion_frames)
+    first = settings.first_window - settings.motion_frames * pipeline.profile.model_spec.streams_audio
+    frames = first + later_windows * (settings.window - settings.motion_frames)
 
     def on_report(report: Report) -> None:
         if isinstance(report, EncodedWindow):

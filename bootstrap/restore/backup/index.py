@@ -14,6 +14,7 @@ from typing import IO, Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError
 
+from warmtalk.config.models import MODELS
 from warmtalk.config.profile import Profile
 from warmtalk.config.workspace import Workspace
 from warmtalk.errors import InputError, UnavailableError
@@ -23,7 +24,9 @@ INDEX, VERSIONS = "warmtalk-backup.json", "VERSIONS.txt"
 CHUNK = 2**20
 
 PATHS = Workspace(Path())  # as they are named in the archive
-DERIVED = (PATHS.calibration, PATHS.prepared, PATHS.engines)  # not the proof: each machine makes its own
+_EACH_MODELS = [Workspace(Path(), model) for model in MODELS]
+# Not the proof: each machine makes its own.
+DERIVED = tuple(path for paths in _EACH_MODELS for path in (paths.calibration, paths.prepared, paths.engines))
 FOLDERS = (PATHS.kernel_cache, PATHS.calibration_sample, *DERIVED, PATHS.jobs)
 
 WeightsKind = Literal["published", "stand-in", "tiny"]

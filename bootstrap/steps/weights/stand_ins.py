@@ -79,13 +79,13 @@ def _is_foreign(profile: Profile) -> bool:
 
 def _looks_like_stand_ins(profile: Profile) -> bool:
     """Stand-ins that were written by other means are used as they are. The published weights are not stand-ins."""
-    folder, shard = profile.weights_folder, next(file for file in manifest.FILES if file.path in manifest.DIT_SHARDS)
+    folder, vae = profile.weights_folder, next(file for file in manifest.FILES if file.path == layout.VAE)
     try:
         config = json.loads((folder / layout.DIT_CONFIG).read_bytes())
     except ValueError:
         return False
     expected = layout.layout(_layout_name(profile))[layout.DIT_CONFIG]["content"]
-    is_published = (folder / shard.path).exists() and (folder / shard.path).stat().st_size == shard.size
+    is_published = (folder / vae.path).stat().st_size == vae.size
     return config == expected and not is_published
 
 

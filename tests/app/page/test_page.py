@@ -11,8 +11,8 @@ from playwright.sync_api import expect
 
 from tests.support.browser import LOW_CONTRAST, add_file, entry, field, fill_form, generate, jobs, problem
 from tests.support.server import PICTURE, speech
+from warmtalk.config.models import MULTI_ADAPTER
 from warmtalk.config.settings import FORM_OPTIONS
-from warmtalk.config.workspace import MULTI_ADAPTER
 
 MARKUP = "<b id=injected>${1 + 1} {{value}}"
 

@@ -27,6 +27,7 @@ from bootstrap.steps.weights import hub as client
 from bootstrap.steps.weights.download import MIB, pause_before_retry
 from tests.support.hub import CUT, published_contents, publishing
 from tests.support.restore import flip_a_byte, run_step, snapshot, wait_for
+from warmtalk.config.models import FLASHTALK
 from warmtalk.config.profile import Profile
 from warmtalk.system import machine
 from warmtalk.weights import layout, manifest
@@ -91,7 +92,7 @@ def test_it_fetches_and_reads_each_file_once_and_then_needs_no_hub(
     assert restore(profile, only="weights", on_event=events.append)[0].status == "done"
     folder = profile.weights_folder
     found = {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("*/**/*") if path.is_file()}
-    unread = (layout.MULTI_ADAPTER, layout.AUDIO_ENCODER)
+    unread = (layout.MULTI_ADAPTER, layout.AUDIO_ENCODER, *FLASHTALK.checkpoint_files)
     assert found == {path: content for path, content in published.items() if path not in unread}
     assert StepProgress("weights", VAE, 8 * MIB, 8 * MIB, "bytes") in events
     assert hub.bytes_sent == sum(

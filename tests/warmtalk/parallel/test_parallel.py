@@ -14,6 +14,7 @@ import torch
 
 import warmtalk
 from bootstrap.install.pins import ROOT
+from tests.support.media_samples import voice
 from tests.support.reference import (
     CASES,
     PORTRAIT,
@@ -60,6 +61,18 @@ def node(tiny_folder):
 @pytest.mark.parametrize("gpus", [4, 2])
 def test_case(node, gpus, name):
     assert_as_upstream(node(gpus, lora_scale=CASES[name]["lora_scale"]).windows(case_inputs(name)), name)
+
+
+def test_a_live_session_is_split_too(node, tiny_pipeline):
+    def frames(pipeline):
+        session = warmtalk.LiveSession(pipeline, PORTRAIT, Settings(size="32x32", steps=1, window=13))
+        session.feed(voice(0.4))
+        session.end()
+        return all_frames(session.windows())
+
+    whole = frames(tiny_pipeline())
+    for _ in range(2):  # the ranks are left ready for the next
+        assert np.abs(whole.astype(int) - frames(node(2))).max() <= 1
 
 
 @pytest.mark.parametrize("size", ["272x16", "16x272"])

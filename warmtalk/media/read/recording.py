@@ -35,7 +35,9 @@ class Recording:
         return len(self.speech) // SAMPLES_PER_FRAME
 
 
-def read_recording(path: Path, limits: Limits = DEFAULT_LIMITS, name: str | None = None) -> Recording:
+def read_recording(
+    path: Path, limits: Limits = DEFAULT_LIMITS, name: str | None = None, *, normalize: bool = True
+) -> Recording:
     """Read the sound of an audio or video file. `name` is what messages call the file."""
     name = name or path.name or str(path)
     check_file(path, name, limits)
@@ -60,12 +62,16 @@ def read_recording(path: Path, limits: Limits = DEFAULT_LIMITS, name: str | None
     if mix.peak > MAX_PEAK:
         notes.append(f"{name} goes far beyond full scale, and is turned down.")
         speech /= mix.peak
-    lufs = loudness(speech)
-    if lufs is None:
+    if (normalize_loudness(speech) if normalize else loudness(speech)) is None:
         notes.append(f"{name} is silent, so it will move no lips.")
-    else:
-        speech *= 10 ** ((TARGET_LUFS - lufs) / 20)
     return Recording(path.absolute(), name, speech, tuple(notes), mix.rate, mix.channels, mix.peak)
+
+
+def normalize_loudness(speech: Samples) -> float | None:
+    """In place, leaving silence as it is. Returns the loudness that it had."""
+    if (lufs := loudness(speech)) is not None:
+        speech *= 10 ** ((TARGET_LUFS - lufs) / 20)
+    return lufs
 
 
 def loudness(speech: Samples) -> float | None:

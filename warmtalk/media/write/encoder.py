@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from warmtalk.config.geometry import Size
 from warmtalk.config.settings import FPS
-from warmtalk.media.write.soundtrack import BLOCK, Soundtrack
+from warmtalk.media.write.soundtrack import BLOCK, LiveSoundtrack, Soundtrack
 
 AI_NOTICE = "AI-generated video, made with warmtalk."
 LEAD_FRAMES = 4  # the stream's clock starts this late, since both codecs begin before zero and a fragment cannot
@@ -39,10 +39,12 @@ _FRAGMENTED = {
 class FragmentEncoder:
     """Encodes a video window by window. A resumed job gives the number of its `first_frame`."""
 
-    def __init__(self, size: Size, soundtrack: Soundtrack, crf: int, comment: str = "", first_frame: int = 0) -> None:
+    def __init__(
+        self, size: Size, soundtrack: Soundtrack | LiveSoundtrack, crf: int, comment: str = "", first_frame: int = 0
+    ) -> None:
         self._size, self._soundtrack, self._crf = size, soundtrack, crf
         self._comment = f"{AI_NOTICE} {comment}".strip()
-        self._next_frame = first_frame
+        self._first_frame = self._next_frame = first_frame
         self._audio_packets = _encode_audio(soundtrack)
 
     def encode(self, frames: NDArray[np.uint8], last: bool) -> bytes:
@@ -56,7 +58,7 @@ class FragmentEncoder:
             video, audio = _add_video(out, self._size, self._crf), _add_audio(out, self._soundtrack)
             pictures = _video_frames(frames, start + LEAD_FRAMES)
             video_packets = [packet for picture in pictures for packet in video.encode(picture)]
-            audio_packets = list(self._audio_between(start, None if last else self._next_frame))  # while x264 works
+            audio_packets = list(self._audio_until(None if last else self._next_frame))  # while x264 works
             for dts, packet in enumerate(video_packets + video.encode(None), start + LEAD_FRAMES - _REORDER_FRAMES):
                 packet.dts, packet.duration = dts, 1  # x264 would time a very short window differently
                 out.mux(packet)
@@ -65,10 +67,17 @@ class FragmentEncoder:
                 out.mux(packet)
         return buffer.getvalue() if start == 0 else split_header(buffer.getvalue())[1]
 
-    def _audio_between(self, start: int, end: int | None) -> Iterator[av.Packet]:
-        """The packets that begin within these frames. A resumed job encodes and drops those before, to get the same."""
-        samples_per_frame = self._soundtrack.rate // FPS
+    def finish(self) -> bytes:
+        """A fragment with no frames, for the sound that the codec held back until a live soundtrack was closed."""
+        no_frames = np.zeros((0, self._size.height, self._size.width, 3), np.uint8)
+        return self.encode(no_frames, last=True) if self._next_frame else b""
+
+    def _audio_until(self, end: int | None) -> Iterator[av.Packet]:
+        """The next packets that begin before that frame. A resumed job encodes and drops those that it has already."""
+        start, samples_per_frame = self._first_frame, self._soundtrack.rate // FPS
         for packet in self._audio_packets:
+            if packet is None:
+                return
             pts = packet.pts or 0
             if start == 0 or pts >= start * samples_per_frame:
                 packet.pts = packet.dts = pts + LEAD_FRAMES * samples_per_frame
@@ -97,7 +106,7 @@ def _add_video(container: OutputContainer, size: Size, crf: int) -> VideoStream:
     return stream
 
 
-def _add_audio(container: OutputContainer, soundtrack: Soundtrack) -> AudioStream:
+def _add_audio(container: OutputContainer, soundtrack: Soundtrack | LiveSoundtrack) -> AudioStream:
     stream = container.add_stream("aac", soundtrack.rate, layout=soundtrack.layout)
     per_channel = min(96_000, 5 * soundtrack.rate)  # AAC holds at most 6 bits a sample
     stream.codec_context.bit_rate = soundtrack.channels * per_channel
@@ -119,10 +128,14 @@ def _video_frames(frames: NDArray[np.uint8], first_pts: int) -> Iterator[av.Vide
         yield frame
 
 
-def _encode_audio(soundtrack: Soundtrack) -> Iterator[av.Packet]:
+def _encode_audio(soundtrack: Soundtrack | LiveSoundtrack) -> Iterator[av.Packet | None]:
+    """None stands for sound that has not arrived yet."""
     with av.open(io.BytesIO(), "w", "mp4") as unused:
         encoder, pts = _add_audio(unused, soundtrack), 0
         for block in soundtrack:
+            if not len(block):
+                yield None
+                continue
             frame = av.AudioFrame.from_ndarray(block.reshape(1, -1), "flt", soundtrack.layout)
             frame.sample_rate = soundtrack.rate
             frame.pts, frame.time_base = pts, Fraction(1, soundtrack.rate)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 
@@ -84,6 +85,27 @@ class Soundtrack:
                 yield from resample((block @ matrix for block in audio), audio.rate, self.rate, self.channels)
         except InputError as error:  # the file was fine when the job began
             raise GenerationError(str(error)) from error
+
+
+class LiveSoundtrack:
+    """Mono sound that is appended as a session goes. Iterating gives an empty block whenever it has run dry."""
+
+    layout, channels = "mono", 1
+
+    def __init__(self, rate: int) -> None:
+        self.rate = rate
+        self._blocks: deque[Samples] = deque()
+        self._closed = False
+
+    def append(self, sound: Samples) -> None:
+        self._blocks.append(sound)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def __iter__(self) -> Iterator[Samples]:
+        while not self._closed or self._blocks:
+            yield self._blocks.popleft() if self._blocks else np.zeros(0, np.float32)
 
 
 def _aac_layout(recording: Recording) -> str | None:

@@ -11,9 +11,6 @@ from warmtalk.system.digests import Digests
 from warmtalk.system.machine import Gpu, find_gpu
 from warmtalk.weights import layout, manifest
 
-# The published files that are merged into the prepared weights, and that serving then has no need of.
-CHECKPOINT_FILES = frozenset({layout.DIT, *manifest.DIT_SHARDS, layout.SINGLE_ADAPTER, layout.LORA})
-
 
 @dataclass(frozen=True)
 class Inventory:
@@ -50,7 +47,7 @@ class Inventory:
                 raise WeightsError(f"The LoRA {path} is not a file: it is missing, or a folder.")
             extra_loras.append([*self.sha256(path), strength])
         files = self.fingerprints(layout.DIT_CONFIG, *self._checkpoint_files())
-        return files | {"the LoRA's strength": float(profile.lora_scale), "the extra LoRAs": extra_loras}
+        return files | {"the LoRA's strength": profile.distillation_strength, "the extra LoRAs": extra_loras}
 
     def model_sources(self) -> dict[str, Any]:
         """Those of the DiT, the encoders and the VAE."""
@@ -67,4 +64,5 @@ class Inventory:
             raise WeightsError(f"The 16-bit model is needed, with {names} missing; `warmtalk restore` fetches them.")
 
     def _checkpoint_files(self) -> list[str]:
-        return [file.path for file in manifest.files_for(self.profile) if file.path in CHECKPOINT_FILES]
+        merged = self.profile.model_spec.checkpoint_files
+        return [file.path for file in manifest.files_for(self.profile) if file.path in merged]

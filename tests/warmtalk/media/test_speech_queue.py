@@ -1,0 +1,130 @@
+"""However speech arrives, each window gets the same samples, in step with the sound and with the clock."""
+
+import io
+import time
+import tracemalloc
+
+import av
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.media_samples import voice
+from tests.support.speech import in_pieces, pcm, write_wav
+from warmtalk import InputError
+from warmtalk.config.geometry import Size
+from warmtalk.media.read.recording import read_recording
+from warmtalk.media.speech_queue import JITTER_FRAMES, SAMPLE_RATES, SpeechQueue
+from warmtalk.media.write.encoder import FragmentEncoder
+from warmtalk.media.write.soundtrack import LiveSoundtrack
+
+FRAMES, SAMPLES = 28, 17_920  # in a chunk
+
+
+def speech_queue(rate=16_000, idle=False, frames=FRAMES, minutes=60):
+    queue = SpeechQueue(rate, frames, idle, minutes)
+    return queue, iter(queue)
+
+
+def level(samples):
+    return np.full(samples, 0.5, np.float32)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(rate=st.sampled_from(SAMPLE_RATES), seconds=st.floats(0.21, 5), seed=st.integers(0, 2**32))
+def test_any_pieces_give_the_samples_of_the_file(tmp_path_factory, rate, seconds, seed):
+    speech, (queue, chunks) = pcm(voice(seconds, rate)), speech_queue(rate)
+    recording = read_recording(write_wav(tmp_path_factory.getbasetemp() / "live.wav", speech, rate), normalize=False)
+    for piece in in_pieces(speech, seed):
+        queue.feed(piece)
+    queue.end()
+    chunks = list(chunks)
+    heard = np.concatenate([chunk.speech for chunk in chunks])
+    assert sum(chunk.frames for chunk in chunks) == recording.frames
+    assert np.array_equal(heard[: len(recording.speech)], recording.speech[: len(heard)])
+    assert speech.startswith(pcm(np.concatenate([chunk.sound for chunk in chunks])))
+
+
+def test_a_flush_pads_the_window_and_the_next_utterance_starts_a_new_one():
+    queue, chunks = speech_queue()
+    for length in (SAMPLES + 100, 300):
+        queue.feed(level(length))
+        queue.flush()
+        queue.flush()
+    queue.end()
+    chunks = list(chunks)
+    assert [(np.count_nonzero(each.sound), each.frames) for each in chunks] == [(SAMPLES, 28), (100, 28), (300, 28)]
+    assert chunks[-1].speech_seconds == (SAMPLES + 400) / 16_000
+
+
+def test_an_interruption_drops_what_is_not_yet_in_a_window():
+    queue, chunks = speech_queue(48_000, idle=True, frames=4)
+    queue.feed(level(480_000))
+    assert next(chunks).sound.all()
+    queue.interrupt()
+    after = next(chunks)
+    assert not after.sound.any() and not after.speech.any() and after.speech_seconds == 0.16
+
+
+def test_idle_keeps_to_the_clock_and_makes_up_no_lost_time():
+    queue, chunks = speech_queue(idle=True, frames=4)
+    queue.feed(level(2 * SAMPLES))  # speech that waits is no reason to run ahead
+    for pause in (0, 0.5):
+        time.sleep(pause)
+        start = time.monotonic()
+        for _ in range(5):
+            next(chunks)
+        assert time.monotonic() - start >= 3 * 0.16
+
+
+def test_speech_from_a_microphone_runs_on_with_no_gap():
+    queue, chunks = speech_queue(idle=True, frames=8)
+    assert not next(chunks).sound.any()
+    time.sleep(8 / 25)
+    sound = []
+    for frames in (7, 8, 6, 10):  # each window's worth, give or take the network's jitter
+        queue.feed(level(640 * frames))
+        sound.append(next(chunks).sound)
+    silence, speech = np.split(np.concatenate(sound), [640 * (8 - 7 + JITTER_FRAMES)])
+    assert not silence.any() and speech.all()
+
+
+def test_too_much_speech_and_what_is_not_speech():
+    queue, chunks = speech_queue(minutes=0.05)
+    queue.feed(level(48_000))
+    with pytest.raises(InputError, match=r"limit is 0\.05 minutes"):
+        queue.feed(b"\0\0")
+    next(chunks)
+    queue.feed(level(SAMPLES))
+    for wrong, cause in ((np.zeros((9, 2)), "one channel"), (np.zeros(9, int), "int16"), (np.full(9, np.nan), "NaN")):
+        with pytest.raises(InputError, match=cause):
+            queue.feed(wrong)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("rate", [16_000, 24_000, 48_000])
+def test_after_ten_minutes_the_sound_is_in_step_and_memory_is_flat(tmp_path, rate):
+    """A frame is white if the model hears the click during it."""
+    (queue, chunks), soundtrack = speech_queue(rate), LiveSoundtrack(rate)
+    encoder, frames = FragmentEncoder(Size(16, 16), soundtrack, 18), 0
+    tracemalloc.start()
+    with (tmp_path / "live.mp4").open("wb") as file:
+        for second in range(603):
+            queue.feed(np.where(np.arange(rate) // (rate // 50) == 1, 0.9 * (second == 600), 0))
+            while frames + FRAMES < 25 * second:
+                chunk, frames = next(chunks), frames + FRAMES
+                soundtrack.append(chunk.sound)
+                white = 255 * (chunk.speech.reshape(FRAMES, 640).mean(axis=1) > 0.2).astype(np.uint8)
+                file.write(encoder.encode(np.tile(white[:, None, None, None], (1, 16, 16, 3)), last=False))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    with av.open(io.BytesIO((tmp_path / "live.mp4").read_bytes())) as container:
+        seen, heard = [], []
+        for frame in container.decode():
+            if isinstance(frame, av.VideoFrame):
+                seen += [frame.time] * bool(frame.to_ndarray(format="gray").mean() > 128)
+            else:
+                heard += list(frame.time + np.flatnonzero(frame.to_ndarray()[0] > 0.45) / rate)
+    assert seen == [pytest.approx(600.16)] and heard[0] - seen[0] == pytest.approx(0.02, abs=0.002)
+    assert peak < 20e6

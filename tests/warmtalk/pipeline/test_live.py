@@ -1,0 +1,86 @@
+"""A live session makes the video that `generate` would, as a stream that plays while it grows."""
+
+import io
+import threading
+
+import av
+import numpy as np
+import pytest
+
+from tests.support.media_samples import likeness, sound_of, voice, write_video
+from tests.support.reference import PORTRAIT, all_frames
+from tests.support.speech import in_pieces, pcm, write_wav
+from warmtalk import InputError, LiveSession, Settings, read_inputs
+
+QUICK = Settings(size="16x16", preset="fast")
+
+
+@pytest.fixture
+def pipeline(tiny_pipeline):
+    return tiny_pipeline(model="flashtalk")
+
+
+@pytest.mark.parametrize(("rate", "seconds"), [(16_000, 2.24), (24_000, 1.5), (44_100, 1.14), (48_000, 2.3)])
+def test_it_gives_the_frames_of_generate(pipeline, tmp_path, rate, seconds):
+    speech = pcm(voice(seconds, rate))
+    inputs = read_inputs(PORTRAIT, write_wav(tmp_path / "speech.wav", speech, rate), QUICK, pipeline.profile)
+    session = LiveSession(pipeline, PORTRAIT, QUICK, sample_rate=rate, idle=False)
+
+    def talk():
+        for piece in in_pieces(speech, seed=rate):
+            session.feed(piece)
+        session.end()
+
+    windows = list(session.windows(on_ready=threading.Thread(target=talk).start))
+    assert np.array_equal(all_frames(windows), all_frames(pipeline.windows(inputs)))
+    assert windows[-1].speech_seconds == pytest.approx(seconds, abs=0.04)
+
+
+@pytest.mark.parametrize("flushed", [False, True])
+def test_the_stream_is_one_mp4_with_the_speech(pipeline, tmp_path, flushed):
+    session, fragments = LiveSession(pipeline, PORTRAIT, QUICK, sample_rate=24_000, idle=False), []
+    session.feed(voice(1.6, 24_000))
+    session.flush() if flushed else session.end()
+
+    def on_fragment(fragment, window):
+        fragments.append(fragment)
+        if window and window.index == 1:
+            session.end()
+
+    session.stream(on_fragment)
+    with av.open(io.BytesIO(fragments[0])) as first_window:
+        assert len(list(first_window.decode(video=0))) == 28
+    (path := tmp_path / "live.mp4").write_bytes(b"".join(fragments))
+    with av.open(path) as container:
+        times = [frame.time for frame in container.decode(video=0)]
+    with av.open(path) as container:
+        lead = times[0] - next(container.decode(audio=0)).time
+    (sound,), rate = sound_of(path)
+    sound = sound[round(lead * rate) :]
+    assert np.allclose(np.diff(times), 0.04) and len(times) == (56 if flushed else 40)
+    assert 0 <= len(sound) - len(times) * 960 < 1024 and likeness(sound, voice(1.6, 24_000)) > 0.99
+
+
+def test_infinitetalk_can_be_live_too(tiny_pipeline):
+    session = LiveSession(tiny_pipeline(), PORTRAIT, Settings(size="16x16", steps=1, window=13, audio_guidance=2))
+    session.feed(voice(0.4))
+    session.end()
+    assert session.window_seconds == 0.16 and [len(window.frames) for window in session.windows()] == [4, 4, 2]
+
+
+def test_a_session_with_no_speech_makes_nothing(pipeline):
+    session, fragments = LiveSession(pipeline, PORTRAIT, QUICK), []
+    session.end()
+    session.stream(lambda fragment, window: fragments.append(fragment))
+    assert fragments == []
+    with pytest.raises(InputError, match="has ended"):
+        session.feed(b"\0\0")
+
+
+def test_what_a_session_cannot_start_from(tiny_pipeline, tmp_path):
+    with pytest.raises(InputError, match="needs a still picture"):
+        LiveSession(tiny_pipeline(), write_video(tmp_path / "clip", [0, 0.04]))
+    with pytest.raises(InputError, match="first_window has no effect"):
+        LiveSession(tiny_pipeline(), PORTRAIT, Settings(first_window=17))
+    with pytest.raises(InputError, match="sample_rate must be one of"):
+        LiveSession(tiny_pipeline(), PORTRAIT, sample_rate=17_000)
