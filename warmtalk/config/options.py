@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union, cast, get_args, get_origin, get_type_hints
 
 from warmtalk.errors import InputError
 
@@ -122,12 +122,12 @@ class Validated:
     """
 
     def __post_init__(self) -> None:
-        for name, declared in options_of(type(self)).items():
+        for name, declared in options_of(cast(type, type(self))).items():
             if (value := getattr(self, name)) is not declared.default:
                 object.__setattr__(self, name, declared.validate(value))
 
     @classmethod
     def from_text(cls, values: Mapping[str, Any]) -> Self:
         """Like the constructor, but numbers and booleans may be strings. Each key must be a field."""
-        options = options_of(cls)
+        options = options_of(cast(type, cls))
         return cls(**{name: options[name].validate(value, from_text=True) for name, value in values.items()})

@@ -102,7 +102,7 @@ class SpeechQueue:
             if (piece := self._pieces.popleft()) is None:
                 self._pad_to_chunks(at_least=0)
             else:
-                self._append(piece.astype(np.float32) / (2**15 if piece.dtype.kind == "i" else 1))
+                self._append(np.divide(piece, 2**15 if piece.dtype.kind == "i" else 1, dtype=np.float32))
         if len(self._speech) >= needed:
             return True
         if self._ended:

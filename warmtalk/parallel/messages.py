@@ -20,7 +20,7 @@ class RankReady(NamedTuple):
 
 
 class RankJob(NamedTuple):
-    inputs: Inputs  # without its pictures, which come with each `NextWindow`
+    inputs: Inputs  # with only its first picture: the others come with each `NextWindow`
     resume: Carry | None
     live: bool = False  # the ranks then ask for each window's `Span`, and are sent no `NextWindow`
 

@@ -62,7 +62,7 @@ class ParallelPipeline(Pipeline):
     def _planned_windows(self, inputs: Inputs, resume: Carry | None, on_progress: OnProgress) -> Iterator[Window]:
         spans = inputs.plan()[resume.windows_done if resume else 0 :]
         requests = _window_requests(inputs, spans)
-        self.ranks.broadcast(RankJob(replace(inputs, picture={}.__getitem__, recordings=()), resume))
+        self.ranks.broadcast(RankJob(_for_ranks(inputs), resume))
         for request in islice(requests, 2):  # one ahead, so that the GPUs work while a window is on its way here
             self.ranks.broadcast(request)
         for _ in spans:
@@ -72,8 +72,7 @@ class ParallelPipeline(Pipeline):
             yield window
 
     def _live_windows(self, inputs: Inputs, spans: Iterator[Span], on_progress: OnProgress) -> Iterator[Window]:
-        still = replace(inputs, picture={0: inputs.picture(0)}.__getitem__, live_spans=None)
-        self.ranks.broadcast(RankJob(still, None, live=True))
+        self.ranks.broadcast(RankJob(_for_ranks(inputs), None, live=True))
         self._receive(SpanWanted, on_progress)
         for span in spans:
             self.ranks.broadcast(span)
@@ -106,6 +105,11 @@ class ParallelPipeline(Pipeline):
                         pass
             except (WarmtalkError, torch.OutOfMemoryError) as error:
                 log.warning("%s", error)
+
+
+def _for_ranks(inputs: Inputs) -> Inputs:
+    """Without what cannot be sent to another process."""
+    return replace(inputs, picture={0: inputs.picture(0)}.__getitem__, recordings=(), live_spans=None)
 
 
 def _window_requests(inputs: Inputs, spans: list[Span]) -> Iterator[NextWindow]:

@@ -22,7 +22,7 @@ def generate(
 ) -> list[dict[str, float]]:
     """Write the video to `output`, which appears only when it is whole. Returns each window's seconds by stage."""
     check_output(Path(output), inputs.files)
-    seconds = []
+    seconds: list[dict[str, float]] = []
 
     def on_fragment(window: Window, fragment: bytes, _: float) -> None:
         append(fragment)

@@ -8,7 +8,16 @@ import pytest
 import torch
 
 import warmtalk
-from tests.support.reference import CASES, CPU, all_frames, assert_as_good_as, case_inputs, case_psnr, relative_error
+from tests.support.reference import (
+    CASES,
+    CPU,
+    FLASHTALK_CASES,
+    all_frames,
+    assert_as_good_as,
+    case_inputs,
+    case_psnr,
+    relative_error,
+)
 from warmtalk import Profile
 from warmtalk.backends import fp8, reference
 from warmtalk.backends.attention import attention_named
@@ -93,6 +102,13 @@ def on_gpu(**profile):
 @pytest.mark.parametrize("name", CASES)
 def test_a_whole_case(name, attention):
     pipeline = on_gpu(backend="fp8", attention=attention, lora_scale=CASES[name]["lora_scale"])
+    assert_as_good_as(pipeline, replace(pipeline, dit=simulated(pipeline.dit)), name, case_inputs(name))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FLASHTALK_CASES)
+def test_a_whole_flashtalk_case(name):
+    pipeline = on_gpu(backend="fp8", attention="hopper", model="flashtalk")
     assert_as_good_as(pipeline, replace(pipeline, dit=simulated(pipeline.dit)), name, case_inputs(name))
 
 

@@ -1,12 +1,14 @@
 """FlashTalk gives the frames that its authors' code gave, and refuses by name what it cannot do."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
+import warmtalk
 from tests.support.media_samples import write_video
 from tests.support.reference import (
-    CPU,
     FLASHTALK_CASES,
     PORTRAIT,
     SPEECH,
@@ -34,10 +36,14 @@ def test_case(pipeline, name):
     assert_as_upstream(pipeline.windows(case_inputs(name)), name)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @torch.no_grad()
-def test_each_window_hears_the_last_eight_seconds_at_their_own_loudness(pipeline):
+def test_each_window_hears_the_last_eight_seconds_at_their_own_loudness(pipeline, device, monkeypatch):
+    if device == "cuda":
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        pipeline = warmtalk.load(replace(FLASHTALK, backend="fp8"))
     inputs = read_inputs(PORTRAIT, VALUES / "inputs/quiet_then_loud_241.wav", profile=FLASHTALK)
-    conditioning = Conditioning(inputs, pipeline.encoders, pipeline.dit, pipeline.encode, CPU)
+    conditioning = Conditioning(inputs, pipeline.encoders, pipeline.dit, pipeline.encode, pipeline.device)
     heard, expected = [conditioning.audio_features(span) for span in inputs.spans()], values("flashtalk_audio")
     assert_within(torch.stack([rows[165:200] for (rows,), _ in heard]), expected["rows"], 1e-4)
     (rows,), start = heard[1]

@@ -56,7 +56,7 @@ def container_crop(stream: av.VideoStream) -> Crop:
         level = av.logging.get_level()
         av.logging.set_level(av.logging.INFO)
         try:
-            summary = stream.container.dumps_format()
+            summary = stream.container.dumps_format()  # type: ignore[attr-defined]
         finally:
             av.logging.set_level(level)
     for section in re.split(r"\n +Stream (?=#|group)", summary):

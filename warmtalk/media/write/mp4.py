@@ -45,7 +45,7 @@ def mp4_writer(path: Path, frames: int) -> Iterator[Callable[[bytes], None]]:
 
     def append(fragment: bytes) -> None:
         nonlocal header
-        with _as_write_error(path), av.open(io.BytesIO(header + fragment), format="mp4") as source:
+        with _as_write_error(path), av.open(io.BytesIO(header + fragment), "r", "mp4") as source:
             _copy_packets(source, output)
         header = header or split_header(fragment)[0]
 
