@@ -45,7 +45,7 @@ def fetch_uv(root: Path, report: Callable[[str], None] = print_to_stderr) -> Pat
 
 def find_python(root: Path) -> str:
     """A supported Python: the one that made .venv, one on the PATH, one that uv finds, or one that it downloads."""
-    for candidate in (root / ".venv/bin/python", *(f"python{version}" for version in PYTHONS[::-1])):
+    for candidate in (str(root / ".venv/bin/python"), *(f"python{version}" for version in PYTHONS[::-1])):
         python = shutil.which(candidate)
         if python and _run(python, "-V").stdout.startswith(tuple(f"Python {version}." for version in PYTHONS)):
             return os.path.realpath(python)
