@@ -46,6 +46,14 @@ def speech(windows):
     return data.getvalue()
 
 
+def long_recording(minutes):
+    """A buzz, as a WAV of half a megabyte a minute."""
+    with wave.open(data := io.BytesIO(), "wb") as file:
+        file.setparams((1, 1, 8000, 0, "NONE", ""))
+        file.writeframes(bytes(range(88, 168)) * 6000 * minutes)
+    return data.getvalue()
+
+
 @contextmanager
 def speech_server():
     """Speaks any text as two windows, while `answering` is set. `asked` lists the paths of its requests."""

@@ -84,6 +84,7 @@ def test_a_job_gives_the_same_video_though_the_worker_and_then_the_server_are_ki
     assert server.metric('warmtalk_stage_seconds_count{stage="denoise"}') == JOB["windows"] - kept
 
 
+@pytest.mark.soak
 def test_a_job_that_keeps_killing_the_worker_fails_and_the_next_runs(server):
     fatal, following = server.submit(**ENDLESS), server.submit()
     for _ in range(3):

@@ -1,11 +1,11 @@
-"""The queue's side with several workers, or with none: offers, estimates and flags. None of it needs Ray."""
+"""The queue with several workers, or with none: offers, crashes, estimates and flags. None of it needs Ray."""
 
 import threading
 
 import pytest
 
 from app.server.jobs.runner import JobRunner
-from app.server.workers.messages import WorkerDiedError, WorkerProgress
+from app.server.workers.messages import EncodedWindow, WorkerDiedError, WorkerProgress
 from tests.support.server import Server, post
 
 
@@ -50,6 +50,20 @@ def test_a_death_counts_against_a_job_only_if_the_worker_had_accepted_it(service
     JobRunner(service.queue, service.estimator, service.metrics, threading.Event()).run(service.queue.offer(0), die)
     job = service.queue.store.get(job_id)
     assert (job.status, job.deaths, job.started_at is not None) == ("queued", accepted, accepted)
+
+
+@pytest.mark.parametrize(("advances", "crashes"), [(False, 3), (True, 8)])
+def test_a_job_is_given_up_after_three_crashes_at_one_window_or_eight_in_all(service, http, advances, crashes):
+    def die(request, emit, stopped):
+        if advances:
+            emit(EncodedWindow(queue.store.get(job_id).windows_done, b"fragment", b"carry", {"denoise": 1}))
+        raise WorkerDiedError("it was killed")
+
+    queue, job_id = service.queue, post(http, windows=10).json()["id"]
+    for _ in range(crashes):
+        JobRunner(queue, service.estimator, service.metrics, threading.Event()).run(queue.take(0), die)
+    expected = f"The job was given up after {crashes} crashes; at the last, the worker died (it was killed)."
+    assert queue.store.get(job_id).error == expected
 
 
 def test_estimates_share_the_queue_among_the_workers_that_are_warm(service, http):

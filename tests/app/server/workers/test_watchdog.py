@@ -1,14 +1,12 @@
 """A worker that hangs is replaced, and /ready says so meanwhile. One that is only busy stops when it is told to."""
 
-import io
 import os
 import signal
 import time
-import wave
 
 import pytest
 
-from tests.support.server import ENDLESS, HANGABLE, Server
+from tests.support.server import ENDLESS, HANGABLE, Server, long_recording
 
 UNRESPONSIVE_SECONDS, STALL_SECONDS = 6, 12
 
@@ -70,18 +68,15 @@ def test_an_idle_worker_that_freezes_is_replaced(server):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("after_seconds", [0.3, 10, 30])
-def test_a_job_with_an_hour_of_audio_stops_promptly(tmp_path, after_seconds):
-    with wave.open(hour := io.BytesIO(), "wb") as file:
-        file.setparams((1, 1, 8000, 0, "NONE", ""))
-        file.writeframes(bytes(range(88, 168)) * 100 * 3600)
+def test_a_job_with_an_hour_of_audio_stops_promptly(tmp_path):
     with Server(tmp_path) as server:
-        job_id, following = server.ready().submit(files={"audio": ("hour.wav", hour.getvalue())}), server.submit()
-        server.reaches(job_id, lambda job: job["status"] == "in_progress")
-        time.sleep(after_seconds)
-        cancelled_at, job = time.monotonic(), server.cancel(job_id)
-        server.reaches(following, lambda job: job["status"] != "queued")
-        took = time.monotonic() - cancelled_at
-        print(f"stopped in {took:.2f} s, at window {job['windows_done']}")
-        assert took < 5
+        for after_seconds in (0.3, 10, 30):  # while the audio is read, and early and late in its encoding
+            job_id, following = server.submit(files={"audio": ("hour.wav", long_recording(60))}), server.submit()
+            server.reaches(job_id, lambda job: job["status"] == "in_progress")
+            time.sleep(after_seconds)
+            cancelled_at, job = time.monotonic(), server.cancel(job_id)
+            server.reaches(following, lambda job: job["status"] != "queued")
+            took = time.monotonic() - cancelled_at
+            print(f"Cancelled after {after_seconds} s, at window {job['windows_done']}: stopped in {took:.2f} s.")
+            assert took < 5
         assert server.metric("warmtalk_worker_restarts_total") == 0
