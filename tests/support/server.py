@@ -70,6 +70,9 @@ def speech_server():
 
         do_GET = do_HEAD = do_POST
 
+        def log_message(self, *_):
+            pass
+
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.url, server.answering = [], f"http://127.0.0.1:{server.server_port}", threading.Event()
         server.answering.set()

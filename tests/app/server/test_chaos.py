@@ -8,7 +8,6 @@ import os
 import random
 import re
 import signal
-import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 
@@ -20,7 +19,7 @@ from tests.support.server import HANGABLE, Server, speech_server
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 BACKLOG = 3  # unfinished jobs before each fault
 REQUESTS = [
-    *({"seed": seed, "windows": 6 + 3 * seed} for seed in range(4)),
+    *({"seed": seed, "windows": 5 + 2 * seed} for seed in range(4)),
     {"text": "Good morning.", "files": {"audio": None}},
 ]
 FAULTS = {  # and how often each happens
@@ -42,7 +41,9 @@ FAULTS = {  # and how often each happens
 class Chaos:
     def __init__(self, server, rng):
         self.server, self.rng = server, rng
-        self.requests = {}  # by job: an index into REQUESTS
+        self.requests = {server.submit(**request): index for index, request in enumerate(REQUESTS)}
+        self.undisturbed = [server.video(job_id) for job_id in self.requests]
+        self.outcomes = {}  # by job
         self.befell = defaultdict(Counter)  # by job
 
     def jobs(self, **query):
@@ -61,6 +62,15 @@ class Chaos:
             return [job["id"] for job in self.jobs(status="in_progress") if 0 < job["windows_done"] < job["windows"]]
 
         return self.server.until(under_way, "a job to be under way")[0]
+
+    def judge_ended_jobs(self):
+        """Before a later deletion can hide how they ended."""
+        for job in self.jobs():
+            if job["completed_at"] and job["id"] not in self.outcomes:
+                self.outcomes[job["id"]] = self.judge(job["id"])
+
+    def judge(self, job_id):
+        return outcome(self.server, job_id, self.befell[job_id], self.undisturbed[self.requests[job_id]])
 
     def kill_worker(self, how=signal.SIGKILL):
         self.running()
@@ -181,18 +191,15 @@ def test_every_job_ends_as_its_undisturbed_video_or_fails_with_its_true_cause(tm
         Server(tmp_path, wrapper=HANGABLE, server=limits, speech={"url": voice.url}) as server,
     ):
         chaos = Chaos(server, rng)
-        chaos.requests = {server.submit(**request): index for index, request in enumerate(REQUESTS)}
-        undisturbed = [server.video(job_id) for job_id in chaos.requests]
         for fault in faults:
             print(fault)
             getattr(chaos, fault)()
-            time.sleep(rng.random())
-        outcomes = Counter(
-            outcome(server, job_id, chaos.befell[job_id], undisturbed[index])
-            for job_id, index in chaos.requests.items()
-        )
+            if rng.random() < 0.6:  # or most jobs would be cancelled or deleted before they could show what they make
+                server.ended(chaos.running())
+            chaos.judge_ended_jobs()
+        outcomes = Counter(({job_id: chaos.judge(job_id) for job_id in chaos.requests} | chaos.outcomes).values())
         kept = {job_id for job_id in chaos.requests if not chaos.befell[job_id]["delete"]}
         assert {job["id"] for job in chaos.jobs()} == {path.name for path in server.jobs.glob("video_*")} == kept
     print(f"Seed {SEED}, {len(faults)} faults, {len(chaos.requests)} jobs: {dict(outcomes)}")
     assert "Traceback" not in server.log
-    assert outcomes["equal after a fault"] >= 3
+    assert outcomes["equal after a fault"] >= 5
