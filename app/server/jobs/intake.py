@@ -39,8 +39,9 @@ def create_job(
     """Check the files, each named after its role, and add a thumbnail. Raises `InputError`."""
     fields = inspect_inputs(JobFolder(files), names, settings, profile, estimate_seconds(text))
     file_notes = [] if text else fields["notes"]  # some depend on the length, so a text's are added once it is spoken
+    fields["notes"] = [*notes, *file_notes, *cold_start_notes(fields["settings"], profile)]
     return JobRecord(
-        **fields | {"notes": [*notes, *file_notes, *cold_start_notes(fields["settings"], profile)]},
+        **fields,
         id=f"video_{secrets.token_hex(12)}",
         created_at=time.time(),
         requested=settings,

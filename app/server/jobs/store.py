@@ -116,14 +116,14 @@ class JobStore:
         """Read every row that can be read. Returns whether the database is intact."""
         self._connect()
         (self.format,) = self._database.execute("PRAGMA user_version").fetchone()
-        if self.format not in range(FORMAT + 1):
+        if not 0 <= self.format <= FORMAT:
             self._database.close()
             raise UnavailableError(
                 f"{self.path} is in format {self.format}, and this release reads up to format {FORMAT}: "
                 "use a newer release, or another --workspace. If no newer release wrote it, it is damaged: "
                 "move it away, and the server rebuilds it from the jobs' folders."
             )
-        if self.format == 0:  # a new file
+        if self.format == 0:  # a new or emptied file
             self._write_all()
             return True
         intact = True

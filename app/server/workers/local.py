@@ -110,7 +110,7 @@ class LocalWorker:
     def _why_hung(self, patience: float = 1) -> str | None:
         """A clause, if the worker has used up that share of one of its time limits."""
         now, limit = time.monotonic(), self._serving.unresponsive_seconds
-        if self._warm and now - self._last_message > patience * limit:  # loading may hold the GIL for long
+        if self._warm and now - self._last_message > patience * limit:  # loading can block its heartbeats
             return f"it did not answer for {limit:g} s"
         if now - self._cancelled_at > patience * limit:
             return f"it ignored a cancellation for {limit:g} s"
