@@ -30,10 +30,13 @@ def generate_on_server(
     output: Path | str,
     *,
     second_audio: Path | str | None = None,
+    soundtrack: Path | str | None = None,
+    continue_from: Path | str | None = None,
     on_progress: Callable[[float, str], None] = lambda fraction, label: None,
 ) -> None:
     """Submit, wait and download. `output` appears only when it is whole, and Ctrl-C cancels the job."""
-    given = {"input_reference": source, "audio": audio} | ({"second_audio": second_audio} if second_audio else {})
+    others = {"second_audio": second_audio, "soundtrack": soundtrack, "continue_from": continue_from}
+    given = {"input_reference": source, "audio": audio} | {field: path for field, path in others.items() if path}
     with _connect(url) as server:
         with ExitStack() as stack:
             files = {field: stack.enter_context(_open_upload(Path(path))) for field, path in given.items()}

@@ -8,22 +8,29 @@ import re
 import tempfile
 import unicodedata
 import wave
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmtalk.config.options import Validated, option
+from warmtalk.config.script import Turn, dialogue_turns
 from warmtalk.errors import InputError, UnavailableError
 from warmtalk.system.atomic import AtomicFile
 
 if TYPE_CHECKING:
+    from piper import PiperVoice
+
     from warmtalk.media.read.audio import Samples
 
 PIPER_VOICES = "rhasspy/piper-voices"
 DEFAULT_PIPER_VOICE = "en_US-ljspeech-medium"
+SECOND_PIPER_VOICE = "en_US-john-medium"
+TURN_PAUSE_SECONDS = 0.3
 KEY_VARIABLE = "WARMTALK_SPEECH_KEY"
 MAX_CHARACTERS = 50_000  # nearly an hour of speech
 CHARACTERS_PER_SECOND = 15
@@ -36,12 +43,15 @@ _PIPER_NAME = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<spe
 
 @dataclass(frozen=True, kw_only=True)
 class Voice(Validated):
-    """Who speaks a text. The operator chooses this, never a request, since it names a file or a server."""
+    """Who speaks a text. The operator declares this, since it names files or a server; a request chooses by name."""
 
     voice: str | None = option(
         None,
         "A Piper voice's name or .onnx file, or a voice of the speech server.",
         when_unset=DEFAULT_PIPER_VOICE,
+    )
+    voices: tuple[str, ...] = option(
+        (), "Further voices that a request may choose. The first of them is a dialogue's second speaker."
     )
     url: str | None = option(None, "An OpenAI-compatible speech server, such as http://localhost:8091/v1.")
     model: str | None = option(None, "The speech server's model.")
@@ -55,32 +65,69 @@ class Voice(Validated):
                 )
         elif self.model is not None:
             raise InputError("the speech model has no effect without the url of a speech server.")
-        elif self.voice is not None and not (self.voice.endswith(".onnx") or _PIPER_NAME.fullmatch(self.voice)):
+        for name in () if self.url else filter(None, (self.voice, *self.voices)):
+            if not (name.endswith(".onnx") or _PIPER_NAME.fullmatch(name)):
+                raise InputError(
+                    f"the voice must be an .onnx file or a Piper voice such as {DEFAULT_PIPER_VOICE}, not {name!r}."
+                )
+
+    @property
+    def listed(self) -> dict[str, Voice]:
+        """The voices that a request may choose, by names that hold no path. The first is the default."""
+        if self.url:
+            return {name or "default": replace(self, voice=name, voices=()) for name in (self.voice, *self.voices)}
+        names = self.voice or DEFAULT_PIPER_VOICE, *(self.voices or [SECOND_PIPER_VOICE] * (self.voice is None))
+        return {Path(name).name.removesuffix(".onnx"): Voice(voice=name) for name in names}
+
+    def choose(self, names: str | None, text: str = "") -> list[Voice]:
+        """A voice for each speaker of `text`: those named, with commas between, and then the first others listed."""
+        listed, speakers = self.listed, 2 if dialogue_turns(text) else 1
+        chosen = [name.strip() for name in names.split(",")] if names else []
+        if unknown := [name for name in chosen if name not in listed]:
+            raise InputError(f"voice must be one of {', '.join(listed)}, not {unknown[0]!r:.80}.", "voice")
+        if len(chosen) > speakers:
             raise InputError(
-                f"the voice must be an .onnx file or a Piper voice such as {DEFAULT_PIPER_VOICE}, not {self.voice!r}."
+                f"voice names {len(chosen)} voices, and only a dialogue, (s1) … (s2) …, takes two.", "voice"
             )
+        chosen += [name for name in listed if name not in chosen]
+        if len(chosen) < speakers:
+            raise InputError("A dialogue needs a second voice: list one as speech.voices in the profile.", "voice")
+        return [listed[name] for name in chosen[:speakers]]
 
 
 def speak(text: str, output: Path, voice: Voice) -> None:
     """Write `text`, spoken, as a mono WAV that appears only when whole. Raises `InputError` or `UnavailableError`."""
+    speak_turns(text, {Path(output): voice})
+
+
+def speak_turns(text: str, speakers: dict[Path, Voice]) -> None:
+    """As `speak`. A dialogue has two `speakers`: their WAVs are of one length, each silent during the other's turns."""
     try:
-        write_speech(text, Path(output), voice)
+        write_speech(text, speakers)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise UnavailableError("The spoken text could not be stored: the disk is full.") from error
-        raise InputError(f"{output} cannot be written: {error.strerror}.") from error
+        raise InputError(f"{next(iter(speakers))} cannot be written: {error.strerror}.") from error
 
 
-def check_text(text: str, voice: Voice) -> None:
-    """Raise quickly, without speaking, if this voice cannot speak this text."""
+def check_text(text: str, *voices: Voice) -> None:
+    """Raise quickly, without speaking, if this voice, or these two in a dialogue, cannot speak this text."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(
             f"The text is too long: {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.", "text"
         )
-    if not any(map(str.isalnum, text)):
+    if not (turns := _turns(text, len(voices))):
         raise InputError("The text has no words to speak.", "text")
-    if voice.url:
-        return
+    for speaker, voice in enumerate(voices):
+        if not voice.url:
+            _check_piper(" ".join(turn.text for turn in turns if turn.speaker == speaker), voice)
+
+
+def _turns(text: str, speakers: int) -> list[Turn]:
+    return dialogue_turns(text) if speakers > 1 else [Turn(0, text)] * any(map(str.isalnum, text))
+
+
+def _check_piper(text: str, voice: Voice) -> None:
     name = voice.voice or DEFAULT_PIPER_VOICE
     latin = [unicodedata.name(letter, "").startswith("LATIN") for letter in text if letter.isalpha()]
     if Path(name).name.startswith("en_") and 2 * sum(latin) < len(latin):  # it would only name each letter
@@ -98,31 +145,71 @@ def estimate_seconds(text: str) -> float:
     return len(text) / CHARACTERS_PER_SECOND
 
 
-def write_speech(text: str, output: Path, voice: Voice) -> None:
-    """`speak`, for a caller that reports an `OSError` in its own way."""
-    check_text(text, voice)
-    text = " ".join(re.sub("[\x00-\x1f\ud800-\udfff\ufeff]", " ", text).split())
-    blocks = _from_server(text, voice) if voice.url else _from_piper(text, voice.voice or DEFAULT_PIPER_VOICE)
-    if (first := next(blocks, None)) is None:
-        raise InputError("The text has no words that this voice can speak.", "text")
+def write_speech(text: str, speakers: dict[Path, Voice]) -> None:
+    """`speak_turns`, for a caller that reports an `OSError` in its own way."""
+    from warmtalk.media.read.audio import resample, silence
+
+    voices, rate = list(speakers.values()), 0
+    check_text(text, *voices)
+    synthesizers = [synthesizer(voice) for voice in voices]
+    with ExitStack() as stack:
+        for speaker, words in _turns(text, len(voices)):
+            blocks = synthesizers[speaker](words)
+            if (first := next(blocks, None)) is None:
+                raise InputError("The text has no words that this voice can speak.", "text")
+            pause = silence(round(TURN_PAUSE_SECONDS * rate), 1)
+            if not rate:
+                rate = first[0]
+                wavs = [stack.enter_context(_wav_writer(path, rate)) for path in speakers]
+            spoken = resample((samples.reshape(-1, 1) for _, samples in chain([first], blocks)), first[0], rate, 1)
+            for samples in chain(pause, spoken):
+                for index, wav in enumerate(wavs):
+                    wav.writeframes(
+                        (samples.clip(-1, 1) * 32767 * (index == speaker)).round().astype("int16").tobytes()
+                    )
+
+
+def synthesizer(voice: Voice) -> Callable[[str], Iterator[tuple[int, Samples]]]:
+    """A function from a text to its sound, in blocks with their sample rate. It loads the voice once, on first use."""
+    name = voice.voice or DEFAULT_PIPER_VOICE
+    load = cache(partial(_load_piper, name))
+
+    def synthesize(text: str) -> Iterator[tuple[int, Samples]]:
+        text = " ".join(re.sub("[\x00-\x1f\ud800-\udfff\ufeff]", " ", text).split())
+        return _from_server(text, voice) if voice.url else _from_piper(text, load(), name)
+
+    return synthesize
+
+
+@contextmanager
+def _wav_writer(output: Path, rate: int) -> Iterator[wave.Wave_write]:
     with AtomicFile(output) as path, path.open("wb") as file, wave.open(file, "wb") as wav:
-        wav.setparams((1, 2, first[0], 0, "NONE", ""))
-        for _, samples in chain([first], blocks):
-            wav.writeframes((samples.clip(-1, 1) * 32767).round().astype("int16").tobytes())
+        wav.setparams((1, 2, rate, 0, "NONE", ""))
+        yield wav
 
 
-def _from_piper(text: str, name: str) -> Iterator[tuple[int, Samples]]:
+def _load_piper(name: str) -> PiperVoice:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports its use to Microsoft
     import onnxruntime
     from piper import PiperVoice
 
     model, config = (_piper_file(name, suffix) for suffix in ("", ".json"))
-    try:
+    with _piper_errors(name):
         onnxruntime.set_seed(0)  # the voice draws noise, yet the same text must give the same video
-        piper = PiperVoice.load(model, config)
+        return PiperVoice.load(model, config)
+
+
+def _from_piper(text: str, piper: PiperVoice, name: str) -> Iterator[tuple[int, Samples]]:
+    with _piper_errors(name):
         for chunk in _split_text(text, PIPER_CHUNK):
             for sentence in piper.synthesize(chunk):
                 yield sentence.sample_rate, sentence.audio_float_array
+
+
+@contextmanager
+def _piper_errors(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # ONNX Runtime's exceptions share no other base
         cause = " ".join(str(error).split()).rstrip(".")
         raise UnavailableError(f"The Piper voice {name} cannot speak, and may be damaged ({cause}).") from error

@@ -34,33 +34,42 @@ def generate(
     audio: Annotated[str | None, _argument("AUDIO", "The speech, in any usual format.")] = None,
     prompt: Annotated[str | None, _argument("PROMPT", "What happens in the video. Optional.")] = None,
     text: Annotated[str | None, _flag("WORDS", "Speak these, in place of AUDIO.")] = None,
-    job: Annotated[Path | None, _flag("PATH", "Upstream's job JSON, or a folder of them.")] = None,
+    job: Annotated[Path | None, _flag("PATH", "A CSV of jobs, upstream's job JSON, or a folder of those.")] = None,
     server: Annotated[str | None, _flag("URL", "Run on a warm server, not in this process.")] = None,
     second_audio: Annotated[Path | None, _flag("FILE", "The second speaker's speech.", panel="Two speakers")] = None,
+    soundtrack: Annotated[Path | None, _flag("FILE", "The MP4's sound, while the lips follow AUDIO.")] = None,
+    continue_from: Annotated[
+        Path | None, _flag("VIDEO", "Keep this video, up to --at, and make the rest anew.", panel="Editing")
+    ] = None,
 ) -> None:
     """Turn a picture and a recording into a talking video.
 
     \b
     warmtalk generate face.png speech.wav "A woman is singing." -o talk.mp4
     warmtalk generate face.png --text "Good morning." -o talk.mp4
-    warmtalk generate --job job.json -o talk.mp4 --server localhost:7860
+    warmtalk generate face.png speech.wav --continue-from talk.mp4 --at 12 --seed random -o retake.mp4
+    warmtalk generate face.png --job lessons.csv -o lessons/ --server localhost:7860
     """
     settings = replace(settings, prompt=prompt or settings.prompt)
     if server is not None:
         _refuse_model_flags(context, server, speaks=text is not None or job is not None)
-    if job and (extra := _typed(context, "source", "text", "second_audio", "speaking", "boxes")):
+    is_table = job is not None and job.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
+    files = "audio", "text", "second_audio", "soundtrack", "continue_from"
+    if job and (extra := _typed(context, *files, *(() if is_table else ("source", "speaking", "boxes")))):
         raise InputError(f"{extra} cannot be given with --job, whose file says that.")
     if text is not None and audio is not None:  # with no AUDIO, the second argument is the prompt
         if prompt is not None or os.path.isfile(audio) or re.fullmatch(r"\S+\.\w{3,4}", audio):  # noqa: PTH113
             raise InputError(f"Give AUDIO ({audio}) or --text, not both.")
         settings, audio = replace(settings, prompt=audio or settings.prompt), None
 
-    from app.cli.jobs import run_folder, run_job
+    from app.cli.batch import folder_entries, run_batch, table_entries
+    from app.cli.running import run_job
     from warmtalk.media.write.mp4 import check_output
     from warmtalk.pipeline.job_file import Job, read_job
 
-    if job and os.path.isdir(job):  # noqa: PTH112  (pathlib's raise on a name that is too long)
-        run_folder(job, settings, Path(output), profile, voice, server)
+    if job and (is_table or os.path.isdir(job)):  # noqa: PTH112  (pathlib's raise on a name that is too long)
+        entries = table_entries(job, settings, source) if is_table else folder_entries(job, settings, profile)
+        run_batch(entries, Path(output), profile, voice, server)
         return
     if output.endswith("/"):
         raise InputError(f"{output} is a folder, not a file.")
@@ -68,7 +77,8 @@ def generate(
         described = read_job(job, settings, profile)
         check_output(Path(output), [job])
     elif source and (audio is not None or text is not None):
-        described = Job(source, None if audio is None else Path(audio), settings, second_audio, text)
+        recording = None if audio is None else Path(audio)
+        described = Job(source, recording, settings, second_audio, text, soundtrack, continue_from)
     else:
         raise InputError("Give SOURCE and AUDIO, or SOURCE and --text, or --job.")
     run_job(described, Path(output), profile, voice, server)

@@ -5,6 +5,8 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Iterator
+from itertools import islice
 from typing import Annotated, Any
 
 import typer
@@ -50,7 +52,14 @@ def run(arguments: list[str]) -> int:
     usage_error: Any = typer.BadParameter.__base__  # click's, or that of typer's own copy of click, which is private
     try:
         with memory_explained():
-            return cli([*map(_not_a_flag, arguments)] or ["--help"], prog_name="warmtalk", standalone_mode=False) or 0
+            return (
+                cli(
+                    [*_join_pairs(map(_not_a_flag, arguments))] or ["--help"],
+                    prog_name="warmtalk",
+                    standalone_mode=False,
+                )
+                or 0
+            )
     except usage_error as error:
         sentence = " ".join(error.format_message().replace("Value error, ", "").split())
         console.print(sentence if sentence.endswith((".", "?")) else f"{sentence}.", style="red")
@@ -58,6 +67,14 @@ def run(arguments: list[str]) -> int:
     except WarmtalkError as error:
         console.print(str(error), style="red")
         return 1 if isinstance(error, GenerationError) else 2
+
+
+def _join_pairs(words: Iterator[str]) -> Iterator[str]:
+    """`--prompt-at SECONDS TEXT` as one value, because typer cannot repeat a flag that takes two."""
+    for word in words:
+        yield word
+        if word == "--prompt-at":
+            yield " ".join(islice(words, 2))
 
 
 def _not_a_flag(word: str) -> str:

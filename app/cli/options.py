@@ -40,7 +40,9 @@ def with_profile(command: Callable[..., None]) -> Callable[..., None]:
             return {each.name: value for each in flags if (value := arguments.pop(each.name)) not in (None, "")}
 
         overrides = take(profile_flags)
-        values = _configure(overrides.pop("profile", None), overrides) | {"settings": Settings(**take(settings_flags))}
+        values = _configure(overrides.pop("profile", None), overrides) | {
+            "settings": Settings.from_text(take(settings_flags))
+        }
         command(**{name: values[name] for name in injected}, **arguments)
 
     parameters = [
@@ -75,7 +77,7 @@ def _parameter(option: Option, panel: str, variable: str | None = None) -> inspe
         show_default=False,
         rich_help_panel=panel,
     )
-    kind: Any = list[option.value_type] if option.repeatable else option.value_type  # type: ignore[name-defined]
+    kind: Any = list[str] if option.repeatable else str if option.words else option.value_type
     return inspect.Parameter(
         option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]
     )

@@ -1,12 +1,10 @@
 """The profile as a YAML file: the keys of `Profile`, and the sections `server:` and `speech:`."""
 
 import difflib
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import charset_normalizer
 import yaml
 
 from app.server.config import ServerConfig
@@ -15,10 +13,10 @@ from warmtalk.config.options import options_of
 from warmtalk.config.profile import Profile, expand_home
 from warmtalk.errors import InputError
 from warmtalk.speech import Voice
+from warmtalk.system.text import decode_text
 
 SECTIONS = {"": Profile, "limits": Limits, "server": ServerConfig, "speech": Voice}
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
-_STRAY_CHARACTERS = str.maketrans({"\ufeff": "", "\x1a": "", "\xa0": " "})  # BOMs, Ctrl-Z, non-breaking spaces
 
 
 class ProfileFile(NamedTuple):
@@ -31,12 +29,13 @@ def read_profile(path: Path, overrides: dict[str, Any]) -> ProfileFile:
     """A path in the file is relative to the file. `overrides` win over its keys."""
     try:
         # YAML gives only the structure. Types come from the fields, so that 1e2 is a number and `no` can be a name.
-        root = yaml.compose(_decode(path.read_bytes()).translate(_STRAY_CHARACTERS).expandtabs(2), yaml.BaseLoader)
+        root = yaml.compose(decode_text(path.read_bytes()).replace("\xa0", " ").expandtabs(2), yaml.BaseLoader)
         content = _read_section(root, "") if root else {}
         _make_paths_absolute(content, path.absolute().parent)
         serving, voice = ServerConfig.from_text(content.pop("server", {})), Voice.from_text(content.pop("speech", {}))
         content["limits"] = Limits.from_text(content.get("limits", {}))
-        profile = Profile.from_text({key: value for key, value in content.items() if key not in overrides})
+        own = {key: value for key, value in content.items() if key not in overrides}
+        profile = Profile.from_text(own | {key: overrides[key] for key in overrides.keys() & {"model"}})  # its defaults
     except OSError as error:
         raise InputError(f"The profile {path} cannot be read: {error.strerror}.") from error
     except InputError as error:
@@ -46,17 +45,6 @@ def read_profile(path: Path, overrides: dict[str, Any]) -> ProfileFile:
         problem = getattr(error, "problem", None) or "it is not text"
         raise InputError(f"The profile {path} is not valid YAML{where}: {problem}.") from error
     return ProfileFile(replace(profile, **overrides), serving, voice)
-
-
-def _decode(data: bytes) -> str:
-    encodings = ["utf_16", "utf_16_le" if data[0] else "utf_16_be"] if b"\0" in data else ["utf_8", "cp1252"]
-    # The library's statistics misjudge a file of a few lines. With these arguments, the first that decodes it wins.
-    match = charset_normalizer.from_bytes(
-        data, cp_isolation=encodings, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise InputError("the text is not UTF-8, UTF-16 or Windows-1252: save it as UTF-8.")
-    return str(match)
 
 
 def _read_section(node: yaml.Node, section: str) -> dict[str, Any]:
@@ -104,5 +92,7 @@ def _make_paths_absolute(content: dict[str, Any], folder: Path) -> None:
         if key in content and declared.value_type is Path:
             content[key] = absolute(content[key])
     content["loras"] = [absolute(lora) for lora in content.get("loras", ())]
-    if (speech := content.get("speech", {})).get("voice", "").endswith(".onnx") and "url" not in speech:
-        speech["voice"] = absolute(speech["voice"])
+    if "url" not in (speech := content.get("speech", {})):
+        speech["voices"] = [absolute(each) if each.endswith(".onnx") else each for each in speech.get("voices", ())]
+        if speech.get("voice", "").endswith(".onnx"):
+            speech["voice"] = absolute(speech["voice"])

@@ -16,7 +16,7 @@ from PIL import Image
 from app.page.cache import OnceCache
 from app.server.jobs.intake import cold_start_notes
 from app.server.service import Service
-from warmtalk.config.geometry import Size
+from warmtalk.config.geometry import CENTRE, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FORM_OPTIONS, FPS, Settings, parse_settings
@@ -24,7 +24,7 @@ from warmtalk.errors import InputError
 from warmtalk.media.read.framing import framing, resize_and_crop
 from warmtalk.media.read.recording import Recording, read_recording
 from warmtalk.media.read.source import read_source
-from warmtalk.pipeline.inputs import CheckedRequest, check_request
+from warmtalk.pipeline.request import CheckedRequest, check_request
 from warmtalk.speech import check_text, estimate_seconds
 
 THUMBNAIL_SIDE = 480
@@ -166,5 +166,5 @@ class _SourceThumbnail:
         Image.fromarray(source.frame(0, small)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
         return cls(source.size, source.still, source.notes, source.seconds, jpeg.getvalue())
 
-    def frame(self, index: int, size: Size) -> np.ndarray:
-        return resize_and_crop(Image.open(io.BytesIO(self.jpeg)), self.size, size)
+    def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> np.ndarray:
+        return resize_and_crop(Image.open(io.BytesIO(self.jpeg)), self.size, size, focus)

@@ -6,6 +6,7 @@ import sys
 import threading
 import wave
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -126,3 +127,30 @@ def test_what_cannot_be_spoken(out, text, cause):
 def test_voices_are_checked(fields):
     with pytest.raises(InputError, match=next(iter(fields))):
         Voice(**fields)
+
+
+def test_a_dialogue_is_spoken_by_two_voices_in_turn(out):
+    text, other = "(s1) Good morning. (s2) Hello there. (S1) Shall we start?", out.with_name("other.wav")
+    voices = Voice().choose(None, text)
+    speech.speak_turns(text, dict(zip((out, other), voices, strict=True)))
+    first, second = (read_recording(path, normalize=False).speech for path in (out, other))
+    talking = [int(a > b) for a, b in zip(abs(second[::80]), abs(first[::80]), strict=True) if max(a, b) > 0.01]
+    assert voices[0] != voices[1] and [speaker for speaker, _ in groupby(talking)] == [0, 1, 0]
+
+
+def test_a_request_chooses_only_among_the_listed_voices():
+    voice = Voice(voices=("/voices/anna.onnx", "en_GB-cori-high"))
+    assert voice.choose("anna") == [Voice(voice="/voices/anna.onnx")]
+    assert [each.voice for each in voice.choose("en_GB-cori-high", "(s2) Hi.")] == [
+        "en_GB-cori-high",
+        speech.DEFAULT_PIPER_VOICE,
+    ]
+    for names, text, cause in [
+        ("/voices/anna.onnx", "Hi.", "must be one of en_US-ljspeech-medium, anna, en_GB-cori-high"),
+        ("anna,anna", "Hi.", "only a dialogue"),
+        (None, "(s1) Hi. (s3) Hi.", r"speaker \(s3\)"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            voice.choose(names, text)
+    with pytest.raises(InputError, match="needs a second voice"):
+        Voice(voice="en_GB-cori-high").choose(None, "(s1) Hi. (s2) Hi.")

@@ -52,7 +52,7 @@ class EngineSpec:
             return "take one speaker"
         if settings.first_window != settings.window:
             return "take no shorter first window"
-        for timestep in timesteps(settings.schedule, settings.steps, settings.shift):
+        for timestep in timesteps(settings.schedule, settings.steps, settings.shift, settings.keep_motion):
             if not any(math.isclose(timestep, calibrated) for calibrated in self.timesteps):
                 return f"were calibrated on the presets' timesteps, and {timestep:.1f} is not one of them"
         return None
@@ -63,5 +63,5 @@ class EngineSpec:
         return f"take {self.window} frames of {self.size}, not {settings.window} of {settings.size}"
 
 
-def timesteps(schedule: Schedule, steps: int, shift: float) -> list[float]:
-    return [1000 * sigma for sigma in noise_levels(schedule, steps, shift)[:-1]]
+def timesteps(schedule: Schedule, steps: int, shift: float, keep_motion: float = 0) -> list[float]:
+    return [1000 * sigma for sigma in noise_levels(schedule, steps, shift, keep_motion)[:-1]]

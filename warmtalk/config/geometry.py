@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import NamedTuple
 
 from warmtalk.errors import InputError
 
 MAX_WINDOW = 241
+MAX_OUTPUT_SIDE = 4096
+_WIDTH_BY_HEIGHT = re.compile(r"\s*([0-9]{1,5})\s*[xX×]\s*([0-9]{1,5})\s*")
 
 SHAPES = {
     "16:9": "832x448",
@@ -33,13 +36,33 @@ class Size(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Size:
-        match = re.fullmatch(r"\s*([0-9]{1,5})\s*[xX×]\s*([0-9]{1,5})\s*", text)
+        match = _WIDTH_BY_HEIGHT.fullmatch(text)
         if not match:
             raise InputError(f"size must be WIDTHxHEIGHT, such as 832x448, not {text!r}.")
         size = cls(int(match[1]), int(match[2]))
         if any(side % 16 or not 16 <= side <= 2048 for side in size):
             raise InputError(f"size must have sides that are multiples of 16, from 16 to 2048, not {size}.")
         return size
+
+    @classmethod
+    def parse_output(cls, text: str) -> Size:
+        match = _WIDTH_BY_HEIGHT.fullmatch(text)
+        if not match or any(int(side) % 2 or not 16 <= int(side) <= MAX_OUTPUT_SIDE for side in match.groups()):
+            raise InputError(
+                f"output_size must be WIDTHxHEIGHT with even sides from 16 to {MAX_OUTPUT_SIDE}, "
+                f"such as 1920x1080, not {text!r:.80}."
+            )
+        return cls(int(match[1]), int(match[2]))
+
+    def with_shape_of(self, other: Size) -> Size:
+        """A size that the model can make, with nearly that shape, and nearly this area but no more."""
+        area, sides = math.prod(self), range(16, 2049, 16)
+
+        def mismatch(size: Size) -> float:  # a crop loses more of the picture than a smaller area does
+            stretch = size.width * other.height / (size.height * other.width)
+            return 4 * abs(math.log(stretch)) + math.log(area / math.prod(size))
+
+        return min((Size(width, height) for width in sides for height in sides if width * height <= area), key=mismatch)
 
     @classmethod
     def choose(cls, text: str, picture: Size) -> Size:
@@ -56,22 +79,43 @@ class Size(NamedTuple):
         return f"{self.width}x{self.height}"
 
 
+class Focus(NamedTuple):
+    """The point of a picture that a crop keeps as near its centre as it can, in fractions of each side."""
+
+    x: float = 0.5
+    y: float = 0.5
+
+    @classmethod
+    def parse(cls, text: str) -> Focus:
+        match = re.fullmatch("[,;]".join([r"\s*(0|1|0?\.[0-9]{1,20}|1\.0+)\s*"] * 2), text)
+        if not match:
+            raise InputError(f"focus must be X,Y with each from 0 to 1, such as 0.5,0.3, not {text!r:.80}.")
+        return cls(float(match[1]), float(match[2]))
+
+
+CENTRE = Focus()
+
+
 class Box(NamedTuple):
     left: int
     top: int
     right: int  # exclusive, as is the bottom
     bottom: int
 
+    @property
+    def size(self) -> Size:
+        return Size(self.right - self.left, self.bottom - self.top)
+
     @classmethod
-    def parse_pair(cls, text: str) -> list[Box]:
-        one = ",".join([r"\s*([0-9]{1,6})\s*"] * 4)
-        match = re.fullmatch(f"{one};{one}", text)
-        if not match:
+    def parse_all(cls, text: str | None) -> list[Box]:
+        if text is None:
+            return []
+        one = ",".join([r"\s*[0-9]{1,6}\s*"] * 4)
+        if not re.fullmatch(f"{one}(;{one})?", text):
             raise InputError(
-                f"boxes must be two of x1,y1,x2,y2 in whole pixels, with a semicolon between, not {text!r}."
+                f"boxes must be x1,y1,x2,y2 in whole pixels, or two of those with a semicolon between, not {text!r}."
             )
-        numbers = [int(number) for number in match.groups()]
-        boxes = [cls(*numbers[:4]), cls(*numbers[4:])]
+        boxes = [cls(*map(int, box.split(","))) for box in text.split(";")]
         if any(box.left >= box.right or box.top >= box.bottom for box in boxes):
             raise InputError(f"boxes must each have x1 less than x2 and y1 less than y2, unlike {text!r}.")
         return boxes

@@ -53,6 +53,12 @@ class Option:
         return get_args(self.value_type) if get_origin(self.value_type) is Literal else ()
 
     @property
+    def words(self) -> tuple[str, ...]:
+        """What it takes beside its numbers, as in `int | Literal["random"]`."""
+        others = get_args(self.annotation)[1:]
+        return tuple(word for other in others if get_origin(other) is Literal for word in get_args(other))
+
+    @property
     def default_text(self) -> str:
         """The default as help and placeholders show it. Empty if there is nothing to say."""
         if self.default in (None, ()):
@@ -72,12 +78,15 @@ class Option:
             kind += f" from {self.minimum} to {self.maximum}"
         elif self.minimum is not None:
             kind += f" of at least {self.minimum}"
+        kind = ", or ".join([kind, *self.words])
         return f"a list, each item {kind}" if self.repeatable else kind
 
     def validate(self, value: Any, *, from_text: bool = False) -> Any:
         """The value in its declared type. Only `from_text` may a number be a string."""
         from pydantic import ValidationError
 
+        if isinstance(value, str) and (word := value.strip().lower()) in self.words:
+            return word
         is_number = self.value_type in (int, float) and not self.repeatable
         try:
             valid = self._adapter.validate_python(value, strict=is_number and not from_text)

@@ -1,16 +1,18 @@
 """What one request may choose. A new setting is one more field of `Settings`."""
 
 import logging
+import secrets
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from warmtalk.config.geometry import SIZE_NAMES, Box, Size, check_windows
+from warmtalk.config.geometry import CENTRE, SIZE_NAMES, Box, Focus, Size, check_windows
 from warmtalk.config.models import ModelSpec, Preset
 from warmtalk.config.options import Validated, option, options_of
 from warmtalk.config.profile import Profile
+from warmtalk.config.script import TimedPrompt
 from warmtalk.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -37,9 +39,12 @@ PRESETS: dict[Preset, dict[str, Any]] = {
     "expressive": {"schedule": "distilled", "steps": 4, "shift": 5.0, "audio_guidance": 2.0},
 }
 MIN_UNDISTILLED_STEPS = 10  # fewer need a step-distillation LoRA
+MAX_TIMED_PROMPTS = 2000  # more than an hour has windows
 MAX_TEXT_LENGTH = 20_000  # characters in a form's field: many times what the text encoder reads
 
 _video = partial(option, group="Video")
+_framing = partial(option, group="Framing")
+_editing = partial(option, group="Editing")
 _speakers = partial(option, group="Two speakers")
 _sampling = partial(option, group="Sampling")
 
@@ -69,8 +74,51 @@ class Settings(Validated):
         when_unset="by the picture's orientation",
         metavar="SIZE",
     )
-    seed: int = _video(42, "The same seed and settings give the same video.", minimum=0, maximum=2**63 - 1)
+    seed: int | Literal["random"] = _video(
+        42, "The same seed and settings give the same video; random draws one.", minimum=0, maximum=2**63 - 1
+    )
     crf: int = _video(18, "H.264 quality: lower is better and larger.", minimum=1, maximum=51, label="H.264 CRF")
+    voice: str | None = _video(
+        None,
+        "Which of the listed voices speaks a text; for a dialogue, two with a comma between.",
+        when_unset="the first",
+        metavar="NAME",
+    )
+
+    focus: str | None = _framing(
+        None,
+        "The point of the source to crop around, as X,Y in fractions of its width and height.",
+        check=Focus.parse,
+        when_unset="0.5,0.5",
+        metavar="X,Y",
+    )
+    output_size: str | None = _framing(
+        None,
+        "Crop and resize the result to this WIDTHxHEIGHT, such as 1920x1080. It adds no detail.",
+        check=Size.parse_output,
+        when_unset="as generated",
+        metavar="WxH",
+    )
+
+    prompt_at: tuple[str, ...] = _editing(
+        (),
+        "A time in seconds, and the prompt from the first window that starts then or later.",
+        check=TimedPrompt.parse,
+        label="Later prompts",
+        metavar="SECONDS TEXT",
+    )
+    takes: int = _editing(1, "How many videos to make, each with the next seed.", minimum=1, maximum=32)
+    at: float | None = _editing(
+        None,
+        "How many seconds to keep of the video that is continued.",
+        minimum=0,
+        maximum=1_000_000,
+        when_unset="all",
+        metavar="SECONDS",
+    )
+    keep_motion: float = _editing(
+        0.0, "When dubbing, how much of the source's own motion to keep; 1 changes nothing.", minimum=0, maximum=1
+    )
 
     speaking: Speaking | None = _speakers(
         None,
@@ -78,10 +126,12 @@ class Settings(Validated):
         when_unset="together",
         label="The two recordings play",
     )
+    split_channels: bool = _speakers(False, "The audio's left channel is the first speaker, and its right the second.")
     boxes: str | None = _speakers(
         None,
-        "Where each speaker is, as x1,y1,x2,y2;x1,y1,x2,y2 in the source's own pixels.",
-        check=Box.parse_pair,
+        "Where each speaker is, as x1,y1,x2,y2;x1,y1,x2,y2 in the source's own pixels. "
+        "One box marks the only speaker in a group.",
+        check=Box.parse_all,
         when_unset="its left and right halves",
         label="Where they are",
         metavar="BOXES",
@@ -134,7 +184,12 @@ class Settings(Validated):
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.prompt_at, list | tuple):  # Python's callers may give (seconds, text)
+            object.__setattr__(self, "prompt_at", tuple(map(_as_line, self.prompt_at)))
         super().__post_init__()
+        times = [prompt.seconds for prompt in self.timed_prompts]
+        if len(times) > MAX_TIMED_PROMPTS or len(set(times)) < len(times):
+            raise InputError(f"prompt_at takes up to {MAX_TIMED_PROMPTS} prompts, each at its own time.", "prompt_at")
         check_windows(self.window, self.first_window, self.motion_frames)
         if self.first_window and self.window and self.first_window > self.window:
             raise InputError(
@@ -156,6 +211,18 @@ class Settings(Validated):
                 "apg has no effect unless text_guidance or audio_guidance is something other than 1.", "apg"
             )
 
+    @cached_property
+    def timed_prompts(self) -> list[TimedPrompt]:
+        return sorted(map(TimedPrompt.parse, self.prompt_at))
+
+    @property
+    def focus_point(self) -> Focus:
+        return Focus.parse(self.focus) if self.focus else CENTRE
+
+    def each_take(self) -> list[Self]:
+        seeds = [self.seed if self.seed == "random" else (self.seed + take) % 2**63 for take in range(self.takes)]
+        return [replace(self, takes=1, seed=seed) for seed in seeds]
+
     def _own_or_preset(self, name: str) -> Any:
         value = getattr(self, name)
         return PRESETS[self.preset][name] if value is None else value
@@ -165,7 +232,9 @@ class Settings(Validated):
         window, motion_frames = self.window or profile.window, self.motion_frames or profile.motion_frames
         first_window = profile.first_window if motion_frames < (profile.first_window or 0) < window else window
         chosen: dict[str, Any] = {name: self._own_or_preset(name) for name in PRESETS[self.preset]} | {
-            "size": str(Size.choose(self.size, picture) if self.size else profile.size_for(picture)),
+            "size": str(self._generated_size(profile, picture)),
+            "output_size": self.output_size and str(Size.parse_output(self.output_size)),
+            "seed": secrets.randbits(32) if self.seed == "random" else self.seed,
             "window": window,
             "first_window": self.first_window or first_window,
             "motion_frames": motion_frames,
@@ -183,6 +252,13 @@ class Settings(Validated):
             )
         return ResolvedSettings(**asdict(self) | chosen)
 
+    def _generated_size(self, profile: Profile, picture: Size) -> Size:
+        shape = Size.parse_output(self.output_size) if self.output_size else picture
+        if self.size:
+            return Size.choose(self.size, shape)
+        usual = profile.size_for(shape)
+        return usual.with_shape_of(shape) if self.output_size and profile.backend != "tensorrt" else usual
+
     def _check_model(self, model: ModelSpec, chosen: dict[str, Any]) -> None:
         model.check_windows(chosen["window"], chosen["first_window"], chosen["motion_frames"])
         if self.preset not in model.presets:
@@ -199,6 +275,7 @@ class ResolvedSettings(Settings):
 
     if TYPE_CHECKING:  # only narrows the types: at run time, these lines would replace the declarations
         size: str
+        seed: int
         steps: int
         shift: float
         schedule: Schedule
@@ -207,13 +284,31 @@ class ResolvedSettings(Settings):
         first_window: int
         motion_frames: int
 
+    @property
+    def video_size(self) -> Size:
+        return Size.parse_output(self.output_size or self.size)
+
+
+def take_paths(output: Path, takes: int) -> list[Path]:
+    return [output] if takes == 1 else [output.with_stem(f"{output.stem}-{take}") for take in range(1, takes + 1)]
+
+
+def _as_line(prompt: object) -> object:
+    if isinstance(prompt, tuple | list):
+        prompt = " ".join(map(str, prompt))
+    return " ".join(prompt.split()) if isinstance(prompt, str) else prompt
+
 
 # What a form or a request may set. A server opens no path that a client names.
 FORM_OPTIONS = {name: each for name, each in options_of(Settings).items() if each.value_type is not Path}
 
 
 def parse_settings(form: Mapping[str, object]) -> Settings:
-    """Settings from a form or a table's row: any value may be text, and an empty one counts as left out.
+    return override_settings(Settings(), form)
+
+
+def override_settings(settings: Settings, form: Mapping[str, object]) -> Settings:
+    """With the values of a form or a table's row: any value may be text, and an empty one counts as left out.
 
     A repeatable setting is a list, or a text with one item on each line.
     """
@@ -228,8 +323,8 @@ def parse_settings(form: Mapping[str, object]) -> Settings:
                 raise InputError(f"{name} is too long: the limit is {MAX_TEXT_LENGTH:,} characters.", name)
             text = value.encode(errors="replace").decode()  # a lone surrogate could not be sent back as UTF-8
             value = [*filter(str.strip, text.splitlines())] if FORM_OPTIONS[name].repeatable else text
-        values[name] = value
-    return Settings.from_text(values)
+        values[name] = tuple(map(_as_line, value)) if isinstance(value, list) else value
+    return Settings.from_text(asdict(settings) | values)
 
 
 def format_settings(settings: Settings) -> dict[str, str]:

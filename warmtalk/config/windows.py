@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from warmtalk.config.settings import ResolvedSettings
+from warmtalk.config.settings import FPS, ResolvedSettings
 
 if TYPE_CHECKING:
     import numpy as np
@@ -18,13 +18,13 @@ class Span(NamedTuple):
     )
 
 
-def plan_windows(frames: int, settings: ResolvedSettings, streamed: bool = False) -> list[Span]:
-    """Each window after the first starts on the last `motion_frames` of the one before.
+def plan_windows(frames: int, settings: ResolvedSettings, streamed: bool = False, kept: int = 0) -> list[Span]:
+    """Each window after the first starts on the last `motion_frames` of the one before, or of the `kept` frames.
 
     With `streamed` audio, the first too drops that many, so that every window adds as many frames as it hears anew.
     """
     first = Span(0, settings.first_window, slice(0, min(settings.first_window, frames)))
-    spans = [span_from(0, frames, settings) if streamed else first]
+    spans = [span_from(kept, frames - kept, settings) if streamed or kept else first]
     while (made := spans[-1].start + spans[-1].length) < frames:
         spans.append(span_from(made, frames - made, settings))
     return [*spans[:-1], spans[-1]._replace(last=True)]
@@ -34,6 +34,12 @@ def span_from(frame: int, frames: int, settings: ResolvedSettings) -> Span:
     """The window that adds up to `frames` frames, from `frame` on."""
     overlap = settings.motion_frames
     return Span(frame - overlap, settings.window, slice(overlap, min(settings.window, overlap + frames)))
+
+
+def prompt_of(span: Span, settings: ResolvedSettings) -> str:
+    """For the viewer, a window starts with its first new frame."""
+    start = (span.start + span.new.start) / FPS
+    return [settings.prompt, *(text for seconds, text in settings.timed_prompts if seconds <= start)][-1]
 
 
 def latent_frames(frames: int) -> int:

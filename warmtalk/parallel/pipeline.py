@@ -114,7 +114,7 @@ def _for_ranks(inputs: Inputs) -> Inputs:
 
 def _window_requests(inputs: Inputs, spans: list[Span]) -> Iterator[NextWindow]:
     """The source is read here, once for all ranks. A window needs its own picture, and prefetches the next one's."""
-    first_picture, picture = inputs.picture(0), lru_cache(1)(inputs.picture)
+    first_picture, picture = inputs.picture(0), lru_cache(inputs.settings.window)(inputs.picture)
     for index in range(len(spans)):
-        frames = [] if inputs.still else [span.start for span in spans[index : index + 2]]
+        frames = [frame for span in spans[index : index + 2] for frame in inputs.source_frames(span)]
         yield NextWindow({frame: picture(frame) for frame in frames if frame} | {0: first_picture})

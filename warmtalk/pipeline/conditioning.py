@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.fp8 import fold_audio_if_it_fits
 from warmtalk.config.schedule import noise_levels
-from warmtalk.config.windows import Span, latent_frames
+from warmtalk.config.windows import Span, latent_frames, prompt_of
 from warmtalk.model.audio import AudioEncoder
 from warmtalk.model.block import KV, BlockContext
 from warmtalk.model.image import ImageEncoder
@@ -45,11 +46,11 @@ class Conditioning:
         self._reader = ThreadPoolExecutor(1, "warmtalk-source")
         self._prefetched: dict[int, Future[np.ndarray]] = {}
         settings = inputs.settings
-        sigmas = noise_levels(settings.schedule, settings.steps, settings.shift)
+        sigmas = noise_levels(settings.schedule, settings.steps, settings.shift, settings.keep_motion)
         self.times = [dit.stem.embed_time(1000 * sigma) for sigma in sigmas[:-1]]
-        self._branches = guidance_branches(settings)
-        prompts = dict.fromkeys(branch.prompt for branch in self._branches)
-        self._text_kv = {prompt: dit.text_kv(encoders.text(prompt)) for prompt in prompts}
+        self._text_kv = lru_cache(2)(lambda prompt: dit.text_kv(encoders.text(prompt)))  # a prompt, and the negative
+        if inputs.live_spans:  # so that its first window is as quick as the rest
+            self._text_kv(settings.prompt)
         whole_recordings = () if inputs.streams_audio else inputs.waveforms
         self._audio_features = [encoders.audio(torch.from_numpy(each), after_chunk) for each in whole_recordings]
         self._masks = None if inputs.masks is None else torch.from_numpy(inputs.masks).to(device).flatten(1).float()
@@ -59,21 +60,22 @@ class Conditioning:
 
     def window(self, span: Span, fold_audio: bool = False) -> tuple[Tensor, list[list[BlockContext]]]:
         """The latent that the DiT takes beside the noisy one, and for each guidance branch, each block's context."""
-        count = latent_frames(span.length)
+        count, settings = latent_frames(span.length), self._inputs.settings
+        branches = guidance_branches(settings, prompt_of(span, settings))
         condition, image_kv = self._encoded_still or self._encode_picture(self._picture(span.start))
         features, start = self.audio_features(span)
         audio_kv = self._dit.audio_kv(features, start, count)
-        if not self._no_audio_kv and not all(branch.with_audio for branch in self._branches):
+        if not self._no_audio_kv and not all(branch.with_audio for branch in branches):
             # "No audio" is features of zero, which is not the sound of silence.
             zeros = torch.zeros_like(features[0][:1])
-            self._no_audio_kv = self._dit.audio_kv([zeros], 0, latent_frames(self._inputs.settings.window))
-        if fold_audio and span.length == self._inputs.settings.window:  # an odd short window must not raise the peak
+            self._no_audio_kv = self._dit.audio_kv([zeros], 0, latent_frames(settings.window))
+        if fold_audio and span.length == settings.window:  # an odd short window must not raise the peak
             audio_kv = fold_audio_if_it_fits(self._dit.blocks, audio_kv)
         contexts = []
-        for prompt, with_audio, _ in self._branches:
+        for prompt, with_audio, _ in branches:
             audio = audio_kv if with_audio else [kv.first_frames(count) for kv in self._no_audio_kv]
             masks = self._masks if with_audio else None
-            by_block = zip(self._text_kv[prompt], image_kv, audio, strict=True)
+            by_block = zip(self._text_kv(prompt), image_kv, audio, strict=True)
             contexts.append([BlockContext(*kvs, masks) for kvs in by_block])
         return condition[:, :count], contexts  # the VAE is causal, so a shorter window's is the start of a longer's
 
@@ -87,13 +89,27 @@ class Conditioning:
 
     def prefetch_after(self, span: Span) -> None:
         """When dubbing, start to decode the source up to the next window, so that the GPU need not wait for it."""
-        if not (self._inputs.still or span.last):
-            start = span.start + span.length - self._inputs.settings.motion_frames
-            self._prefetched[start] = self._reader.submit(self._inputs.picture, start)
+        settings = self._inputs.settings
+        following = Span(span.start + span.length - settings.motion_frames, settings.window, span.new)
+        frames = () if span.last else self._inputs.source_frames(following)
+        self._prefetched = {frame: self._reader.submit(self._inputs.picture, frame) for frame in frames}
+
+    def source_latent(self, span: Span) -> Tensor | None:
+        """The source video's own frames in that window, if some of their motion is to be kept."""
+        if not self._inputs.settings.keep_motion:
+            return None
+        return self._encode(torch.cat([self._picture(frame) for frame in self._inputs.source_frames(span)], dim=1))
+
+    def kept_motion(self) -> Tensor | None:
+        """The last frames of a video that is continued, encoded."""
+        return self._encode(self._upload(self._inputs.kept.motion)) if self._inputs.kept else None
 
     def _picture(self, frame: int) -> Tensor:
-        array = self._prefetched.pop(frame).result() if frame in self._prefetched else self._inputs.picture(frame)
-        return (torch.tensor(array, device=self._device).permute(2, 0, 1)[:, None] / 255 - 0.5) * 2
+        array = self._prefetched[frame].result() if frame in self._prefetched else self._inputs.picture(frame)
+        return self._upload(array[None])
+
+    def _upload(self, frames: np.ndarray) -> Tensor:
+        return (torch.tensor(frames, device=self._device).permute(3, 0, 1, 2) / 255 - 0.5) * 2
 
     def _encode_picture(self, picture: Tensor) -> tuple[Tensor, list[KV]]:
         """The latent of the picture followed by grey frames, under a mask that marks it; and its keys in each block."""

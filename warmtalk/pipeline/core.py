@@ -132,12 +132,13 @@ class DevicePipeline(Pipeline):
             raise InputError(
                 f"These inputs were read for {inputs.model.name}: give read_inputs the pipeline's profile."
             )
+        if settings.takes > 1:
+            raise InputError("A run of windows is one take: run each of inputs.takes() in turn.", "takes")
         planned = len(inputs.plan())
         first = resume.windows_done if resume else 0
         generator = torch.Generator().manual_seed(settings.seed)
         if resume:
             generator.set_state(resume.noise)
-        motion = resume.motion.to(self.device) if resume else None
 
         def report(index: int, fraction: float) -> None:
             count = planned or index + 1  # a live session has no length
@@ -152,6 +153,7 @@ class DevicePipeline(Pipeline):
         with stopwatch.stage("condition"):
             self.use_adapter(inputs.speakers)
             conditioning = Conditioning(inputs, self.encoders, self.dit, self.encode, self.device, report_setup)
+            motion = resume.motion.to(self.device) if resume else conditioning.kept_motion()
             torch.cuda.empty_cache()  # or the DiT's memory comes on top of what encoding the picture left cached
 
         for index, span in enumerate(inputs.spans(first), first):
@@ -189,6 +191,7 @@ class DevicePipeline(Pipeline):
         with stopwatch.stage("condition"):
             condition, branches = conditioning.window(span, fold_audio=self._replay is None)  # a graph would copy it
             prefix = condition[MASK_CHANNELS:, :1] if motion is None else motion
+            source = conditioning.source_latent(span)
             shape = torch.Size([len(prefix), *condition.shape[1:]])
             rope = grid_rope(shape, self.device)
         done, total = 0, inputs.settings.steps * len(branches) * len(self.dit.blocks)
@@ -214,7 +217,7 @@ class DevicePipeline(Pipeline):
                 return [forward(latent, conditioning.times[step], contexts) for contexts in branches]
 
         with stopwatch.stage("denoise"):
-            return denoise(noise, prefix, predict, inputs.settings, inputs.model.renoises)
+            return denoise(noise, prefix, predict, inputs.settings, inputs.model.renoises, source)
 
     def use_adapter(self, speakers: int) -> None:
         if speakers != self._speakers:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
+from warmtalk.config.settings import take_paths
 from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.mp4 import check_output, mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack
 from warmtalk.pipeline.core import Pipeline, Progress, Window
 from warmtalk.pipeline.inputs import Inputs, StrPath
+from warmtalk.pipeline.provenance import provenance
 
 MAX_PENDING_WINDOWS = 3  # not yet encoded, before the pipeline is made to wait: each is 80 MB
 
@@ -20,8 +21,19 @@ MAX_PENDING_WINDOWS = 3  # not yet encoded, before the pipeline is made to wait:
 def generate(
     pipeline: Pipeline, inputs: Inputs, output: StrPath, on_progress: Callable[[Progress], None] = lambda _: None
 ) -> list[dict[str, float]]:
-    """Write the video to `output`, which appears only when it is whole. Returns each window's seconds by stage."""
-    check_output(Path(output), inputs.files)
+    """Write the video to `output`, which appears only when it is whole. Returns each window's seconds by stage.
+
+    Several takes of talk.mp4 are written to talk-1.mp4, talk-2.mp4 and so on.
+    """
+    takes = dict(zip(take_paths(Path(output), inputs.settings.takes), inputs.takes(), strict=True))
+    for path in takes:
+        check_output(path, inputs.files)
+    return [seconds for path, take in takes.items() for seconds in _generate_take(pipeline, take, path, on_progress)]
+
+
+def _generate_take(
+    pipeline: Pipeline, inputs: Inputs, output: Path, on_progress: Callable[[Progress], None]
+) -> list[dict[str, float]]:
     seconds: list[dict[str, float]] = []
 
     def on_fragment(window: Window, fragment: bytes, _: float) -> None:
@@ -29,17 +41,26 @@ def generate(
         seconds.append(window.seconds)
 
     encoder = fragment_encoder(inputs, pipeline.profile)
-    with mp4_writer(Path(output), inputs.frames) as append:
+    with mp4_writer(output, inputs.frames) as append:
         encode_windows(pipeline.windows(inputs, on_progress=on_progress), encoder, on_fragment)
     return seconds
 
 
 def fragment_encoder(
-    inputs: Inputs, profile: Profile, first_frame: int = 0, after_audio_block: Callable[[], None] = lambda: None
+    inputs: Inputs, profile: Profile, windows_done: int = 0, after_audio_block: Callable[[], None] = lambda: None
 ) -> FragmentEncoder:
-    settings = inputs.settings
+    settings, span = inputs.settings, inputs.plan()[windows_done]
     soundtrack = Soundtrack(inputs.recordings, inputs.frames, settings.speaking == "in-turn", after_audio_block)
-    return FragmentEncoder(Size.parse(settings.size), soundtrack, settings.crf, stand_in_notice(profile), first_frame)
+    return FragmentEncoder(
+        settings.video_size,
+        soundtrack,
+        settings.crf,
+        stand_in_notice(profile),
+        first_frame=span.start + span.new.start if windows_done else 0,
+        provenance=provenance(inputs, profile),
+        crop=inputs.crop,
+        kept=inputs.kept,
+    )
 
 
 def stand_in_notice(profile: Profile) -> str:

@@ -1,4 +1,4 @@
-"""Upstream InfiniteTalk's job files."""
+"""One job, and upstream InfiniteTalk's JSON file for one."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from typing import Any
 
 from warmtalk.config.limits import DEFAULT_LIMITS
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import Box, Settings, Size, Speaking
+from warmtalk.config.script import dialogue_turns
+from warmtalk.config.settings import FORM_OPTIONS, Box, Settings, Size, Speaking, override_settings
 from warmtalk.errors import InputError
 from warmtalk.media.read.files import check_file, unreadable_error
 from warmtalk.media.read.source import read_source
 from warmtalk.pipeline.inputs import Inputs, StrPath, read_inputs
+from warmtalk.pipeline.request import ROLES
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +39,24 @@ class Job:
     settings: Settings = field(default_factory=Settings)
     second_audio: Path | None = None
     text: str | None = None
+    soundtrack: Path | None = None
+    continue_from: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.settings.voice and self.text is None:
+            raise InputError("voice has no effect without a text to speak.", "voice")
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """By role."""
+        return {role: Path(path) for role in ROLES if (path := getattr(self, role)) is not None}
 
     def read(self, profile: Profile | None = None) -> Inputs:
         """As `read_inputs`."""
         if self.audio is None:
             raise InputError("The job has a text and no recording: speak it first, and set the job's audio.")
         names = {SILENCE: "The absent speaker"}
-        inputs = read_inputs(
-            self.source, self.audio, self.settings, profile, second_audio=self.second_audio, names=names
-        )
+        inputs = read_inputs(**self.files, settings=self.settings, profile=profile, names=names)
         return replace(inputs, notes=tuple(note for note in inputs.notes if not note.startswith(names[SILENCE])))
 
 
@@ -95,29 +106,34 @@ def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile:
     prompt = content.get("prompt", settings.prompt)
     if not isinstance(prompt, str):
         raise InputError("prompt must be text.")
-    settings = replace(settings, prompt=prompt or settings.prompt)
-    source = _find_file("cond_video", content.get("cond_video", content.get("cond_image")), path.parent)
+    if not isinstance(nested := content.pop("settings", {}), dict):
+        raise InputError('settings must be like {"seed": 7}.')
+    own = {key: content.pop(key) for key in FORM_OPTIONS if key in content and key != "prompt"}
+    settings = override_settings(replace(settings, prompt=prompt or settings.prompt), nested | own)
+    extras = {
+        key: find_file(key, content.pop(key), path.parent) for key in ("soundtrack", "continue_from") if key in content
+    }
+    source = find_file("cond_video", content.get("cond_video", content.get("cond_image")), path.parent)
     text = None if content.get("cond_audio") else _parse_text(content.get("tts_audio"), path.name)
     audio, second_audio = (None, None) if text else _parse_recordings(content.get("cond_audio"), path.parent)
 
-    used = [*_KEYS, *["tts_audio"] * bool(text), *["audio_type", "bbox"] * bool(second_audio)]
+    two_heard = bool(second_audio or settings.split_channels or dialogue_turns(text or ""))
+    used = [*_KEYS, *["tts_audio"] * bool(text), *["audio_type", "bbox"] * two_heard]
     if unused := [key for key in content if key not in used]:
         log.warning("In %s, nothing uses %s.", path.name, " or ".join(map(repr, unused)))
-    if second_audio is None:
-        return Job(source, audio, settings, text=text)
-
-    if "audio_type" in content:
+    if two_heard and "audio_type" in content:
         if (kind := str(content["audio_type"]).strip().lower()) not in _SPEAKING:
             raise InputError(f'audio_type must be "para" (together) or "add" (in turn), not {kind!r}.')
-        settings = replace(settings, speaking=_SPEAKING[kind])
+        if second_audio:  # a dialogue, and the channels of one recording, set their own timing
+            settings = replace(settings, speaking=_SPEAKING[kind])
     if SILENCE in (audio, second_audio):
         if settings.speaking == "in-turn":
             log.warning("In %s, the silent speaker takes no turn: the video is as long as the recording.", path.name)
         settings = replace(settings, speaking="together")
-    if "bbox" in content:
+    if two_heard and "bbox" in content:
         boxes = _parse_boxes(content["bbox"], read_source(source, profile.limits).size, path.name)
         settings = replace(settings, boxes=";".join(",".join(map(str, box)) for box in boxes))
-    return Job(source, audio, settings, second_audio)
+    return Job(source, audio, settings, second_audio, text, **extras)
 
 
 def _parse_text(tts_audio: object, name: str) -> str | None:
@@ -125,10 +141,10 @@ def _parse_text(tts_audio: object, name: str) -> str | None:
         return None
     if not isinstance(tts_audio, dict) or not isinstance(text := tts_audio.get("text"), str) or not text.strip():
         raise InputError('tts_audio must be like {"text": "Good morning."}.')
-    if tts_audio.get("human2_voice"):
-        raise InputError("tts_audio has two speakers, and only one can be spoken: give two recordings in cond_audio.")
-    if tts_audio.get("human1_voice"):
-        log.warning("In %s, human1_voice is not used: the profile's speech.voice speaks the text.", name)
+    if tts_audio.get("human2_voice") and not dialogue_turns(text):
+        raise InputError("tts_audio has two speakers, so its text must mark their turns, as in (s1) Hello. (s2) Hi.")
+    for key in filter(tts_audio.get, ("human1_voice", "human2_voice")):
+        log.warning("In %s, %s is not used: the setting voice chooses among the profile's voices.", name, key)
     return text
 
 
@@ -136,7 +152,7 @@ def _parse_recordings(cond_audio: object, folder: Path) -> tuple[Path, Path | No
     if not isinstance(cond_audio, dict) or cond_audio.keys() not in ({"person1"}, {"person1", "person2"}):
         raise InputError('cond_audio must be like {"person1": "speech.wav"}, with "person2" for a second speaker.')
     found = [
-        SILENCE if value in ("None", None) else _find_file(person, value, folder)
+        SILENCE if value in ("None", None) else find_file(person, value, folder)
         for person, value in sorted(cond_audio.items())
     ]
     if set(found) == {SILENCE}:
@@ -144,7 +160,7 @@ def _parse_recordings(cond_audio: object, folder: Path) -> tuple[Path, Path | No
     return found[0], found[1] if len(found) > 1 else None
 
 
-def _find_file(key: str, value: object, folder: Path) -> Path:
+def find_file(key: str, value: object, folder: Path) -> Path:
     """Beside the job first, and then in the working folder, which is where upstream looks."""
     if not isinstance(value, str) or not value.strip():
         raise InputError(f"{key} is missing." if value is None else f"{key} must be the path of a file.")

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from warmtalk.config.geometry import Size
 from warmtalk.config.settings import FPS, SAMPLE_RATE, Settings
 from warmtalk.config.windows import Span, span_from
 from warmtalk.media.speech_queue import SpeechChunk, SpeechQueue
@@ -82,8 +81,10 @@ class LiveSession:
 
         `on_fragment(bytes, window)` is called from another thread. The last bytes have no window: they end the sound.
         """
-        size, soundtrack = Size.parse(self.settings.size), LiveSoundtrack(self._sample_rate)
-        encoder = FragmentEncoder(size, soundtrack, self.settings.crf, stand_in_notice(self._pipeline.profile))
+        soundtrack, notice = LiveSoundtrack(self._sample_rate), stand_in_notice(self._pipeline.profile)
+        encoder = FragmentEncoder(
+            self.settings.video_size, soundtrack, self.settings.crf, notice, crop=self._inputs.crop
+        )
 
         def deliver(window: Window, fragment: bytes, seconds: float) -> None:
             on_fragment(fragment, self._describe(replace(window, seconds=window.seconds | {"compress": seconds})))

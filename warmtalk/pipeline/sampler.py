@@ -19,9 +19,9 @@ class GuidanceBranch(NamedTuple):
     weight: float  # on the difference from the branch before
 
 
-def guidance_branches(settings: ResolvedSettings) -> list[GuidanceBranch]:
-    """A guidance scale of 1 has no effect, and so gets no branch."""
-    branches = [GuidanceBranch(settings.prompt, True, 0.0)]
+def guidance_branches(settings: ResolvedSettings, prompt: str = "") -> list[GuidanceBranch]:
+    """A guidance scale of 1 has no effect, and so gets no branch. `prompt` is a window's own, if it has one."""
+    branches = [GuidanceBranch(prompt or settings.prompt, True, 0.0)]
     if settings.text_guidance != 1:
         negative = DEFAULT_NEGATIVE_PROMPT if settings.negative_prompt is None else settings.negative_prompt
         branches.append(GuidanceBranch(negative, True, settings.text_guidance - 1))
@@ -36,14 +36,18 @@ def denoise(
     predict: Callable[[Tensor, int], Sequence[Tensor]],
     settings: ResolvedSettings,
     renoise: bool = False,
+    source: Tensor | None = None,
 ) -> Tensor:
-    """Take noise to a clean latent that starts with `prefix`. `predict(latent, step)` gives each branch's velocity."""
-    latent = noise()
+    """Take noise to a clean latent that starts with `prefix`. `predict(latent, step)` gives each branch's velocity.
+
+    With a `source` latent, it starts from that, noised to the first step's level (SDEdit).
+    """
     weights = [branch.weight for branch in guidance_branches(settings)[1:]]
     momentum = APG_MOMENTUM if settings.apg_momentum is None else settings.apg_momentum
     threshold = APG_NORM_THRESHOLD if settings.apg_norm_threshold is None else settings.apg_norm_threshold
+    sigmas = noise_levels(settings.schedule, settings.steps, settings.shift, settings.keep_motion)
+    latent = noise() if source is None else source.lerp(noise(), sigmas[0])
     running = [torch.zeros_like(latent) for _ in weights]
-    sigmas = noise_levels(settings.schedule, settings.steps, settings.shift)
     for step, (sigma, next_sigma) in enumerate(pairwise(sigmas)):
         latent = _with_prefix(latent, prefix)
         velocities = predict(latent, step)

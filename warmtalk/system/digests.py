@@ -17,6 +17,11 @@ CLOCK_TICK = 0.02  # seconds; two writes closer than this may leave the same tim
 OnProgress = Callable[[Path, int, int], None]
 
 
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class Digests:
     """The hashes known in one workspace. With `remember` off, nothing is written."""
 

@@ -18,7 +18,7 @@ from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
 from warmtalk.config.windows import plan_windows
-from warmtalk.pipeline.inputs import check_request
+from warmtalk.pipeline.request import check_request
 from warmtalk.speech import estimate_seconds
 
 THUMBNAIL_SIDE = 640

@@ -15,7 +15,7 @@ from app.server.jobs.store import JobStore
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
-from warmtalk.pipeline.inputs import ROLES
+from warmtalk.pipeline.request import ROLES
 
 
 def recover(store: JobStore, root: Path, on_note: Callable[[str], None]) -> None:

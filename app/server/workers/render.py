@@ -26,11 +26,9 @@ def render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Callab
 
 def _render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
     names = {path: request.names[role] for role, path in request.files.items()}
-    source, audio, second = request.files["source"], request.files["audio"], request.files.get("second_audio")
     with _interruptible(stopped):  # an hour of audio takes many seconds
-        inputs = read_inputs(source, audio, request.settings, pipeline.profile, second_audio=second, names=names)
+        inputs = read_inputs(**request.files, settings=request.settings, profile=pipeline.profile, names=names)
     resume = Carry.from_bytes(request.carry) if request.carry else None
-    span = inputs.plan()[resume.windows_done if resume else 0]
     reported = 0.0
 
     def raise_if_cancelled() -> None:
@@ -50,7 +48,7 @@ def _render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Calla
         carry = window.carry.to_bytes() if window.carry else None
         emit(EncodedWindow(window.index, fragment, carry, window.seconds | {"compress": encode_seconds}))
 
-    encoder = fragment_encoder(inputs, pipeline.profile, span.start + span.new.start, raise_if_cancelled)
+    encoder = fragment_encoder(inputs, pipeline.profile, resume.windows_done if resume else 0, raise_if_cancelled)
     encode_windows(pipeline.windows(inputs, resume, on_progress), encoder, on_fragment)
 
 

@@ -9,7 +9,7 @@ from warmtalk.system.process import Parent
 def main(parent: Parent, text: str, output: Path, voice: Voice) -> None:
     """Sends None, or the `OSError` of a disk that failed: the server reports those in one way, and without paths."""
     try:
-        write_speech(text, output, voice)
+        write_speech(text, {output: voice})
     except OSError as error:
         parent.send(error)
     else:

@@ -1,7 +1,6 @@
 """`warmtalk generate` as a user meets it. A real process where that matters; otherwise its `run`, which is quicker."""
 
 import json
-import logging
 import os
 import re
 import shutil
@@ -17,48 +16,11 @@ import pytest
 
 import warmtalk
 from app.cli import main
-from app.cli.terminal import Announcer
-from tests.support.media_samples import cut, likeness, picture, sound_of, voice, write_audio, write_video
+from tests.support.cli import ENVIRONMENT, JOB, QUICK, ROOT
+from tests.support.media_samples import cut, likeness, sound_of, voice, write_audio, write_video
+from tests.support.server import pixels
 
-ROOT = Path(__file__).parents[3]
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "COLUMNS": "80"}
-QUICK = ["--tiny", "--size", "48x32", "--steps", "1", "--window", "13", "--motion-frames", "5"]
-JOB = {"prompt": "A man is talking.", "cond_video": "face.png", "cond_audio": {"person1": "speech.wav"}}
-
-
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    """A working folder with a picture, 0.6 s of speech and a job."""
-    monkeypatch.chdir(tmp_path)
-    for name in [name for name in os.environ if name.startswith("WARMTALK_")]:
-        monkeypatch.delenv(name)
-    picture().save("face.png")
-    write_audio("speech.wav", voice(0.6))
-    Path("job.json").write_text(json.dumps(JOB))
-    return tmp_path
-
-
-@pytest.fixture
-def generate(capsys, monkeypatch):
-    """`generate(*arguments)`: the exit status, and the lines that the user saw."""
-    for package in ("warmtalk", "app"):
-        monkeypatch.setattr(logging.getLogger(package), "handlers", [Announcer()])
-
-    def run(*arguments):
-        status = main.run(["generate", *arguments])
-        shown = capsys.readouterr()
-        assert not shown.out
-        return status, shown.err.splitlines()
-
-    return run
-
-
-@pytest.fixture
-def loads(monkeypatch, tiny_pipeline):
-    """The profiles that were loaded. They share one real pipeline, to save the loading time."""
-    profiles = []
-    monkeypatch.setattr("warmtalk.load", lambda profile, **_: profiles.append(profile) or tiny_pipeline())
-    return profiles
+pytestmark = pytest.mark.usefixtures("home")
 
 
 def start(*arguments):
@@ -172,7 +134,7 @@ def test_start_server_sh_runs_in_the_clone_with_the_users_paths(home):
         ("face.png -o x.mp4", "Give SOURCE and AUDIO"),
         ("face.png speech.wav an unquoted prompt -o x.mp4", "unexpected extra"),
         ("face.png speech.wav -o x.mp4 --sed 1", "--seed"),
-        ("face.png speech.wav -o x.mp4 --seed many", "--seed"),
+        ("face.png speech.wav -o x.mp4 --seed many", "seed must be"),
         ("face.png speech.wav -o x.mp4 --preset best", "'best' is not one of"),
         ("face.png speech.wav -o x.mp4 --size 100x100", "multiples of 16"),
         ("face.png speech.wav -o x.mp4 --negative-prompt blur", "no effect"),
@@ -247,7 +209,7 @@ def test_text_is_spoken_and_the_second_argument_is_then_the_prompt(generate, loa
     spoken = {"prompt": "A man waves", "cond_audio": {}, "tts_audio": {"text": "Good morning."}}
     Path("job.json").write_text(json.dumps(JOB | spoken))
     generate("--job", ".", "-o", "batch", *QUICK)
-    assert Path("text.mp4").read_bytes() == Path("same.mp4").read_bytes() == Path("batch/job.mp4").read_bytes()
+    assert len({pixels(Path(name).read_bytes()).tobytes() for name in ("text.mp4", "same.mp4", "batch/job.mp4")}) == 1
 
 
 @pytest.mark.parametrize(

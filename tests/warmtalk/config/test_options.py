@@ -20,7 +20,7 @@ from warmtalk.config.settings import FORM_OPTIONS, format_settings, parse_settin
         (Settings, {"steps": 4.0}, "steps must be a whole number from 1 to 100, not 4.0."),
         (Settings, {"shift": True}, "shift must be a number from 0.1 to 100, not True."),
         (Settings, {"shift": float("nan")}, "shift must be a number from 0.1 to 100, not nan."),
-        (Settings, {"seed": 2**63}, f"seed must be a whole number from 0 to {2**63 - 1}, not {2**63}."),
+        (Settings, {"seed": 2**63}, f"seed must be a whole number from 0 to {2**63 - 1}, or random, not {2**63}."),
         (Settings, {"preset": "best"}, "preset must be one of fast, draft, standard, expressive, not 'best'."),
         (Settings, {"prompt": 5}, "prompt must be text, not 5."),
         (Settings, {"window": 80}, "window must be one more than a multiple of 4, such as 9 or 81, not 80."),

@@ -109,7 +109,7 @@ def test_a_repeated_key_is_announced(folder, caplog):
         (ONE | {"cond_audio": "media/a.wav"}, "person1"),
         (ONE | {"cond_audio": TWO["cond_audio"] | {"person3": "media/a.wav"}}, "person2"),
         (ONE | {"cond_audio": {"person1": "None"}}, "no recording"),
-        (ONE | {"cond_audio": {}, "tts_audio": {"text": "(s1) Hi.", "human2_voice": "b.pt"}}, "has two speakers"),
+        (ONE | {"cond_audio": {}, "tts_audio": {"text": "Hi.", "human2_voice": "b.pt"}}, "has two speakers"),
         (ONE | {"cond_audio": {}, "tts_audio": "Hello."}, "tts_audio must be like"),
         (ONE | {"cond_video": "media\new.png"}, "in a path as /"),
         (TWO | {"audio_type": "mix"}, "para"),

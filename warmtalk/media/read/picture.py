@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms
 from PIL.ImageFile import ImageFile
 
-from warmtalk.config.geometry import Size
+from warmtalk.config.geometry import CENTRE, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.errors import InputError
 from warmtalk.media.read import color
@@ -46,8 +46,8 @@ class Picture:
         self.size = Size(*image.size)
         self.notes = notes
 
-    def frame(self, index: int, size: Size) -> NDArray[np.uint8]:
-        return resize_and_crop(self._image, self.size, size)
+    def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
+        return resize_and_crop(self._image, self.size, size, focus)
 
 
 def read_picture(path: Path, name: str, limits: Limits) -> Picture | None:

@@ -36,17 +36,25 @@ class Recording:
 
 
 def read_recording(
-    path: Path, limits: Limits = DEFAULT_LIMITS, name: str | None = None, *, normalize: bool = True
+    path: Path,
+    limits: Limits = DEFAULT_LIMITS,
+    name: str | None = None,
+    *,
+    normalize: bool = True,
+    channel: int | None = None,
 ) -> Recording:
-    """Read the sound of an audio or video file. `name` is what messages call the file."""
+    """Read the sound of an audio or video file. `name` is what messages call the file.
+
+    The speech is the mean of its channels, unless one `channel` is named.
+    """
     name = name or path.name or str(path)
     check_file(path, name, limits)
     if is_longer_than(path, name, _max_seconds(limits)):
         raise _too_long_error(name, limits)
 
     notes = []
-    mix = _Downmix(path, name, limits)
-    if (signs := _phase_correction(mix.gram)) is not None:
+    mix = _Downmix(path, name, limits, None if channel is None else 2 * np.eye(2)[channel])
+    if channel is None and (signs := _phase_correction(mix.gram)) is not None:
         notes.append(f"{name} has channels out of phase: the lips follow the speech, but it may be silent in mono.")
         del mix
         mix = _Downmix(path, name, limits, signs)
@@ -100,14 +108,14 @@ def loudness(speech: Samples) -> float | None:
 class _Downmix:
     """One pass over a file: the mean of its channels at 16 kHz, and statistics of the original."""
 
-    def __init__(self, path: Path, name: str, limits: Limits, signs: NDArray[np.float64] | None = None) -> None:
+    def __init__(self, path: Path, name: str, limits: Limits, gains: NDArray[np.float64] | None = None) -> None:
         with open_audio(path, name) as audio:
             self.rate = audio.rate
             self.channels = tuple(channel.name for channel in audio.layout.channels)
             count = len(self.channels)
             self.peak = 0.0
             self.gram = np.zeros((count, count))  # each channel times each, summed over time
-            weights = (np.ones(count) if signs is None else signs) / count
+            weights = (np.ones(count) if gains is None else gains) / count
             mono = bytearray()  # grows in place, where joining blocks would need twice the memory
             for block in resample(self._mono(audio, name, weights), audio.rate, SAMPLE_RATE, 1):
                 mono += block.tobytes()

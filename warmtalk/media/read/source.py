@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from warmtalk.config.geometry import Size
+from warmtalk.config.geometry import CENTRE, Focus, Size
 from warmtalk.config.limits import DEFAULT_LIMITS, Limits
 from warmtalk.media.read.files import check_file
 from warmtalk.media.read.picture import read_picture
@@ -24,7 +24,7 @@ class Source(Protocol):
     def seconds(self) -> float | None:
         """The length of a video, and None for a still."""
 
-    def frame(self, index: int, size: Size) -> NDArray[np.uint8]:
+    def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
         """What is shown at index/25 s, in sRGB, framed to `size`: [H, W, 3]. A video repeats its last frame."""
 
 

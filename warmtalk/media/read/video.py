@@ -17,7 +17,7 @@ import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
-from warmtalk.config.geometry import Size
+from warmtalk.config.geometry import CENTRE, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.settings import FPS
 from warmtalk.errors import InputError
@@ -53,7 +53,7 @@ class Video:
         self._reader: _Reader | None = None
         self._lock = threading.Lock()
 
-    def frame(self, index: int, size: Size) -> NDArray[np.uint8]:
+    def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
         time = self._start + index / FPS + _TICK
         with self._lock:
             reader, self._reader = self._reader, None  # one that fails is not used again
@@ -65,7 +65,7 @@ class Video:
             frame = reader.advance(time)
             self._reader = reader
             image = self._display.to_image(frame, size)
-        return resize_and_crop(image, self._display.size(frame), size)
+        return resize_and_crop(image, self._display.size(frame), size, focus)
 
 
 class _PacketIndex(NamedTuple):

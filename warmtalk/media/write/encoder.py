@@ -7,8 +7,11 @@ after any fragment. The sound comes from a single encoder, so the joins have no 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
+from functools import partial
+from typing import Any
 
 import av
 import numpy as np
@@ -18,8 +21,10 @@ from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTr
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
-from warmtalk.config.geometry import Size
+from warmtalk.config.geometry import Box, Size
 from warmtalk.config.settings import FPS
+from warmtalk.media.read.earlier_video import PROVENANCE_TAG, KeptPart
+from warmtalk.media.read.video import Video
 from warmtalk.media.write.soundtrack import BLOCK, LiveSoundtrack, Soundtrack
 
 AI_NOTICE = "AI-generated video, made with warmtalk."
@@ -27,6 +32,7 @@ LEAD_FRAMES = 4  # the stream's clock starts this late, since both codecs begin 
 
 _PRESET = "veryfast"
 _THREADS = 8  # fixed, because x264's output depends on the count
+_KEYFRAME_INTERVAL = 2 * FPS
 _REORDER_FRAMES = 2  # by which decoding runs ahead of display
 _ACCURATE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP | Interpolation.BITEXACT
 _FRAGMENTED = {
@@ -35,42 +41,83 @@ _FRAGMENTED = {
     "use_editlist": "0",
 }
 
+_Packets = Callable[[], list[av.Packet]]  # waits for a video stream's packets
+
 
 class FragmentEncoder:
-    """Encodes a video window by window. A resumed job gives the number of its `first_frame`."""
+    """Encodes a video of `size`, window by window. A resumed job gives the number of its `first_frame`.
+
+    With a `crop`, that part of each frame is resized. A video that continues another begins with its `kept` part.
+    """
 
     def __init__(
-        self, size: Size, soundtrack: Soundtrack | LiveSoundtrack, crf: int, comment: str = "", first_frame: int = 0
+        self,
+        size: Size,
+        soundtrack: Soundtrack | LiveSoundtrack,
+        crf: int,
+        comment: str = "",
+        first_frame: int = 0,
+        *,
+        provenance: dict[str, Any] | None = None,
+        crop: Box | None = None,
+        kept: KeptPart | None = None,
     ) -> None:
-        self._size, self._soundtrack, self._crf = size, soundtrack, crf
-        self._comment = f"{AI_NOTICE} {comment}".strip()
+        self._size, self._soundtrack, self._crf, self._crop, self._kept = size, soundtrack, crf, crop, kept
+        self._tags = {"comment": f"{AI_NOTICE} {comment}".strip()}
+        self._tags |= {PROVENANCE_TAG: json.dumps(provenance)} if provenance else {}
         self._first_frame = self._next_frame = first_frame
         self._audio_packets = _encode_audio(soundtrack)
 
     def encode(self, frames: NDArray[np.uint8], last: bool) -> bytes:
-        """The next fragment, from [n, H, W, 3] sRGB frames. The `last` one takes all the remaining sound."""
-        if frames.dtype != np.uint8 or frames.shape[1:] != (self._size.height, self._size.width, 3):
-            raise ValueError(f"frames must be uint8 RGB at {self._size}, not {frames.dtype} {frames.shape}.")
-        start, self._next_frame = self._next_frame, self._next_frame + len(frames)
+        """The stream's next bytes, from [n, H, W, 3] sRGB frames. The `last` take all the remaining sound."""
+        if box := self._crop:
+            frames = frames[:, box.top : box.bottom, box.left : box.right]
+        width, height = size = self._crop.size if self._crop else self._size
+        if frames.dtype != np.uint8 or frames.shape[1:] != (height, width, 3):
+            raise ValueError(f"frames must be uint8 RGB at {size}, not {frames.dtype} {frames.shape}.")
+        before = self._keep(self._kept) if self._kept and self._next_frame == 0 else ()
+        return b"".join([*before, self._encode(frames, len(frames), last)])
+
+    def finish(self) -> bytes:
+        """A fragment with no frames, for the sound that the codec held back until a live soundtrack was closed."""
+        return self._encode([], 0, last=True) if self._next_frame else b""
+
+    def _keep(self, kept: KeptPart) -> Iterator[bytes]:
+        """Packets that our own encoder wrote are copied. Any other frame is decoded, and encoded again."""
+        with kept.open() as stream:
+            if stream.codec_context.extradata == self._extradata() and (packets := kept.whole_packets(stream)):
+                yield self._fragment(len(packets), False, partial(_copy_video, stream, packets, LEAD_FRAMES))
+        video = Video(kept.path, kept.name, kept.limits)
+        for start in range(self._next_frame, kept.frames, _KEYFRAME_INTERVAL):
+            indices = range(start, min(start + _KEYFRAME_INTERVAL, kept.frames))
+            yield self._encode((video.frame(index, self._size) for index in indices), len(indices), last=False)
+
+    def _extradata(self) -> bytes | None:
+        """The codec's parameters, as an MP4 stores them. Packets can follow each other only if these are equal."""
+        with av.open(buffer := io.BytesIO(), "w", "mp4") as output:
+            black = np.zeros((16, 16, 3), np.uint8)
+            output.mux(_encode_video([black], self._size, self._crf, 0, output)())
+        with av.open(io.BytesIO(buffer.getvalue()), "r", "mp4") as container:
+            return container.streams.video[0].codec_context.extradata
+
+    def _encode(self, frames: Iterable[NDArray[np.uint8]], count: int, last: bool) -> bytes:
+        first_pts = self._next_frame + LEAD_FRAMES
+        return self._fragment(count, last, partial(_encode_video, frames, self._size, self._crf, first_pts))
+
+    def _fragment(self, count: int, last: bool, add_video: Callable[[OutputContainer], _Packets]) -> bytes:
+        start, self._next_frame = self._next_frame, self._next_frame + count
         buffer = io.BytesIO()
         with av.open(buffer, "w", "mp4", container_options=_FRAGMENTED | {"fragment_index": str(start + 1)}) as out:
-            out.metadata["comment"] = self._comment
-            video, audio = _add_video(out, self._size, self._crf), _add_audio(out, self._soundtrack)
-            pictures = _video_frames(frames, start + LEAD_FRAMES)
-            video_packets = [packet for picture in pictures for packet in video.encode(picture)]
+            out.metadata.update(self._tags)
+            video_packets, audio = add_video(out), _add_audio(out, self._soundtrack)
             audio_packets = list(self._audio_until(None if last else self._next_frame))  # while x264 works
-            for dts, packet in enumerate(video_packets + video.encode(None), start + LEAD_FRAMES - _REORDER_FRAMES):
+            for dts, packet in enumerate(video_packets(), start + LEAD_FRAMES - _REORDER_FRAMES):
                 packet.dts, packet.duration = dts, 1  # x264 would time a very short window differently
                 out.mux(packet)
             for packet in audio_packets:
                 packet.stream = audio
                 out.mux(packet)
         return buffer.getvalue() if start == 0 else split_header(buffer.getvalue())[1]
-
-    def finish(self) -> bytes:
-        """A fragment with no frames, for the sound that the codec held back until a live soundtrack was closed."""
-        no_frames = np.zeros((0, self._size.height, self._size.width, 3), np.uint8)
-        return self.encode(no_frames, last=True) if self._next_frame else b""
 
     def _audio_until(self, end: int | None) -> Iterator[av.Packet]:
         """The next packets that begin before that frame. A resumed job encodes and drops those that it has already."""
@@ -94,16 +141,27 @@ def split_header(fragment: bytes) -> tuple[bytes, bytes]:
     return fragment[:end], fragment[end:]
 
 
-def _add_video(container: OutputContainer, size: Size, crf: int) -> VideoStream:
+def _encode_video(
+    frames: Iterable[NDArray[np.uint8]], size: Size, crf: int, first_pts: int, container: OutputContainer
+) -> _Packets:
     # Stitchable: the headers do not depend on the frames, so that fragments encoded separately can be joined.
-    options = {"crf": str(crf), "preset": _PRESET, "x264-params": f"keyint={2 * FPS}:cpu-independent=1:stitchable=1"}
-    stream = container.add_stream("libx264", FPS, options)
+    parameters = f"keyint={_KEYFRAME_INTERVAL}:cpu-independent=1:stitchable=1"
+    stream = container.add_stream("libx264", FPS, {"crf": str(crf), "preset": _PRESET, "x264-params": parameters})
     codec = stream.codec_context
     codec.width, codec.height, codec.pix_fmt = size.width, size.height, "yuv420p"
     codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
     codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
     codec.thread_type, codec.thread_count = "FRAME", _THREADS
-    return stream
+    packets = [packet for frame in _video_frames(frames, size, first_pts) for packet in stream.encode(frame)]
+    return lambda: packets + stream.encode(None)
+
+
+def _copy_video(source: VideoStream, packets: list[av.Packet], first_pts: int, container: OutputContainer) -> _Packets:
+    stream = container.add_stream_from_template(source)
+    stream.time_base = Fraction(1, FPS)
+    for packet in packets:
+        packet.stream, packet.pts, packet.time_base = stream, first_pts + (packet.pts or 0), Fraction(1, FPS)
+    return lambda: packets
 
 
 def _add_audio(container: OutputContainer, soundtrack: Soundtrack | LiveSoundtrack) -> AudioStream:
@@ -113,16 +171,17 @@ def _add_audio(container: OutputContainer, soundtrack: Soundtrack | LiveSoundtra
     return stream
 
 
-def _video_frames(frames: NDArray[np.uint8], first_pts: int) -> Iterator[av.VideoFrame]:
+def _video_frames(frames: Iterable[NDArray[np.uint8]], size: Size, first_pts: int) -> Iterator[av.VideoFrame]:
     reformatter = VideoReformatter()
     for pts, pixels in enumerate(frames, first_pts):
         frame = reformatter.reformat(
-            av.VideoFrame.from_ndarray(pixels, "rgb24"),
+            av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
+            *size,
             format="yuv420p",
             dst_colorspace=Colorspace.ITU709,
             dst_color_range=ColorRange.MPEG,
             interpolation=_ACCURATE,
-            threads=1,
+            threads=1 if pixels.shape[1::-1] == size else _THREADS,
         )
         frame.pts, frame.time_base = pts, Fraction(1, FPS)
         yield frame

@@ -14,6 +14,7 @@ from av.container import InputContainer, OutputContainer
 
 from warmtalk.config.settings import FPS
 from warmtalk.errors import GenerationError, InputError
+from warmtalk.media.read.earlier_video import PROVENANCE_TAG
 from warmtalk.media.write.encoder import LEAD_FRAMES, split_header
 from warmtalk.system.atomic import AtomicFile
 
@@ -81,7 +82,9 @@ def _copy_packets(source: InputContainer, output: OutputContainer) -> None:
     if not output.streams:
         # The movie counts time in samples, so that the edit list trims the encoder's padding exactly.
         output.container_options["movie_timescale"] = str(source.streams.audio[0].rate)
-        output.metadata["comment"] = source.metadata["comment"]
+        output.metadata.update(
+            {tag: text for tag, text in source.metadata.items() if tag in ("comment", PROVENANCE_TAG)}
+        )
         for stream in source.streams:
             output.add_stream_from_template(stream).codec_context.bit_rate = 0  # the muxer then measures it
     for packet in source.demux():

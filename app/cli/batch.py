@@ -1,0 +1,163 @@
+"""A batch: a folder of JSON jobs, or a table. All are checked first, and a video that is there already is skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from app.cli import running
+from app.cli.terminal import console, memory_explained
+from warmtalk.config.profile import Profile, check_weights_folder
+from warmtalk.config.settings import Settings, take_paths
+from warmtalk.errors import GenerationError, InputError, WeightsError, abbreviate
+from warmtalk.media.write.mp4 import check_output
+from warmtalk.pipeline.job_file import Job, read_job
+from warmtalk.pipeline.job_table import read_table
+from warmtalk.pipeline.provenance import was_made_from
+from warmtalk.speech import Voice
+from warmtalk.system.digests import sha256_of
+
+
+class Entry(NamedTuple):
+    label: str  # in messages
+    output: str  # the name of its video
+    read: Callable[[], Job]
+
+
+class Video(NamedTuple):
+    """One take of one entry."""
+
+    label: str
+    job: Job
+    output: Path
+
+
+def folder_entries(folder: Path, settings: Settings, profile: Profile) -> list[Entry]:
+    """Each NAME.json becomes NAME.mp4, in order of name."""
+    files = sorted(file for file in folder.glob("*.[jJ][sS][oO][nN]") if not file.name.startswith("."))
+    if not files:
+        raise InputError(f"The folder {folder} holds no .json job.")
+    if len({file.stem for file in files}) < len(files):
+        raise InputError(f"Two jobs in {folder} differ only in the case of .json, and would make the same video.")
+    return [Entry(file.name, f"{file.stem}.mp4", partial(read_job, file, settings, profile)) for file in files]
+
+
+def table_entries(table: Path, settings: Settings, source: Path | None) -> list[Entry]:
+    return [
+        Entry(f"{table.name}, row {row.number}", row.output, partial(row.to_job, table.parent, settings, source))
+        for row in read_table(table)
+    ]
+
+
+def run_batch(entries: list[Entry], folder: Path, profile: Profile, voice: Voice, server: str | None) -> None:
+    """An entry that is refused, or fails, is reported, and the others are still made."""
+    if not folder.is_dir():
+        check_output(folder)
+        if folder.exists() or folder.suffix.lower() == ".mp4":
+            raise InputError(f"For a batch of jobs, -o must name a folder, not {folder}.")
+    if not server:
+        check_weights_folder(profile)
+    with ExitStack() as stack:
+        batch = _Batch(profile, voice, server, stack)
+        videos = batch.read(entries, folder)
+        missing = batch.check(videos)
+        if all(entry.label in batch.failed for entry in entries):
+            raise InputError(f"No job in this batch of {len(entries)} can run.")
+        if skipped := sum(video.label not in batch.failed for video in videos) - len(missing):
+            console.print(f"{skipped} of {len(videos)} videos are in {folder} already, and are skipped.")
+        if missing:
+            stack.enter_context(_output_folder(folder))
+            batch.make(missing)
+    if failed := [entry.label for entry in entries if entry.label in batch.failed]:
+        raise GenerationError(f"{len(failed)} of {len(entries)} jobs made no video: {abbreviate(failed, 20)}.")
+
+
+@dataclass
+class _Batch:
+    profile: Profile
+    voice: Voice
+    server: str | None
+    recordings: ExitStack  # of the texts, until the batch ends
+
+    def __post_init__(self) -> None:
+        self.failed: set[str] = set()
+        self._sha256 = cache(sha256_of)
+        self._spoken: dict[str, Job] = {}
+
+    def read(self, entries: list[Entry], folder: Path) -> list[Video]:
+        videos: dict[str, Video] = {}
+        for label, output, read in entries:
+            with self._reporting(label):
+                job = read()
+                takes = zip(job.settings.each_take(), take_paths(folder / output, job.settings.takes), strict=True)
+                for settings, path in takes:
+                    video = Video(label, replace(job, settings=settings), path)
+                    if (other := videos.setdefault(path.name, video)) is not video:
+                        raise InputError(f"{path.name} is the video of {other.label} already.")
+        return [video for video in videos.values() if video.label not in self.failed]
+
+    def check(self, videos: list[Video]) -> list[Video]:
+        """Those that can be made and are not there yet, with their texts spoken."""
+        sources, missing = list({path for video in videos for path in video.job.files.values()}), []
+        for video in videos:
+            with self._reporting(video.label):
+                if video.output.parent.exists():
+                    check_output(video.output, sources)
+                if video.label not in self.failed and not self._is_made(video):
+                    running.check_before_speaking(video.job, self.profile, self.voice)
+                    missing.append(video)
+        return [video for video in map(self._prepare, missing) if video]
+
+    def make(self, videos: list[Video]) -> None:
+        pipeline = None if self.server else running.load(self.profile)
+        for number, (label, job, output) in enumerate(videos, 1):
+            console.print(f"Job {number} of {len(videos)}: {label}")
+            with self._reporting(label):
+                if pipeline:
+                    running.generate_locally(pipeline, running.read_inputs(job, self.profile, self.voice, None), output)
+                elif self.server:
+                    running.generate_remotely(self.server, job, output)
+
+    def _prepare(self, video: Video) -> Video | None:
+        with self._reporting(video.label):
+            if video.label not in self._spoken:
+                self._spoken[video.label] = self.recordings.enter_context(running.spoken(video.job, self.voice))
+            job = replace(self._spoken[video.label], settings=video.job.settings)
+            if self.server:  # which is sent the recordings, and knows nothing of their text
+                sent = replace(job, text=None, settings=replace(job.settings, voice=None))
+                return None if self._is_made(video._replace(job=sent)) else video._replace(job=job)
+            running.read_inputs(job, self.profile, self.voice, f"{video.label}: ")  # and dropped, to hold one at a time
+            return video._replace(job=job)
+        return None
+
+    def _is_made(self, video: Video) -> bool:
+        if not video.output.exists():
+            return False
+        hashes = {role: self._sha256(path) for role, path in video.job.files.items() if path.is_file()}
+        made_from = running.with_text(video.job, self.voice, hashes)
+        return was_made_from(video.output, made_from, video.job.settings, None if self.server else self.profile)
+
+    @contextmanager
+    def _reporting(self, label: str) -> Iterator[None]:
+        try:
+            with memory_explained():
+                yield
+        except (InputError, WeightsError, GenerationError) as error:
+            self.failed.add(label)
+            console.print(str(error) if label in str(error) else f"{label}: {error}", style="red")
+
+
+@contextmanager
+def _output_folder(folder: Path) -> Iterator[None]:
+    """Create the folder, and remove it again if it is new and gets no video."""
+    is_new = not folder.exists()
+    folder.mkdir(exist_ok=True)
+    try:
+        yield
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()

@@ -1,0 +1,113 @@
+"""Running one job for `warmtalk generate`, here or on a server."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import warmtalk
+from app.cli.terminal import console, progress_bar
+from warmtalk.config.models import MULTI_ADAPTER
+from warmtalk.config.profile import Profile, check_weights_folder
+from warmtalk.config.settings import FPS, take_paths
+from warmtalk.errors import WeightsError
+from warmtalk.media.write.mp4 import check_output
+from warmtalk.pipeline.inputs import Inputs
+from warmtalk.pipeline.job_file import Job
+from warmtalk.pipeline.request import check_request
+from warmtalk.speech import Voice, check_text, estimate_seconds, speak_turns
+
+log = logging.getLogger(__name__)
+
+
+def run_job(job: Job, output: Path, profile: Profile, voice: Voice, server: str | None) -> None:
+    outputs = take_paths(output, job.settings.takes)
+    for path in outputs:
+        check_output(path, list(job.files.values()))
+    if not server:
+        check_weights_folder(profile)
+    check_before_speaking(job, profile, voice)
+    with spoken(job, voice) as job:
+        if server:
+            for settings, path in zip(job.settings.each_take(), outputs, strict=True):
+                generate_remotely(server, replace(job, settings=settings), path)
+        else:
+            inputs = read_inputs(job, profile, voice)  # everything that can be refused is, before the models load
+            pipeline = load(profile)
+            for take, path in zip(inputs.takes(), outputs, strict=True):
+                generate_locally(pipeline, take, path)
+
+
+def check_before_speaking(job: Job, profile: Profile, voice: Voice) -> None:
+    """Speaking can take minutes, and a refusal should not wait for it."""
+    if job.text is not None:
+        check_request(job.files, job.settings, profile, text=job.text, text_seconds=estimate_seconds(job.text))
+        check_text(job.text, *voice.choose(job.settings.voice, job.text))
+
+
+@contextmanager
+def spoken(job: Job, voice: Voice) -> Iterator[Job]:
+    """The job, with a recording for each speaker of its text."""
+    if job.text is None:
+        yield job
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {"audio": Path(folder, "text.wav"), "second_audio": Path(folder, "second speaker.wav")}
+        speakers = dict(zip(paths, voice.choose(job.settings.voice, job.text), strict=False))
+        speak_turns(job.text, {paths[role]: speaker for role, speaker in speakers.items()})
+        yield replace(job, **{role: paths[role] for role in speakers})  # type: ignore[arg-type]
+
+
+def read_inputs(job: Job, profile: Profile, voice: Voice, label: str | None = "") -> Inputs:
+    """Of a job that has been spoken. Its notes are shown, unless `label` is None."""
+    inputs = job.read(profile)
+    if inputs.speakers == 2 and not profile.has_two_speakers:
+        restore = "warmtalk restore --two-speakers" + " --tiny" * profile.tiny + " --stand-in" * profile.stand_in
+        raise WeightsError(f"Two speakers need {profile.weights_folder / MULTI_ADAPTER}, which `{restore}` adds.")
+    for note in inputs.notes if label is not None else ():
+        log.warning("%s%s", label, note)
+    return replace(inputs, hashes=with_text(job, voice, inputs.hashes))
+
+
+def with_text(job: Job, voice: Voice, hashes: Mapping[str, str]) -> Mapping[str, str]:
+    """A text and its voices stand for the recordings made of them, which need not come out the same twice."""
+    if job.text is None:
+        return hashes
+    voices = [(Path(each.voice or "").name, each.model) for each in voice.choose(job.settings.voice, job.text)]
+    spoken_roles = ("audio", "second_audio")[: len(voices)]
+    text = hashlib.sha256(json.dumps([job.text, voices]).encode()).hexdigest()
+    return {role: digest for role, digest in hashes.items() if role not in spoken_roles} | {"text": text}
+
+
+def load(profile: Profile) -> warmtalk.Pipeline:
+    with progress_bar("") as show:
+        show(0, "Loading")
+        return warmtalk.load(profile, on_block=lambda done, total: show(done / total, "Loading"))
+
+
+def generate_locally(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path) -> None:
+    start, settings = time.perf_counter(), inputs.settings
+    with progress_bar("") as show:
+        warmtalk.generate(
+            pipeline, inputs, output, lambda at: show(at.fraction, f"Window {at.window + 1} of {at.windows}")
+        )
+    console.print(
+        f"Wrote {output}: {inputs.frames} frames ({inputs.frames / FPS:.1f} s) at {settings.video_size} "
+        f"with seed {settings.seed}, in {time.perf_counter() - start:.1f} s on {pipeline.describe()}."
+    )
+
+
+def generate_remotely(url: str, job: Job, output: Path) -> None:
+    from warmtalk.client import generate_on_server
+
+    start, settings = time.perf_counter(), replace(job.settings, voice=None)  # which has spoken already
+    with progress_bar("") as show:
+        generate_on_server(url, **job.files, settings=settings, output=output, on_progress=show)
+    console.print(f"Wrote {output}, in {time.perf_counter() - start:.1f} s on {url}.")

@@ -1,0 +1,114 @@
+"""A table of jobs, as a spreadsheet saves it: a CSV with a row for each video, and a column for each choice."""
+
+import csv
+import difflib
+import io
+import logging
+import re
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from warmtalk.config.limits import DEFAULT_LIMITS
+from warmtalk.config.settings import FORM_OPTIONS, Settings, override_settings
+from warmtalk.errors import InputError
+from warmtalk.media.read.files import check_file
+from warmtalk.pipeline.job_file import Job, find_file
+from warmtalk.pipeline.request import ROLES
+from warmtalk.system.text import decode_text
+
+log = logging.getLogger(__name__)
+
+COLUMNS = ("output", *ROLES, "text", *FORM_OPTIONS)
+_SYNONYMS = {"name": "output", "picture": "source", "image": "source", "video": "source"}
+_DELIMITERS = ",;\t|"
+_MAX_BYTES, _MAX_ROWS, _MAX_TITLE_ROWS = 20 * 10**6, 10_000, 20
+
+
+class Row(NamedTuple):
+    number: int  # as the spreadsheet shows it
+    cells: dict[str, str]  # by column, without the empty ones
+    output: str  # the name of its video
+
+    def to_job(self, folder: Path, settings: Settings, source: Path | None = None) -> Job:
+        """Its cells override `settings` and `source`. Paths are looked for in `folder` first."""
+        cells = self.cells
+        if "" in cells:
+            raise InputError(f"{cells['']!r:.40} is under no heading: a cell with the separator in it needs quotes.")
+        if ("audio" in cells) == ("text" in cells):
+            raise InputError("it needs either audio or a text, and has " + ("both." if "text" in cells else "neither."))
+        if "source" not in cells and source is None:
+            raise InputError("source is missing: fill that column, or give one picture for all rows as SOURCE.")
+        files = {"source": source, "audio": None} | {
+            role: find_file(role, cells[role], folder) for role in ROLES if role in cells
+        }
+        own = {name: _with_decimal_point(name, cells[name]) for name in FORM_OPTIONS if name in cells}
+        return Job(**files, settings=override_settings(settings, own), text=cells.get("text"))  # type: ignore[arg-type]
+
+
+def read_table(path: Path) -> list[Row]:
+    """Raises `InputError` for what is wrong with the whole table. A row's own faults show in `Row.to_job`."""
+    check_file(path, path.name, DEFAULT_LIMITS)
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"there are more than {_MAX_BYTES // 10**6} MB, which is too much for a table of jobs.")
+        if (data := path.read_bytes()).startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+            raise InputError("the content is a workbook: save it as CSV.")
+        return _parse_table(decode_text(data), path)
+    except (InputError, csv.Error) as error:
+        raise InputError(f"In {path.name}, {str(error).rstrip('.')}.") from error
+
+
+def _parse_table(text: str, path: Path) -> list[Row]:
+    headings, lines = _split_at_headings(text)
+    columns = [_column(heading) for heading in headings]
+    for heading, column in zip(headings, columns, strict=True):
+        if column in COLUMNS and columns.count(column) > 1 and column != "prompt_at":
+            raise InputError(f"two columns are both {column}.")
+        if column and column not in COLUMNS:
+            if near := difflib.get_close_matches(column, COLUMNS, 1, cutoff=0.75):
+                raise InputError(f"the column {heading!r:.40} is unknown: correct it to {near[0]}, or rename it.")
+            log.warning("In %s, nothing uses the column %.40r.", path.name, heading)
+
+    rows: list[Row] = []
+    for number, line in lines:
+        cells: dict[str, str] = {}
+        for column, cell in zip([*columns, *[""] * len(line)], map(str.strip, line), strict=False):
+            if cell and column in ("", *COLUMNS):
+                cells[column] = f"{cells[column]}\n{cell}" if column in cells else cell
+        if cells and [*map(_column, line)] != columns:  # joined tables repeat their headings
+            rows.append(
+                Row(number, cells, _output_name(cells.get("output") or f"{path.stem}-{len(rows) + 1:02}", number))
+            )
+    if not 0 < len(rows) <= _MAX_ROWS:
+        raise InputError(f"there are {len(rows):,} rows of jobs, and there must be from 1 to {_MAX_ROWS:,}.")
+    return rows
+
+
+def _split_at_headings(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The first row that has a column for the speech, and the rows below it. That row shows the separator too."""
+    for delimiter in _DELIMITERS:
+        reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+        for number, line in enumerate(islice(reader(io.StringIO(text, newline="")), _MAX_TITLE_ROWS), 1):
+            if {"audio", "text"} & set(map(_column, line)):
+                try:  # strictly, or a quote that is left open would swallow the rows below it
+                    return line, list(enumerate(reader(io.StringIO(text, newline=""), strict=True), 1))[number:]
+                except csv.Error as error:
+                    raise InputError(f"a cell's quotes do not close where it ends ({error}).") from error
+    raise InputError("no row of headings has a column called audio or text.")
+
+
+def _column(heading: str) -> str:
+    name = re.sub(r"[\s_-]+", "_", heading.strip().lower()).strip("_")
+    return _SYNONYMS.get(name, name)
+
+
+def _output_name(name: str, number: int) -> str:
+    if not name.isprintable() or re.search(r"[/\\]|^\.", name):
+        raise InputError(f"the output of row {number} must be a plain file name, not {name!r:.60}.")
+    return name if name.lower().endswith(".mp4") else f"{name}.mp4"
+
+
+def _with_decimal_point(name: str, cell: str) -> str:
+    return cell.replace(",", ".") if FORM_OPTIONS[name].value_type is float else cell

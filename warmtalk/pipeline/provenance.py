@@ -1,0 +1,42 @@
+"""What a video records of how it was made, so that it can be made again, or need not be."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from warmtalk.config.profile import Profile
+from warmtalk.config.settings import Settings, format_settings
+from warmtalk.media.read.earlier_video import PROVENANCE_FORMAT, read_provenance
+from warmtalk.pipeline.inputs import Inputs
+
+
+def provenance(inputs: Inputs, profile: Profile) -> dict[str, Any]:
+    return {
+        "format": PROVENANCE_FORMAT,
+        "settings": {name: value for name, value in asdict(inputs.settings).items() if value is not None},
+        "requested": format_settings(inputs.requested or inputs.settings),
+        "model": _model(profile),
+        "inputs": dict(inputs.hashes),
+    }
+
+
+def was_made_from(video: Path, hashes: Mapping[str, str], requested: Settings, profile: Profile | None) -> bool:
+    """Whether that file is the video of this request. With no `profile`, as for a server's, any model will do."""
+    record = read_provenance(video) if video.is_file() else {}
+    same_request = (record.get("inputs"), record.get("requested")) == (hashes, format_settings(requested))
+    return same_request and (profile is None or record.get("model") == _model(profile))
+
+
+def _model(profile: Profile) -> dict[str, Any]:
+    """All of the profile that decides what a request looks like. No path of this machine goes into a video."""
+    return {
+        "name": profile.model,
+        "weights": "tiny" if profile.tiny else "stand-in" if profile.stand_in else "published",
+        "lora_scale": profile.distillation_strength,
+        "loras": [[path.name, strength] for path, strength in profile.extra_loras],
+        "defaults": hashlib.sha256(
+            repr((profile.default_sizes, profile.window, profile.first_window, profile.motion_frames)).encode()
+        ).hexdigest()[:16],
+    }
