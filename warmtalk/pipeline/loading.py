@@ -20,6 +20,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError, describe
 from warmtalk.kernels.fused import ops
 from warmtalk.kernels.vae import color as fast_color
+from warmtalk.model.block import BlockSizes
 from warmtalk.model.color import correct_color
 from warmtalk.model.layers import relative_error
 from warmtalk.model.stem import LATENT_CHANNELS
@@ -180,11 +181,14 @@ def load_dit(
     if runtime.engines:
         return engine_dit(runtime.engines, source, device, attention, on_block)
     if runtime.backend == "fp8":
-        sizes = source.block_sizes
-        fused = ops.fastest(device, sizes.width, sizes.ffn_width) if runtime.compile else ops.PLAIN
+        fused = fused_ops(runtime, source.block_sizes, device)
         return fp8_dit(source, device, attention, fused, on_block, runtime.plan)
     assert isinstance(source, Checkpoint)
     return reference_dit(source, device, compute_dtype(device, torch.bfloat16), attention, on_block, runtime.plan)
+
+
+def fused_ops(runtime: Runtime, sizes: BlockSizes, device: torch.device) -> ops.FusedOps:
+    return ops.fastest(device, sizes.width, sizes.ffn_width) if runtime.compile else ops.PLAIN
 
 
 def load_encoders(weights: Weights, device: torch.device) -> Encoders:

@@ -14,8 +14,7 @@ from warmtalk.backends.tensorrt.running import Engine, EngineResources
 from warmtalk.backends.tensorrt.timing import time_block
 from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError
-from warmtalk.kernels.fused import ops
-from warmtalk.pipeline.loading import open_profile_checkpoint, open_weights
+from warmtalk.pipeline.loading import fused_ops, open_profile_checkpoint, open_weights
 from warmtalk.pipeline.runtime import choose_device, select_runtime
 from warmtalk.system.process import Parent
 from warmtalk.weights.checkpoint import Checkpoint
@@ -42,10 +41,9 @@ def build_trial(parent: Parent, profile: Profile, folder: Path, recipe: Recipe, 
     times = None
     if timed and is_fp8 is not False:
         runtime = select_runtime(replace(profile, backend="fp8"), device)
-        state = fp8.quantise_block(
-            checkpoint.read_block(plan, device), calibration.read_plan(profile).fp8_linears(plan)
-        )
-        block = fp8.make_block(checkpoint.block_sizes, state, ops.COMPILED if runtime.compile else ops.PLAIN)
+        sizes, linears = checkpoint.block_sizes, calibration.read_plan(profile).fp8_linears(plan)
+        state = fp8.quantise_block(checkpoint.read_block(plan, device), linears)
+        block = fp8.make_block(sizes, state, fused_ops(runtime, sizes, device))
         inputs = KnownInput.draw(checkpoint.stem_sizes, recipe.spec, device).expanded()
         times = time_block(engine, block, attention_named(runtime.attention, device), inputs)
     parent.send((is_fp8, times))
