@@ -22,15 +22,18 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_pipeline(tiny_folder):
+def tiny_pipeline(tiny_folder, tmp_path_factory):
     """`tiny_pipeline(**profile)`: a pipeline on the CPU, read from the tiny files."""
     from functools import cache
     from unittest import mock
 
     import warmtalk
 
+    never_restored = tmp_path_factory.mktemp("workspace")  # the default one may have a developer's restore
+
     @cache
     def load(**profile):
+        profile = {"workspace": never_restored} | profile
         with mock.patch("torch.cuda.is_available", return_value=False):
             return warmtalk.load(warmtalk.Profile(weights=tiny_folder, tiny=True, **profile))
 
