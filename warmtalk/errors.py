@@ -24,6 +24,10 @@ class UnavailableError(WarmtalkError):
     """A backend, attention or kernel that was asked for cannot run on this machine."""
 
 
+class QueueFullError(UnavailableError):
+    """A server has no room for another job until one ends."""
+
+
 class GenerationError(WarmtalkError):
     """A job failed after it had started."""
 

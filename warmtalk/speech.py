@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import errno
+import hashlib
+import json
 import os
 import re
 import tempfile
 import unicodedata
 import wave
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -139,6 +141,13 @@ def _check_piper(text: str, voice: Voice) -> None:
         raise UnavailableError(
             "Speaking a text needs Piper: run `python3 -m bootstrap install tts`, or install warmtalk[tts] with pip."
         )
+
+
+def with_text_hash(hashes: Mapping[str, str], text: str, voices: list[Voice]) -> dict[str, str]:
+    """A text and its voices stand for the recordings made of them, which need not come out the same twice."""
+    described = json.dumps([text, [(Path(each.voice or "").name, each.model) for each in voices]])
+    files = {role: digest for role, digest in hashes.items() if role not in ("audio", "second_audio")[: len(voices)]}
+    return files | {"text": hashlib.sha256(described.encode()).hexdigest()}
 
 
 def estimate_seconds(text: str) -> float:

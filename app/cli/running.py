@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import logging
 import tempfile
 import time
@@ -22,7 +20,7 @@ from warmtalk.media.write.mp4 import check_output
 from warmtalk.pipeline.inputs import Inputs
 from warmtalk.pipeline.job_file import Job
 from warmtalk.pipeline.request import check_request
-from warmtalk.speech import Voice, check_text, estimate_seconds, speak_turns
+from warmtalk.speech import Voice, check_text, estimate_seconds, speak_turns, with_text_hash
 
 log = logging.getLogger(__name__)
 
@@ -77,13 +75,7 @@ def read_inputs(job: Job, profile: Profile, voice: Voice, label: str | None = ""
 
 
 def with_text(job: Job, voice: Voice, hashes: Mapping[str, str]) -> Mapping[str, str]:
-    """A text and its voices stand for the recordings made of them, which need not come out the same twice."""
-    if job.text is None:
-        return hashes
-    voices = [(Path(each.voice or "").name, each.model) for each in voice.choose(job.settings.voice, job.text)]
-    spoken_roles = ("audio", "second_audio")[: len(voices)]
-    text = hashlib.sha256(json.dumps([job.text, voices]).encode()).hexdigest()
-    return {role: digest for role, digest in hashes.items() if role not in spoken_roles} | {"text": text}
+    return hashes if job.text is None else with_text_hash(hashes, job.text, voice.choose(job.settings.voice, job.text))
 
 
 def load(profile: Profile) -> warmtalk.Pipeline:

@@ -19,9 +19,9 @@ from app.server.service import Service
 from warmtalk.config.geometry import CENTRE, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import FORM_OPTIONS, FPS, Settings, parse_settings
+from warmtalk.config.settings import FORM_OPTIONS, FPS, ResolvedSettings, Settings, parse_settings
 from warmtalk.errors import InputError
-from warmtalk.media.read.framing import framing, resize_and_crop
+from warmtalk.media.read.framing import framing, output_crop, resize_and_crop
 from warmtalk.media.read.recording import Recording, read_recording
 from warmtalk.media.read.source import read_source
 from warmtalk.pipeline.request import CheckedRequest, check_request
@@ -61,15 +61,18 @@ def preview_form(
     preview = Preview()
     settings = _valid_settings(values, service.profile, preview)
     with preview.collecting():
-        service.check_speakers(files)
-    if text:
-        with preview.collecting():
-            check_text(text, service.voice)
+        service.check_speakers(files, settings, text)
+    with preview.collecting():
+        service.check_takes(settings)
+    with preview.collecting():
+        if voices := service.choose_voices(settings, text):
+            check_text(text, *voices)
     checked = check_request(
         files,
         settings,
         service.profile,
         names=names,
+        text=text,
         text_seconds=estimate_seconds(text) if text else 0,
         on_error=preview.add_problem,
         source_reader=partial(_cached, _SourceThumbnail.read),
@@ -78,14 +81,15 @@ def preview_form(
     for role, note in checked.notes:
         preview.notes.setdefault(role, []).append(note)
     if resolved := checked.settings:
-        preview.crop = _crop(checked, Size.parse(resolved.size))
+        preview.crop = _crop(checked, resolved)
         preview.notes[WHOLE_FORM] = cold_start_notes(resolved, service.profile)
         if text or "audio" in files:
             frames = max(1, checked.frames)
             preview.video = {
                 "seconds": frames / FPS,
                 "estimated": bool(text),
-                "size": resolved.size,
+                "size": str(resolved.video_size),
+                "takes": resolved.takes,
                 "run_seconds": service.estimator.estimate(resolved, frames),
             }
     return preview, settings
@@ -115,14 +119,17 @@ def _with_labels(message: str) -> str:
     return re.sub(r"^\w+|\w+_\w+|\bapg\b", label, ours) + "".join(quoted)
 
 
-def _crop(checked: CheckedRequest, size: Size) -> dict[str, Any]:
+def _crop(checked: CheckedRequest, settings: ResolvedSettings) -> dict[str, Any]:
     """Boxes are in fractions of the picture."""
     source = checked.source
     assert isinstance(source, _SourceThumbnail)
-    resized, kept = framing(source.size, size)
+    size, focus = Size.parse(settings.size), settings.focus_point
+    resized, generated = framing(source.size, size, focus)
+    kept = np.add(output_crop(source.size, size, settings.video_size, focus), generated[:2] * 2)
     return {
         "image": f"data:image/jpeg;base64,{base64.b64encode(source.jpeg).decode()}",
-        "size": str(size),
+        "size": str(settings.video_size),
+        "focus": focus if settings.focus else None,
         "kept": np.divide(kept, [*resized, *resized]).tolist(),
         "speakers": [np.divide(box, [*source.size, *source.size]).tolist() for box in checked.boxes],
     }

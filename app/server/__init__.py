@@ -2,6 +2,7 @@
 
 http/              routes, access control and connection limits
 service            wires up the rest; all that HTTP and the page talk to
+webhook            tells the operator's address of each job that ends
 jobs/              the durable queue, and the threads that feed its jobs to workers
 status, metrics    what the server reports about itself
 workers/           the processes that hold the models: one on this machine, or many on a Ray cluster

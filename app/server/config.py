@@ -1,8 +1,20 @@
 """The `server:` section of the profile."""
 
+import re
 from dataclasses import dataclass
 
 from warmtalk.config.options import Validated, option
+from warmtalk.errors import InputError
+
+
+def _check_origin(origin: str) -> None:
+    if not re.fullmatch(r"https?://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?", origin):
+        raise InputError(f"origins must be like https://app.example.com, in lower case with no path, not {origin!r}.")
+
+
+def _check_webhook(url: str) -> None:
+    if not re.fullmatch(r"https?://[^/\s]+\S*", url):
+        raise InputError("webhook must be an address that starts with http:// or https://.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +24,8 @@ class ServerConfig(Validated):
         None, "How long a finished job is kept.", minimum=1e-6, maximum=1_000_000, when_unset="until it is deleted"
     )
     hosts: tuple[str, ...] = option((), "Names besides localhost that a server with no token answers to.")
+    origins: tuple[str, ...] = option((), "Sites whose pages may use the API from a browser.", check=_check_origin)
+    webhook: str | None = option(None, "An address that is told of each job that ends.", check=_check_webhook)
     ray: str | None = option(None, "Work on every GPU of this Ray cluster: HOST:PORT or auto.", metavar="ADDRESS")
     replicas: int | None = option(
         None, "How many workers the Ray cluster runs.", minimum=1, when_unset="one for each GPU"

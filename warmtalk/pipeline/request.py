@@ -236,7 +236,7 @@ def _framed_like(path: Path, earlier: Source, settings: Settings) -> Settings:
     size, recorded = _even(earlier.size), read_provenance(path).get("settings")
     if isinstance(recorded, dict) and str(size) == recorded.get("output_size", recorded.get("size")):
         framing: dict[str, Any] = {name: recorded.get(name) for name in ("size", "output_size", "focus")}
-    elif settings.size is None and not (size.width % 16 or size.height % 16) and max(size) <= 1280:
+    elif settings.size in (None, str(size)) and not (size.width % 16 or size.height % 16) and max(size) <= 1280:
         framing = {"size": str(size)}
     else:
         framing = {"output_size": str(size)}

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.server.config import ServerConfig
 from app.server.http.errors import error_response
 from warmtalk.system.server_token import is_this_machine, token_hint
 
@@ -24,9 +25,9 @@ _HEADERS = {
 
 
 class AccessGuard:
-    def __init__(self, app: ASGIApp, token: str | None, token_file: Path | None, hosts: tuple[str, ...]) -> None:
-        self._app, self._token, self._hosts = app, token, {host.lower() for host in hosts}
-        self._token_file = token_file
+    def __init__(self, app: ASGIApp, token: str | None, token_file: Path | None, serving: ServerConfig) -> None:
+        self._app, self._token, self._hosts = app, token, {host.lower() for host in serving.hosts}
+        self._token_file, self._origins = token_file, serving.origins
         # Cookies do not tell ports apart, so the name does. The value cannot be turned back into the token.
         digest = hmac.new((token or "").encode(), b"warmtalk login", "sha512").hexdigest()
         self._cookie, self._session = f"warmtalk-{digest[:8]}", digest[64:]
@@ -49,8 +50,8 @@ class AccessGuard:
         path = request.scope["path"]
         if path in OPEN_PATHS:
             return None
-        if _from_another_site(request):
-            return error_response(403, "Another site's page may not use this server.")
+        if _from_another_site(request) and request.headers.get("origin") not in self._origins:
+            return error_response(403, "Another site's page may not use this server, unless it is in server.origins.")
         if self._token is None:
             # A site can point its own name at 127.0.0.1, and the browser then takes us for that site.
             name = _host(request.headers.get("host", "localhost"))[0]

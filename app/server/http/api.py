@@ -1,28 +1,36 @@
-"""The HTTP API, in the shape of OpenAI's Videos API."""
+"""The HTTP API's routes. Their docstrings are part of the OpenAPI schema."""
 
 import math
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
 from anyio import from_thread, to_thread
-from fastapi import APIRouter, Depends, HTTPException, Query, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request
+from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from app.server.http.downloads import DeletableFileResponse, GrowingVideoResponse
 from app.server.http.errors import http_param
+from app.server.http.models import CancelledVideo, DeletedVideo, Health, JobError, Readiness, Status, Video, VideoList
+from app.server.http.openapi import CREATE_BODY, ERRORS, REMIX_BODY, sends
 from app.server.http.uploads import UploadForm
 from app.server.jobs.estimates import QueueForecast
-from app.server.jobs.intake import SPOKEN_TEXT
 from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
+from app.server.jobs.submission import Submission, remix
 from app.server.service import Service
-from warmtalk.config.settings import FPS, parse_settings
+from warmtalk.config.settings import FPS, Settings, parse_settings
+from warmtalk.errors import InputError
 
-Variant = Literal["video", "thumbnail", "source", "audio", "second_audio"]
+Variant = Literal["video", "thumbnail", "source", "audio", "second_audio", "soundtrack", "continue_from"]
+IdempotencyKey = Annotated[
+    str | None, Header(max_length=255, description="A request that is sent again with the same key is queued once.")
+]
 
-router = APIRouter()
+router = APIRouter(responses=ERRORS, generate_unique_id_function=lambda route: route.name)
+_also_head = partial(router.head, include_in_schema=False)
 
 
 async def _service(request: Request) -> Service:
@@ -45,57 +53,14 @@ async def _job(service: ServiceDep, video_id: str) -> JobRecord:
 JobDep = Annotated[JobRecord, Depends(_job)]
 
 
-@router.api_route("/health", methods=["GET", "HEAD"])
-async def health(service: ServiceDep) -> dict[str, str]:
-    return {"status": "ok", "phase": service.status.phase}
+@router.post("/v1/videos", openapi_extra=CREATE_BODY)
+async def create_video(service: ServiceDep, request: Request, idempotency_key: IdempotencyKey = None) -> Video:
+    """Checks the files and queues a job, or one for each take. Answers with the first."""
 
+    def complete(sent: Submission, fields: dict[str, Any]) -> Submission:
+        return replace(sent, settings=parse_settings(fields))
 
-@router.api_route("/ready", methods=["GET", "HEAD"])
-async def ready(service: ServiceDep) -> Response:
-    phase = service.status.phase
-    return JSONResponse({"ready": phase == "ready", "phase": phase}, 200 if phase == "ready" else 503)
-
-
-@router.get("/metrics")
-def metrics(service: ServiceDep) -> Response:
-    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-
-@router.get("/v1/status")
-def status(service: ServiceDep) -> dict[str, Any]:
-    profile = service.profile
-    return service.status.as_json() | {
-        "stand_in": profile.tiny or profile.stand_in,
-        "sizes": [str(size) for size in profile.default_sizes],
-        "limits": vars(profile.limits),
-        "unfinished": len(service.queue.store.unfinished()),
-        "two_speakers": service.takes_two_speakers(),
-        "proof_video": "v1/proof" if profile.paths.proof_video.is_file() else None,
-    }
-
-
-@router.api_route("/v1/proof", methods=["GET", "HEAD"])
-def proof(service: ServiceDep) -> Response:
-    if not (video := service.profile.paths.proof_video).is_file():
-        raise HTTPException(404, "There is no proof's video: `warmtalk restore` makes it.")
-    return DeletableFileResponse(video, filename="proof.mp4", content_disposition_type="inline")
-
-
-@router.post("/v1/videos")
-async def create(service: ServiceDep, request: Request) -> dict[str, Any]:
-    in_thread = partial(to_thread.run_sync, limiter=request.app.state.submission_threads)
-    incoming = await in_thread(service.queue.incoming)
-    try:
-        form = UploadForm(Path(incoming.name), service.profile.limits.upload_gb * 1e9)
-        await form.receive(request)
-        fields = form.fields
-        fields.pop("model", None)  # OpenAI's clients send this and `seconds`
-        notes = ("seconds is not used: the video is as long as its audio.",) if fields.pop("seconds", "") else ()
-        text, client_left = fields.pop("text", ""), partial(from_thread.run, request.is_disconnected)
-        job = await in_thread(service.submit, form.folder, form.names, parse_settings(fields), text, notes, client_left)
-    finally:
-        incoming.cleanup()
-    return await in_thread(retrieve, service, job.id)
+    return await _submit(service, request, idempotency_key, UploadForm.receive, complete)
 
 
 @router.get("/v1/videos")
@@ -103,69 +68,174 @@ def list_videos(
     service: ServiceDep,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     order: Literal["asc", "desc"] = "desc",
-    after: str | None = None,
+    after: Annotated[str | None, Query(description="The last id of the previous page.")] = None,
     status: Literal[JobStatus, "unfinished"] | None = None,
-) -> dict[str, Any]:
+) -> VideoList:
+    """Lists the jobs, by default the newest first."""
     jobs = service.queue.store.all()
     forecasts = service.forecast(jobs)
     wanted = UNFINISHED if status == "unfinished" else (status,)
     jobs = [job for job in (reversed(jobs) if order == "desc" else jobs) if not status or job.status in wanted]
     if after:
         jobs = service.queue.store.after(after, jobs, newest_first=order == "desc")
-    data = [_video_json(service, job, forecasts.get(job.id)) for job in jobs[:limit]]
-    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-    return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(jobs) > limit}
+    data = [_describe(service, job, forecasts.get(job.id)) for job in jobs[:limit]]
+    first, last = (data[0].id, data[-1].id) if data else (None, None)
+    return VideoList(data=data, first_id=first, last_id=last, has_more=len(jobs) > limit)
 
 
 @router.get("/v1/videos/{video_id}")
-def retrieve(service: ServiceDep, video_id: str) -> dict[str, Any]:
+def get_video(service: ServiceDep, video_id: str) -> Video:
+    """A job's status and progress."""
     jobs = service.queue.store.all()  # one snapshot, so that the job's status and its place agree
     job = _found(next((job for job in reversed(jobs) if job.id == video_id), None))
-    return _video_json(service, job, None if job.finished else service.forecast(jobs)[job.id])
+    return _describe(service, job, None if job.finished else service.forecast(jobs)[job.id])
+
+
+@_also_head("/v1/videos/{video_id}/content")
+@router.get("/v1/videos/{video_id}/content", **sends("video/mp4", "image/jpeg", "application/octet-stream"))
+def download_video(service: ServiceDep, job: JobDep, variant: Variant = "video") -> Response:
+    """The MP4, or as much as a cancelled job had made, with ranges. A variant is the thumbnail, or an input."""
+    path = _intact_file(service, job, variant)
+    if variant in ("video", "thumbnail"):
+        return DeletableFileResponse(path, filename=_stem(job) + path.suffix, content_disposition_type="inline")
+    name = "speech.wav" if variant in job.spoken_roles else job.names[variant]
+    # Never a type that a browser would render, whatever the user called the file.
+    return DeletableFileResponse(path, filename=name, media_type="application/octet-stream")
+
+
+@router.get("/v1/videos/{video_id}/stream", **sends("video/mp4"))
+def stream_video(service: ServiceDep, job: JobDep) -> Response:
+    """A fragmented MP4 that grows by a window at a time. For a job that has ended, the same as its content."""
+    if not job.finished:
+        try:
+            file = service.queue.folder(job.id).stream.open("rb", buffering=0)
+        except FileNotFoundError:
+            job = _found(service.queue.store.get(job.id))
+        else:
+            return GrowingVideoResponse(service.queue.store, job.id, file)
+    return download_video(service, job)
+
+
+@router.post("/v1/videos/{video_id}/remix", openapi_extra=REMIX_BODY)
+async def remix_video(
+    service: ServiceDep, job: JobDep, request: Request, idempotency_key: IdempotencyKey = None
+) -> Video:
+    """Queues the job's request again, with the fields that are sent in place of its own.
+
+    The new video keeps this one up to `at` seconds. With no `at`, it keeps all that a cancelled job had made.
+    """
+
+    def complete(sent: Submission, fields: dict[str, Any]) -> Submission:
+        return remix(job, sent, fields, service.profile, partial(_intact_file, service, job))
+
+    return await _submit(service, request, idempotency_key, UploadForm.receive_changes, complete)
 
 
 @router.post("/v1/videos/{video_id}/cancel")
-def cancel(service: ServiceDep, job: JobDep) -> dict[str, Any]:
+def cancel_video(service: ServiceDep, job: JobDep) -> Video:
+    """Cancels the job, unless it has ended. It keeps the windows that it has made."""
     service.queue.finish(job.id, "cancelled")
-    return retrieve(service, job.id)
+    return get_video(service, job.id)
 
 
 @router.delete("/v1/videos/{video_id}")
-def delete(service: ServiceDep, job: JobDep) -> dict[str, Any]:
-    """Cancels an unfinished job, and removes a finished one."""
+def delete_video(service: ServiceDep, job: JobDep) -> DeletedVideo | CancelledVideo:
+    """Removes a job that has ended, with its files. An unfinished one is cancelled."""
     if not job.finished:
-        return cancel(service, job) | {"deleted": False}
+        return CancelledVideo(**dict(cancel_video(service, job)))
     service.queue.delete(job)
-    return {"id": job.id, "object": "video.deleted", "deleted": True}
+    return DeletedVideo(id=job.id)
 
 
-@router.api_route("/v1/videos/{video_id}/content", methods=["GET", "HEAD"])
-def content(service: ServiceDep, job: JobDep, variant: Variant = "video") -> Response:
+@router.get("/v1/status")
+def status(service: ServiceDep) -> Status:
+    """What the server is doing, and what it takes."""
+    profile, unfinished = service.profile, len(service.queue.store.unfinished())
+    return Status(
+        **service.status.as_json(),
+        stand_in=profile.tiny or profile.stand_in,
+        sizes=[str(size) for size in profile.default_sizes],
+        voices=list(service.voice.listed),
+        limits=vars(profile.limits),
+        unfinished=unfinished,
+        room=max(0, service.serving.queue - unfinished),
+        two_speakers=service.takes_two_speakers(),
+        proof_video="v1/proof" if profile.paths.proof_video.is_file() else None,
+    )
+
+
+@_also_head("/v1/proof")
+@router.get("/v1/proof", **sends("video/mp4"))
+def proof(service: ServiceDep) -> Response:
+    """The video that the restore's proof made."""
+    if not (video := service.profile.paths.proof_video).is_file():
+        raise HTTPException(404, "There is no proof's video: `warmtalk restore` makes it.")
+    return DeletableFileResponse(video, filename="proof.mp4", content_disposition_type="inline")
+
+
+@_also_head("/health")
+@router.get("/health", openapi_extra={"security": []})
+async def health(service: ServiceDep) -> Health:
+    """Answers while the server runs. Needs no token."""
+    return Health(phase=service.status.phase)
+
+
+@_also_head("/ready")
+@router.get("/ready", responses={503: {"model": Readiness, "description": "Not ready"}}, openapi_extra={"security": []})
+async def ready(service: ServiceDep, response: Response) -> Readiness:
+    """Answers 200 while a warm worker takes jobs, and otherwise 503. Needs no token."""
+    phase = service.status.phase
+    response.status_code = 200 if phase == "ready" else 503
+    return Readiness(ready=phase == "ready", phase=phase)
+
+
+@router.get("/metrics", **sends("text/plain"))
+def metrics(service: ServiceDep) -> Response:
+    """For Prometheus."""
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _submit(
+    service: Service,
+    request: Request,
+    key: str | None,
+    receive: Callable[[UploadForm, Request], Any],
+    complete: Callable[[Submission, dict[str, Any]], Submission],
+) -> Video:
+    """`complete` makes the whole request out of the files and text that were sent, and the remaining fields."""
+    in_thread = partial(to_thread.run_sync, limiter=request.app.state.submission_threads)
+    service.check_room(key)
+    incoming = await in_thread(service.queue.incoming)
+    try:
+        form = UploadForm(Path(incoming.name), service.profile.limits.upload_gb * 1e9)
+        await receive(form, request)
+        fields = form.fields
+        fields.pop("model", None)  # OpenAI's clients send this and `seconds`
+        notes = ("seconds is not used: the video is as long as its audio.",) if fields.pop("seconds", "") else ()
+        if not isinstance(text := fields.pop("text", None) or "", str):
+            raise InputError("text must be a string.", "text")
+        sent = Submission(form.folder, form.names, Settings(), text, notes=notes, idempotency_key=key or None)
+        client_left = partial(from_thread.run, request.is_disconnected)
+        job = await in_thread(lambda: service.submit(complete(sent, fields), client_left))
+    finally:
+        incoming.cleanup()
+    return await in_thread(get_video, service, job.id)
+
+
+def _intact_file(service: Service, job: JobRecord, variant: str) -> Path:
     folder = service.queue.folder(job.id)
-    if variant == "video" and job.status != "completed":
-        raise HTTPException(409, f"There is no video to download: the job is {job.status}. {job.error or ''}".strip())
-    if variant in ("video", "thumbnail"):
-        path = folder.video if variant == "video" else folder.thumbnail
-        response = DeletableFileResponse(path, filename=_stem(job) + path.suffix, content_disposition_type="inline")
-    elif name := job.names.get(variant):
-        path, name = folder.input(variant), "speech.wav" if name == SPOKEN_TEXT else name
-        # Never a type that a browser would render, whatever the user called the file.
-        response = DeletableFileResponse(path, filename=name, media_type="application/octet-stream")
+    if variant == "video":
+        job, path = service.with_video(job), folder.video
+    elif variant == "thumbnail" or variant in job.names:
+        path = folder.thumbnail if variant == "thumbnail" else folder.input(variant)
     else:
         raise HTTPException(404, f"The job has no {variant}.")
-    if not folder.is_intact(job, path) and path.exists():
+    is_intact = folder.is_intact(job, path)
+    if not path.exists():
+        raise HTTPException(404, "The file is no longer on the server's disk.")
+    if not is_intact:
         raise HTTPException(410, f"The job's {path.name} has been damaged on the server's disk: submit it again.")
-    return response
-
-
-@router.get("/v1/videos/{video_id}/stream")
-def stream(service: ServiceDep, job: JobDep) -> Response:
-    """A fragmented MP4 that grows by a window at a time. For a completed job, the whole file."""
-    try:
-        file = service.queue.folder(job.id).stream.open("rb", buffering=0)
-    except FileNotFoundError:
-        return content(service, _found(service.queue.store.get(job.id)))
-    return GrowingVideoResponse(service.queue.store, job.id, file)
+    return path
 
 
 def _stem(job: JobRecord) -> str:
@@ -173,35 +243,36 @@ def _stem(job: JobRecord) -> str:
     return PurePosixPath(job.names.get("source", "")).stem.strip(". ") or job.id
 
 
-def _video_json(service: Service, job: JobRecord, forecast: QueueForecast | None) -> dict[str, Any]:
+def _describe(service: Service, job: JobRecord, forecast: QueueForecast | None) -> Video:
     position, seconds_left = forecast or (None, None)
     expires_at = service.queue.expires_at(job)
-    return {
-        "id": job.id,
-        "object": "video",
-        "model": "infinitetalk",
-        "status": job.status,
-        "progress": 100 if job.status == "completed" else min(99, int(100 * service.queue.progress(job))),
-        "created_at": int(job.created_at),
-        "completed_at": job.finished_at and int(job.finished_at),
-        "expires_at": expires_at and math.ceil(expires_at),
-        "error": job.error
-        and {"code": "generation_failed", "message": job.error, "param": http_param(job.error_field)},
-        "prompt": job.settings.prompt,
-        "size": job.settings.size,
-        "seconds": f"{job.frames / FPS:g}",
-        # The rest extends OpenAI's object.
-        "seconds_estimated": job.needs_speech,
-        "settings": asdict(job.settings),
-        "requested_settings": job.requested and asdict(job.requested),
-        "text": job.text,
-        "files": job.names,
-        "filename": f"{_stem(job)}.mp4",
-        "notes": job.notes,
-        "windows": job.windows,
-        "windows_done": job.windows_done,
-        "queue_position": position,
-        "seconds_left": seconds_left and round(seconds_left, 1),
-        "run_seconds": job.finished_at and job.started_at and round(job.run_seconds, 2),
-        "stage_seconds": {stage: round(took, 3) for stage, took in job.seconds.items()},
-    }
+    error = JobError(code="generation_failed", message=job.error or "", param=http_param(job.error_field))
+    return Video(
+        id=job.id,
+        model=(job.model or {}).get("the model", service.profile.model),
+        status=job.status,
+        progress=100 if job.status == "completed" else min(99, int(100 * service.queue.progress(job))),
+        created_at=int(job.created_at),
+        completed_at=int(job.finished_at) if job.finished_at else None,
+        expires_at=math.ceil(expires_at) if expires_at else None,
+        error=error if job.error else None,
+        prompt=job.settings.prompt,
+        size=job.settings.output_size or job.settings.size,
+        seconds=f"{job.frames / FPS:g}",
+        seconds_estimated=job.needs_speech,
+        has_video=job.status == "completed" or job.is_cut_short,
+        settings=asdict(job.settings),
+        requested_settings=asdict(job.requested) if job.requested else None,
+        takes=job.takes or [job.id],
+        idempotency_key=job.idempotency_key,
+        text=job.text,
+        files=job.names,
+        filename=f"{_stem(job)}.mp4",
+        notes=job.notes,
+        windows=job.windows,
+        windows_done=job.windows_done,
+        queue_position=position,
+        seconds_left=seconds_left and round(seconds_left, 1),
+        run_seconds=job.finished_at and job.started_at and round(job.run_seconds, 2),
+        stage_seconds={stage: round(took, 3) for stage, took in job.seconds.items()},
+    )

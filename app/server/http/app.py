@@ -12,6 +12,7 @@ from anyio import CapacityLimiter
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
@@ -19,33 +20,40 @@ from app.server.http.access import AccessGuard
 from app.server.http.api import router
 from app.server.http.errors import error_response
 from app.server.http.limits import ConnectionLimits, LimitedListener, RequestLimiter, idle_timeout_protocol
+from app.server.http.openapi import router as openapi_router
 from app.server.jobs.disk import DISK_ERRORS, describe_disk_error, is_disk_full
-from app.server.jobs.queue import QueueFullError
+from app.server.jobs.submission import ConflictError
 from app.server.service import Service
-from warmtalk.errors import InputError, WarmtalkError
+from warmtalk.errors import InputError, QueueFullError, WarmtalkError
 
 FAILURE_GRACE_SECONDS = 3  # for which a server that has failed still answers, so that an open page can show why
 
 
 def build_api(service: Service, token: str | None, token_file: Path | None = None) -> FastAPI:
     """`token_file` is where the token is stored, if the server made it."""
-    app = FastAPI(openapi_url=None)  # whose pages would load scripts from another host
+    app = FastAPI(openapi_url=None)  # its own pages would load scripts from another host
     limits = ConnectionLimits.for_this_process()
     app.state.service = service
     app.state.submission_threads = CapacityLimiter(limits.uploads)  # apart from those that answer other requests
     app.include_router(router)
-    app.add_middleware(AccessGuard, token=token, token_file=token_file, hosts=service.serving.hosts)
+    app.include_router(openapi_router)
+    app.add_middleware(AccessGuard, token=token, token_file=token_file, serving=service.serving)
     app.add_middleware(RequestLimiter, limits=limits, stall_seconds=service.serving.upload_stall_seconds)
+    if origins := service.serving.origins:  # outermost, since a preflight has no token and a refusal must be readable
+        shown = ["Retry-After", "Content-Disposition", "Content-Range"]
+        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)
 
     async def to_response(_: Request, error: Exception) -> Response:
         match error:
             case HTTPException():
-                return error_response(error.status_code, error.detail)
+                return error_response(error.status_code, error.detail, dict(error.headers or {}))
             case RequestValidationError():
                 name = str(error.errors()[0]["loc"][-1])
                 return error_response(400, f"{name}: {error.errors()[0]['msg']}.", field=name)
             case QueueFullError():
                 return error_response(429, str(error), {"Retry-After": str(service.retry_after())})
+            case ConflictError():
+                return error_response(409, str(error))
             case InputError():
                 return error_response(400, str(error), field=error.field)
             case ClientDisconnect() | CancelledError():

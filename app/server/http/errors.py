@@ -1,8 +1,9 @@
 """Error responses, in the shape of OpenAI's."""
 
+import json
 from http import HTTPStatus
 
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 
 _CODES = {
     400: "invalid_input",
@@ -16,11 +17,12 @@ _CODES = {
 
 def error_response(
     status: int, message: str, headers: dict[str, str] | None = None, field: str | None = None
-) -> JSONResponse:
+) -> Response:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     code = _CODES.get(status) or HTTPStatus(status).name.lower()
     error = {"message": message, "type": kind, "param": http_param(field), "code": code}
-    return JSONResponse({"error": error}, status, headers)
+    body = json.dumps({"error": error}, separators=(",", ":"))  # in ASCII, since JSON input may hold a lone surrogate
+    return Response(body, status, headers, "application/json")
 
 
 def http_param(field: str | None) -> str | None:

@@ -1,9 +1,10 @@
-"""A multipart form, written straight into the job's folder, and refused as soon as it is too large."""
+"""A request's form, written straight into the job's folder, and refused as soon as it is too large."""
 
-from contextlib import ExitStack
+import json
+from contextlib import ExitStack, suppress
 from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
@@ -14,15 +15,17 @@ from starlette.requests import Request
 from app.server.jobs.intake import display_name
 from warmtalk.config.settings import FORM_OPTIONS
 from warmtalk.errors import InputError
+from warmtalk.pipeline.request import ROLES
 
-FILE_ROLES = {"input_reference": "source", "audio": "audio", "second_audio": "second_audio"}
+FILE_ROLES = {"input_reference" if role == "source" else role: role for role in ROLES}
 TEXT_FIELDS = {"text", "model", "seconds", *FORM_OPTIONS}  # which a client may send from a file
 MAX_TEXT_BYTES = 2**20  # of all that is not a file
+TEXT_TOO_LARGE = "The form's text is too large: the limit is 1 MB."
 
 
 class UploadForm:
     def __init__(self, folder: Path, max_file_bytes: float) -> None:
-        self.fields: dict[str, str] = {}
+        self.fields: dict[str, Any] = {}
         self.names: dict[str, str] = {}  # of the files, by role
         self.folder, self._max_file_bytes = folder, max_file_bytes
         self._open = ExitStack()
@@ -55,11 +58,25 @@ class UploadForm:
                     await run_in_threadpool(parser.write, chunk)
                     received += len(chunk)
                     if received - self._file_bytes > MAX_TEXT_BYTES:
-                        raise HTTPException(413, "The form's text is too large: the limit is 1 MB.")
+                        raise HTTPException(413, TEXT_TOO_LARGE)
         except FormParserError as error:
             raise InputError("The request is not well-formed multipart/form-data.") from error
         if not self._ended:
             raise InputError("The upload was cut short.")
+
+    async def receive_changes(self, request: Request) -> None:
+        """As `receive`, for a request that needs no file, and so may also be JSON, or empty."""
+        if request.headers.get("content-type", "").lower().startswith("multipart/"):
+            return await self.receive(request)
+        body, fields = await read_text(request), None
+        with suppress(ValueError, RecursionError):
+            fields = json.loads(body or b"{}")
+        if not isinstance(fields, dict):
+            raise InputError("Send a JSON object, or multipart/form-data.")
+        for field in fields.keys() & FILE_ROLES:
+            raise _not_a_file(field)
+        self.fields = fields
+        return None
 
     def _on_header(self, data: bytes, start: int, end: int) -> None:
         self._header += data[start:end]
@@ -73,14 +90,13 @@ class UploadForm:
         _, options = parse_options_header(self._disposition)
         self._disposition = b""
         self._field = field = display_name(options.get(b"name", b"").decode(errors="replace"))
-        if field in self.fields or FILE_ROLES.get(field) in self.names:
+        repeatable = field in FORM_OPTIONS and FORM_OPTIONS[field].repeatable
+        if (field in self.fields and not repeatable) or FILE_ROLES.get(field) in self.names:
             raise InputError(f"{field} is given twice.", field)
         self._sink: BinaryIO = BytesIO()
         if field.partition("[")[0] in FILE_ROLES:
             if field not in FILE_ROLES or b"filename" not in options:
-                raise InputError(
-                    f"{field} must be an uploaded file: the server opens no path, and fetches no URL.", field
-                )
+                raise _not_a_file(field)
             self.names[FILE_ROLES[field]] = display_name(options[b"filename"].decode(errors="replace")) or field
             self._sink = self._open.enter_context((self.folder / FILE_ROLES[field]).open("wb"))
         elif b"filename" in options and field not in TEXT_FIELDS:
@@ -95,8 +111,22 @@ class UploadForm:
 
     def _on_end(self) -> None:
         if isinstance(self._sink, BytesIO):
-            self.fields[self._field] = self._sink.getvalue().decode(errors="replace")
+            earlier = f"{self.fields[self._field]}\n" if self._field in self.fields else ""  # a line for each item
+            self.fields[self._field] = earlier + self._sink.getvalue().decode(errors="replace")
         self._sink.close()  # so that an upload holds one file at a time
 
     def _too_large(self, name: str) -> HTTPException:
         return HTTPException(413, f"{name} is too large: the limit is {self._max_file_bytes / 1e9:g} GB a file.")
+
+
+async def read_text(request: Request) -> bytes:
+    """The body of a request that has no files."""
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > MAX_TEXT_BYTES:
+            raise HTTPException(413, TEXT_TOO_LARGE)
+    return body
+
+
+def _not_a_file(field: str) -> InputError:
+    return InputError(f"{field} must be an uploaded file: the server opens no path, and fetches no URL.", field)

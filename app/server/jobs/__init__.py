@@ -2,7 +2,7 @@
 
 record, store, folder       a job, its row in SQLite, and its files
 recovery                    at start-up: migrates an older folder, and recovers what the database has lost
-intake, speech              from a request to a queued job, and from its text to its audio
+submission, intake, speech  a request; from that to a queued job; and from its text to its audio
 queue                       a job's state transitions
 runner                      one attempt at a job on one worker
 dispatch, fleet_dispatch    keep the local worker, or the Ray replicas, busy

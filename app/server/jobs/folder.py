@@ -1,15 +1,18 @@
 """One job's files. No name here comes from a user."""
 
 import os
+import tempfile
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
 from app.server.jobs.disk import file_checksum
 from app.server.jobs.record import JobRecord, ResumePoint
 from app.server.workers.messages import EncodedWindow, WorkRequest
+from warmtalk.media.write.mp4 import cut_stream_to_mp4
 from warmtalk.system.atomic import fsync, write_atomically
 
 
@@ -23,7 +26,7 @@ class JobFolder:
 
     @property
     def stream(self) -> Path:
-        """The windows so far, until the job has finished."""
+        """The windows so far, until they are made into the video."""
         return self.path / "stream.mp4"
 
     @property
@@ -31,7 +34,6 @@ class JobFolder:
         return self.path / "video.mp4"
 
     def input(self, role: str) -> Path:
-        """`role` is source, audio or second_audio."""
         return self.path / role
 
     def carry(self, windows_done: int) -> Path:
@@ -52,9 +54,8 @@ class JobFolder:
 
     def work_request(self, job: JobRecord) -> WorkRequest:
         files = {role: self.input(role) for role in job.names}
-        if not job.windows_done:
-            return WorkRequest(job.settings, files, job.names)
-        return WorkRequest(job.settings, files, job.names, self.carry(job.windows_done).read_bytes(), job.model)
+        carry, model = (self.carry(job.windows_done).read_bytes(), job.model) if job.windows_done else (None, None)
+        return WorkRequest(job.settings, files, job.names, carry, model, job.requested, job.hashes)
 
     def write_window(self, window: EncodedWindow, offset: int) -> ResumePoint:
         """Touches nothing before `offset`, so the job's earlier points survive a crash in here."""
@@ -78,10 +79,24 @@ class JobFolder:
             points.pop()
         return points
 
-    def remove_partial_files(self) -> None:
+    def write_cut_video(self, job: JobRecord) -> bool:
+        """The video of a job that was cut short, up to its first damaged window. Returns whether there is any."""
+        if not self.stream.exists():
+            return False
+        with self.stream.open("rb") as stream, tempfile.NamedTemporaryFile(dir=self.path) as intact:
+            fragments = (read_fragment(stream, job, index) for index in range(len(job.resume_points)))
+            intact.writelines(filter(None, takewhile(bool, fragments)))
+            intact.flush()
+            if found := intact.tell() > 0:
+                cut_stream_to_mp4(Path(intact.name), self.video)
+        return found
+
+    def remove_partial_files(self, job: JobRecord) -> None:
         """Whoever has the stream open can still read it to its end."""
-        for path in (self.stream, *self.path.glob("carry-*")):
+        for path in self.path.glob("carry-*"):
             path.unlink(missing_ok=True)
+        if not job.is_cut_short or self.video.name in job.checksums:
+            self.stream.unlink(missing_ok=True)
 
 
 def read_fragment(stream: BinaryIO, job: JobRecord, index: int) -> bytes | None:

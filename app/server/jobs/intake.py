@@ -5,6 +5,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from app.server.workers.samples import write_sample
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
-from warmtalk.config.windows import plan_windows
+from warmtalk.media.read.framing import output_crop
 from warmtalk.pipeline.request import check_request
 from warmtalk.speech import estimate_seconds
 
@@ -37,36 +38,52 @@ def create_job(
     files: Path, names: dict[str, str], settings: Settings, text: str, profile: Profile, notes: Sequence[str] = ()
 ) -> JobRecord:
     """Check the files, each named after its role, and add a thumbnail. Raises `InputError`."""
-    fields = inspect_inputs(JobFolder(files), names, settings, profile, estimate_seconds(text))
-    file_notes = [] if text else fields["notes"]  # some depend on the length, so a text's are added once it is spoken
+    unspoken = "" if "audio" in names else text
+    fields = inspect_inputs(JobFolder(files), names, settings, profile, unspoken)
+    file_notes = [] if unspoken else fields["notes"]  # some depend on the length, and are added once it is spoken
     fields["notes"] = [*notes, *file_notes, *cold_start_notes(fields["settings"], profile)]
     return JobRecord(
         **fields,
-        id=f"video_{secrets.token_hex(12)}",
+        id=_new_id(),
         created_at=time.time(),
         requested=settings,
         text=text.encode(errors="replace").decode() or None,  # a lone surrogate could not be sent back as UTF-8
     )
 
 
+def split_takes(job: JobRecord) -> list[JobRecord]:
+    """A job for each take, with the seeds that a local run would use."""
+    ids = [job.id, *(_new_id() for _ in range(job.settings.takes - 1))]
+    takes = zip(ids, job.settings.each_take(), (job.requested or job.settings).each_take(), strict=True)
+    return [replace(job, id=name, settings=settings, requested=asked, takes=ids) for name, settings, asked in takes]
+
+
+def _new_id() -> str:
+    return f"video_{secrets.token_hex(12)}"
+
+
 def inspect_inputs(
-    folder: JobFolder, names: dict[str, str], settings: Settings, profile: Profile, text_seconds: float = 0
+    folder: JobFolder, names: dict[str, str], settings: Settings, profile: Profile, unspoken: str = ""
 ) -> dict[str, Any]:
     """The fields of a job's record that follow from its files. Writes the thumbnail, if there is none yet."""
     files = {role: folder.input(role) for role in names}
+    seconds = estimate_seconds(unspoken)
     with _reading:
-        checked = check_request(files, settings, profile, names=names, text_seconds=text_seconds)
+        checked = check_request(files, settings, profile, names=names, text=unspoken, text_seconds=seconds)
         assert checked.source and checked.settings
         if not folder.thumbnail.exists():
-            thumbnail = Image.fromarray(checked.source.frame(0, Size.parse(checked.settings.size)))
+            size, focus = Size.parse(checked.settings.size), checked.settings.focus_point
+            thumbnail = Image.fromarray(checked.source.frame(0, size, focus))
+            if checked.settings.output_size:
+                thumbnail = thumbnail.crop(output_crop(checked.source.size, size, checked.settings.video_size, focus))
             thumbnail.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
             thumbnail.save(folder.thumbnail, quality=85)
-    frames = max(1, checked.frames)
     return {
         "settings": checked.settings,
         "names": names,
-        "frames": frames,
-        "windows": len(plan_windows(frames, checked.settings, profile.model_spec.streams_audio)),
+        "frames": max(checked.frames, checked.kept_frames + 1),
+        "kept_frames": checked.kept_frames,
+        "windows": len(checked.windows),
         "notes": [note.text for note in checked.notes],
         "checksums": {path.name: file_checksum(path) for path in files.values()},
     }

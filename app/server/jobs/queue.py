@@ -16,16 +16,12 @@ from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
 from app.server.jobs.recovery import recover
 from app.server.jobs.store import JobStore
 from warmtalk.config.workspace import Workspace
-from warmtalk.errors import UnavailableError, WarmtalkError
+from warmtalk.errors import QueueFullError, UnavailableError
 from warmtalk.system.atomic import fsync
 
 MAX_CRASHES_AT_A_WINDOW = 3
 MAX_CRASHES = 8
 RUNNING = ("in_progress",)
-
-
-class QueueFullError(WarmtalkError):
-    pass
 
 
 @dataclass
@@ -82,19 +78,19 @@ class JobQueue:
 
     def incoming(self) -> tempfile.TemporaryDirectory[str]:
         """A folder in which to gather a job's files for `add`. It is removed unless they are added."""
-        self._check_room()
         return tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True)
 
-    def _check_room(self) -> None:
-        if len(self.store.unfinished()) >= self._serving.queue:
-            raise QueueFullError(f"The queue is full, with {self._serving.queue} jobs: try again when one has ended.")
+    def check_room(self, jobs: int = 1) -> None:
+        if (unfinished := len(self.store.unfinished())) + jobs > self._serving.queue:
+            full = "is full" if jobs == 1 else f"has no room for {jobs} takes"
+            raise QueueFullError(f"The queue {full}, with {unfinished} jobs: try again when one has ended.")
 
     def add(self, job: JobRecord, files: Path) -> None:
         JobFolder(files).stream.touch()
         fsync(*files.iterdir())
         JobFolder(files).write_record(job)
         with self._changed:
-            self._check_room()
+            self.check_room()
             folder = files.rename(self.folder(job.id).path)
             try:
                 fsync(self._root)
@@ -166,7 +162,7 @@ class JobQueue:
                 if other.offered and job and not job.finished:
                     other.stop.set()
         if job and job.finished:
-            self.folder(job.id).remove_partial_files()  # a window may have arrived just after a cancellation
+            self.folder(job.id).remove_partial_files(job)  # a window may have arrived just after a cancellation
 
     def stop_runs(self) -> None:
         with self._changed:
@@ -187,6 +183,7 @@ class JobQueue:
         with self._changed:
             if run := self._runs.get(job_id):
                 changes["run_seconds"] = run.run_seconds()
+            changes["webhook_due"] = bool(self._serving.webhook)
             job = self.store.update(job_id, UNFINISHED, status=status, error=error, finished_at=time.time(), **changes)
             if job is None:
                 return
@@ -194,7 +191,7 @@ class JobQueue:
                 run.stop.set()
         folder = self.folder(job_id)
         with suppress(OSError):  # the disk may be full, or the job deleted already
-            folder.remove_partial_files()
+            folder.remove_partial_files(job)
             folder.write_record(job)
         self._on_finish(job)
 

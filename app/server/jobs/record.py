@@ -5,6 +5,7 @@ import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from warmtalk.config.script import dialogue_turns
 from warmtalk.config.settings import ResolvedSettings, Settings
 
 JobStatus = Literal["queued", "in_progress", "completed", "failed", "cancelled"]
@@ -47,6 +48,11 @@ class JobRecord:
     model: dict[str, str] | None = None  # what generated its windows
     checksums: dict[str, int | None] = field(default_factory=dict)  # of the inputs and the video, by file name
     resume_points: list[ResumePoint] = field(default_factory=list)
+    hashes: dict[str, str] = field(default_factory=dict)  # of the inputs, as the video records them
+    kept_frames: int = 0  # of the video that it continues
+    takes: list[str] = field(default_factory=list)  # the ids of all the jobs of its request
+    idempotency_key: str | None = None  # of its request
+    webhook_due: bool = False  # it has ended, and the webhook has yet to be told
 
     @property
     def finished(self) -> bool:
@@ -55,6 +61,16 @@ class JobRecord:
     @property
     def needs_speech(self) -> bool:
         return self.text is not None and "audio" not in self.names
+
+    @property
+    def spoken_roles(self) -> tuple[str, ...]:
+        """The recordings that are made of its text."""
+        return ("audio", "second_audio")[: 0 if self.text is None else 2 if dialogue_turns(self.text) else 1]
+
+    @property
+    def is_cut_short(self) -> bool:
+        """It was cancelled after at least one window, so that it has the start of a video."""
+        return self.status == "cancelled" and bool(self.resume_points)
 
     def to_json(self) -> str:
         fields = asdict(self)

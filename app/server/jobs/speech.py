@@ -21,7 +21,8 @@ def speak_queued_texts(queue: JobQueue, profile: Profile, voice: Voice, closed: 
     while job := queue.take_text(closed):
         try:
             if _speak(job, queue, voice, closed):
-                found = inspect_inputs(queue.folder(job.id), job.names | {"audio": SPOKEN_TEXT}, job.settings, profile)
+                names = job.names | dict.fromkeys(job.spoken_roles, SPOKEN_TEXT)
+                found = inspect_inputs(queue.folder(job.id), names, job.settings, profile)
                 merged = {"notes": [*job.notes, *found["notes"]], "checksums": found["checksums"] | job.checksums}
                 queue.store.update(job.id, UNFINISHED, **found | merged)
         except ChildError as cause:
@@ -39,7 +40,9 @@ def _speak(job: JobRecord, queue: JobQueue, voice: Voice, closed: threading.Even
     """Returns False if the job was cancelled, or the server is stopping."""
     limit = 2 * SERVER_TIMEOUT_SECONDS + 4 * estimate_seconds(job.text or "")
     deadline = time.monotonic() + limit
-    with Child("app.server.workers.speech:main", job.text, queue.folder(job.id).input("audio"), voice) as child:
+    paths = map(queue.folder(job.id).input, job.spoken_roles)
+    speakers = dict(zip(paths, voice.choose(job.settings.voice, job.text or ""), strict=True))
+    with Child("app.server.workers.speech:main", job.text, speakers) as child:
         while not closed.is_set() and (current := queue.store.get(job.id)) and not current.finished:
             if time.monotonic() > deadline:
                 raise ChildError(f"it had not finished after {limit:.0f} s")

@@ -4,17 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from warmtalk.config.settings import ResolvedSettings
+from warmtalk.config.settings import ResolvedSettings, Settings
 from warmtalk.errors import GenerationError
 
 
 @dataclass(frozen=True)
 class WorkRequest:
     settings: ResolvedSettings
-    files: dict[str, Path]  # by role: source, audio, and perhaps second_audio
+    files: dict[str, Path]  # by role
     names: dict[str, str]  # what the user calls them
     carry: bytes | None = None  # to resume: that of the last stored window
     model: dict[str, str] | None = None  # what generated the stored windows, if that is known
+    requested: Settings | None = None  # this and the inputs' `hashes` are for the video's own record
+    hashes: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)

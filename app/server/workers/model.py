@@ -8,6 +8,7 @@ import torch
 
 from app.server.workers.messages import Emit, WorkerProgress, WorkRequest
 from warmtalk.pipeline.core import Pipeline
+from warmtalk.pipeline.request import count_speakers
 from warmtalk.system.digests import Digests
 from warmtalk.weights.derived.inventory import Inventory
 from warmtalk.weights.layout import MULTI_ADAPTER, SINGLE_ADAPTER
@@ -33,7 +34,7 @@ class ModelIdentity:
         }
 
     def for_request(self, request: WorkRequest) -> dict[str, str]:
-        speakers = 1 + ("second_audio" in request.files)
+        speakers = count_speakers(request.files, request.settings)
         unused = MULTI_ADAPTER if speakers == 1 else SINGLE_ADAPTER
         falls_back = not self._pipeline.is_loaded_for(request.settings, speakers)
         parts = self._parts | {"the fallback from TensorRT": falls_back}

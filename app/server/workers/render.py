@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from app.server.workers.messages import Emit, EncodedWindow, MemoryReport, WorkerProgress, WorkRequest
 from warmtalk.pipeline.core import Carry, Pipeline, Progress, Window
@@ -28,6 +29,7 @@ def _render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Calla
     names = {path: request.names[role] for role, path in request.files.items()}
     with _interruptible(stopped):  # an hour of audio takes many seconds
         inputs = read_inputs(**request.files, settings=request.settings, profile=pipeline.profile, names=names)
+    inputs = replace(inputs, requested=request.requested, hashes=request.hashes or inputs.hashes)
     resume = Carry.from_bytes(request.carry) if request.carry else None
     reported = 0.0
 

@@ -64,6 +64,14 @@ def stream_to_mp4(stream: Path, path: Path, frames: int) -> None:
         _copy_packets(source, output)
 
 
+def cut_stream_to_mp4(stream: Path, path: Path) -> None:
+    """The same, of a stream's first fragments alone. Their sound runs past their frames, and is cut to them."""
+    with av.open(f"file:{stream}", format="mp4") as source:
+        frames = sum(bool(packet.size) for packet in source.demux(video=0))
+    with av.open(f"file:{stream}", format="mp4") as source, _checked_mp4(path, frames) as output:
+        _copy_packets(source, output, frames)
+
+
 @contextmanager
 def _checked_mp4(path: Path, frames: int) -> Iterator[OutputContainer]:
     with AtomicFile(path) as partial:
@@ -78,7 +86,7 @@ def _checked_mp4(path: Path, frames: int) -> Iterator[OutputContainer]:
         _check_length(partial, frames)
 
 
-def _copy_packets(source: InputContainer, output: OutputContainer) -> None:
+def _copy_packets(source: InputContainer, output: OutputContainer, cut_at: int | None = None) -> None:
     if not output.streams:
         # The movie counts time in samples, so that the edit list trims the encoder's padding exactly.
         output.container_options["movie_timescale"] = str(source.streams.audio[0].rate)
@@ -91,6 +99,8 @@ def _copy_packets(source: InputContainer, output: OutputContainer) -> None:
         if packet.pts is not None and packet.dts is not None and not packet.is_corrupt:
             lead = round(LEAD_FRAMES / (FPS * packet.time_base))
             packet.pts, packet.dts = packet.pts - lead, packet.dts - lead
+            if cut_at is not None and packet.duration:
+                packet.duration = min(packet.duration, round(cut_at / (FPS * packet.time_base)) - packet.pts)
             packet.stream = output.streams[packet.stream.index]
             output.mux(packet)
 

@@ -1,0 +1,73 @@
+"""A request for a video, before it is checked: as a client sent it, or as a change to an earlier job's."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from app.server.jobs.record import JobRecord
+from warmtalk.config.geometry import Size
+from warmtalk.config.profile import Profile
+from warmtalk.config.script import TimedPrompt
+from warmtalk.config.settings import Settings, override_settings
+from warmtalk.errors import InputError
+
+
+class ConflictError(InputError):
+    """The request is sound, but does not fit the job that it names."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    folder: Path  # from `JobQueue.incoming`, with each file named after its role
+    names: dict[str, str]  # the user's name for each file, by role
+    settings: Settings
+    text: str = ""
+    spoken: bool = False  # the text's recordings are among the files already
+    notes: tuple[str, ...] = ()
+    idempotency_key: str | None = None
+
+
+def remix(
+    job: JobRecord, changes: Submission, fields: Mapping[str, object], profile: Profile, locate: Callable[[str], Path]
+) -> Submission:
+    """The job's request, with the files and text of `changes` and the settings in `fields`.
+
+    `locate` finds the job's file of a role, or its "video". What is inherited is copied into the folder of `changes`.
+    """
+    before, given = (
+        requested_settings(job, profile),
+        {name for name, value in fields.items() if value not in ("", None)},
+    )
+    inherited, text = dict(job.names), changes.text or ("" if "audio" in changes.names else job.text or "")
+    speaks_anew = bool(changes.text or "audio" in changes.names or "voice" in given)
+    for role in [*job.spoken_roles, *["audio"] * bool(text)] if speaks_anew else ():
+        inherited.pop(role, None)
+    paths = {role: role for role in inherited}
+    continues = "at" in given or "continue_from" in changes.names or job.is_cut_short
+    before = replace(before, voice=before.voice if text else None, at=None if continues else before.at)
+    settings = override_settings(before, fields)
+
+    if settings.at == 0:
+        settings = replace(settings, at=None)
+        paths.pop("continue_from", None)
+    elif continues:
+        inherited["continue_from"], paths["continue_from"] = f"{job.id}.mp4", "video"
+    if settings.at and "prompt" in given and "prompt_at" not in given:  # or an earlier one would outlast the new prompt
+        later = tuple(line for line in settings.prompt_at if TimedPrompt.parse(line).seconds > settings.at)
+        settings = replace(settings, prompt_at=later)
+
+    for role in paths.keys() - changes.names.keys():
+        shutil.copyfile(locate(paths[role]), changes.folder / role)
+    names = {role: inherited[role] for role in paths} | changes.names
+    spoken = bool(text) and not speaks_anew and not job.needs_speech  # a voice need not say it the same way twice
+    return replace(changes, names=names, settings=settings, text=text, spoken=spoken)
+
+
+def requested_settings(job: JobRecord, profile: Profile) -> Settings:
+    """A job of format 1 has only resolved settings. What the server would choose by itself counts as automatic."""
+    if job.requested:
+        return job.requested
+    automatic = Settings(preset=job.settings.preset)
+    used, resolved = asdict(job.settings), asdict(automatic.resolved(profile, Size.parse(job.settings.size)))
+    return replace(automatic, **{name: value for name, value in used.items() if value != resolved[name]})
