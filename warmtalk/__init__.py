@@ -10,7 +10,7 @@ The names here are the public API. Everything in the modules below may change.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from warmtalk.errors import GenerationError, InputError, UnavailableError, WarmtalkError, WeightsError
+from warmtalk.errors import GenerationError, InputError, QueueFullError, UnavailableError, WarmtalkError, WeightsError
 
 if TYPE_CHECKING:
     from warmtalk.config.limits import Limits
@@ -32,6 +32,7 @@ __all__ = [
     "LiveSession",
     "Pipeline",
     "Profile",
+    "QueueFullError",
     "Settings",
     "UnavailableError",
     "WarmtalkError",

@@ -1,57 +1,232 @@
-"""Runs a job on a warm server, through its HTTP API."""
+"""A client of a warm server's HTTP API. It imports neither torch nor anything of the server's."""
 
+import json
 import logging
 import os
 import time
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
+from urllib.parse import quote
 
 import httpx
 
 from warmtalk.config.limits import Limits, check_size
-from warmtalk.config.settings import Settings, format_settings
-from warmtalk.errors import GenerationError, InputError, UnavailableError
+from warmtalk.config.settings import FORM_OPTIONS, Settings, format_settings, take_paths
+from warmtalk.errors import GenerationError, InputError, QueueFullError, UnavailableError
 from warmtalk.system.atomic import AtomicFile
 from warmtalk.system.server_token import token_from_hint
 
 log = logging.getLogger(__name__)
 
+DEFAULT_URL = "http://localhost:7860"
 POLL_SECONDS = 0.2
 RECONNECT_SECONDS = 300  # a server that comes back within this time resumes the job
+
+StrPath = str | os.PathLike[str]
+Video = dict[str, Any]  # a job, as the HTTP API describes it
+OnProgress = Callable[[float, str], None]
+
+_FILE_FIELDS = {"source": "input_reference"} | {
+    role: role for role in ("audio", "second_audio", "soundtrack", "continue_from")
+}
+
+
+class Client:
+    """With no `token`, it uses WARMTALK_TOKEN, or the token that a server on this machine has made for itself."""
+
+    def __init__(self, url: str = DEFAULT_URL, token: str | None = None) -> None:
+        self.url, self._http = url, _connect(url, token or os.environ.get("WARMTALK_TOKEN", ""))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def status(self) -> dict[str, Any]:
+        """The server's phase, voices and limits, and the `room` in its queue."""
+        return self._call("GET", "v1/status")
+
+    def submit(
+        self,
+        source: StrPath,
+        audio: StrPath | None = None,
+        settings: Settings | None = None,
+        *,
+        text: str | None = None,
+        second_audio: StrPath | None = None,
+        soundtrack: StrPath | None = None,
+        continue_from: StrPath | None = None,
+        idempotency_key: str | None = None,
+    ) -> Video:
+        """Upload the files and queue a job. Its `takes` lists the ids of all the jobs that were queued."""
+        files = dict(zip(_FILE_FIELDS, (source, audio, second_audio, soundtrack, continue_from), strict=True))
+        fields = format_settings(settings or Settings()) | {"text": text}
+        return self._queue("v1/videos", files, fields, idempotency_key)
+
+    def remix(self, job_id: str, *, idempotency_key: str | None = None, **changes: Any) -> Video:
+        """Queue that job's request again. `changes` are settings, files or `text`; `at` keeps its video up to then."""
+        if unknown := changes.keys() - FORM_OPTIONS.keys() - _FILE_FIELDS.keys() - {"text"}:
+            raise InputError(f"{min(unknown)!r} is not a setting, a file or text.", min(unknown))
+        files = {role: changes.pop(role, None) for role in _FILE_FIELDS}
+        if "prompt_at" in changes:
+            changes["prompt_at"] = list(Settings(prompt_at=changes["prompt_at"]).prompt_at)
+        return self._queue(_route(job_id, "/remix"), files, changes, idempotency_key)
+
+    def get(self, job_id: str) -> Video:
+        return self._call("GET", _route(job_id))
+
+    def list(self, status: str | None = None) -> Iterator[Video]:
+        """Every job, the newest first. `status` is one of a job's, or "unfinished"."""
+        query = {"status": status} if status else {}
+        while True:
+            page = self._call("GET", "v1/videos", params=query)
+            yield from page["data"]
+            if not page["has_more"]:
+                return
+            query["after"] = page["last_id"]
+
+    def cancel(self, job_id: str) -> Video:
+        """The job keeps the windows that it has made."""
+        return self._call("POST", _route(job_id, "/cancel"))
+
+    def delete(self, job_id: str) -> None:
+        """Remove the job and its files. An unfinished one is cancelled first."""
+        if not self._call("DELETE", _route(job_id))["deleted"]:
+            self._call("DELETE", _route(job_id))
+
+    def wait(self, job_id: str, on_progress: OnProgress = lambda fraction, label: None) -> Video:
+        """The job once it has completed, even if the server restarts meanwhile. Raises `GenerationError` otherwise."""
+        logged: set[str] = set()
+        for job in self._poll(job_id):
+            for note in [note for note in job["notes"] if note not in logged]:
+                logged.add(note)
+                log.warning(note)
+            if job["status"] == "queued":
+                on_progress(job["progress"] / 100, f"Number {job['queue_position']} in the queue{self._startup()}")
+            elif job["status"] == "in_progress":
+                window = min(job["windows_done"] + 1, job["windows"])
+                on_progress(job["progress"] / 100, f"Window {window} of {job['windows']}")
+            else:
+                return _completed(job)
+        raise GenerationError(f"The server stopped answering. When it is back, it will resume {job_id}.")
+
+    def stream(self, job_id: str) -> Iterator[bytes]:
+        """A fragmented MP4, as it is made. It ends in `GenerationError` unless it is the whole video."""
+        try:
+            # With no limit on reading, since the stream is silent while the job waits.
+            with self._http.stream("GET", _route(job_id, "/stream"), timeout=httpx.Timeout(60, read=None)) as response:
+                if response.status_code != 409:  # a job that ended with no video
+                    yield from _raise_for_error(response).iter_bytes()
+        except httpx.TransportError as error:
+            raise GenerationError(f"The stream of {job_id} broke off ({error}): open it again.") from error
+        if (job := self.get(job_id))["completed_at"] is None:  # behind a proxy, a cut can look like the end
+            raise GenerationError(f"The stream of {job_id} broke off: open it again.")
+        _completed(job)
+
+    def download(self, job_id: str, output: StrPath) -> None:
+        """The video, or as much as a cancelled job had made. `output` appears only when it is whole."""
+        try:
+            with (
+                self._http.stream("GET", _route(job_id, "/content")) as response,
+                AtomicFile(Path(output).resolve()) as path,
+                path.open("wb") as file,
+            ):
+                file.writelines(_raise_for_error(response).iter_bytes())
+        except (OSError, httpx.TransportError) as error:
+            message = f"{output} could not be written ({error}). The server keeps it as {job_id}."
+            raise GenerationError(message) from error
+
+    @contextmanager
+    def cancel_on_interrupt(self, job_ids: Iterable[str]) -> Iterator[None]:
+        """Ctrl-C within cancels the jobs that `job_ids` then holds."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            with suppress(httpx.HTTPError):
+                for job_id in reversed([*job_ids]):  # or each would start as the one before it stops
+                    self._http.post(_route(job_id, "/cancel"), timeout=5)
+            raise
+
+    def _call(self, method: str, route: str, **options: Any) -> Any:
+        try:
+            return _raise_for_error(self._http.request(method, route, **options)).json()
+        except httpx.TransportError as error:
+            message = f"No server answers at {self._http.base_url} ({error}): start one with ./start_server.sh."
+            raise UnavailableError(message) from error
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise self._not_ours() from error
+
+    def _queue(self, route: str, paths: Mapping[str, StrPath | None], fields: dict[str, Any], key: str | None) -> Video:
+        if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+            raise InputError("idempotency_key must be printable ASCII, with no space at either end.")
+        fields = {name: value for name, value in fields.items() if value is not None}
+        with ExitStack() as stack:
+            given = {_FILE_FIELDS[role]: Path(path) for role, path in paths.items() if path is not None}
+            files = {field: stack.enter_context(_open_upload(path)) for field, path in given.items()}
+            limits = self._limits()  # so that a wrong token or address, or a file too large, shows before the upload
+            for file in files.values():
+                check_size(os.fstat(file.fileno()).st_size, Path(file.name).name, limits)
+            body = {"data": fields, "files": files} if files else {"json": fields}
+            return self._call("POST", route, headers={"Idempotency-Key": key} if key else {}, timeout=600, **body)
+
+    def _limits(self) -> Limits:
+        try:
+            return Limits(upload_gb=self.status()["limits"]["upload_gb"])
+        except (LookupError, TypeError) as error:
+            raise self._not_ours() from error
+
+    def _not_ours(self) -> UnavailableError:
+        return UnavailableError(f"{self._http.base_url} answers, but not as a warmtalk server does.")
+
+    def _poll(self, job_id: str) -> Iterator[Video]:
+        """Until the server has been away for `RECONNECT_SECONDS`."""
+        last_answer = time.monotonic()
+        while time.monotonic() - last_answer < RECONNECT_SECONDS:
+            with suppress(httpx.TransportError):
+                response = self._http.get(_route(job_id))
+                if not response.is_server_error:  # which is how a proxy says that the server is away
+                    yield _raise_for_error(response).json()
+                    last_answer = time.monotonic()
+            time.sleep(POLL_SECONDS)
+
+    def _startup(self) -> str:
+        """What the server must finish before it runs any job, as the end of a sentence."""
+        with suppress(UnavailableError):
+            if (status := self.status())["phase"] in ("restoring", "starting"):
+                return f", while the server is {(status['detail'] or status['phase']).lower()}"
+        return ""
 
 
 def generate_on_server(
     url: str,
-    source: Path | str,
-    audio: Path | str,
+    source: StrPath,
+    audio: StrPath,
     settings: Settings,
-    output: Path | str,
+    output: StrPath,
     *,
-    second_audio: Path | str | None = None,
-    soundtrack: Path | str | None = None,
-    continue_from: Path | str | None = None,
-    on_progress: Callable[[float, str], None] = lambda fraction, label: None,
+    second_audio: StrPath | None = None,
+    soundtrack: StrPath | None = None,
+    continue_from: StrPath | None = None,
+    on_progress: OnProgress = lambda fraction, label: None,
 ) -> None:
     """Submit, wait and download. `output` appears only when it is whole, and Ctrl-C cancels the job."""
-    others = {"second_audio": second_audio, "soundtrack": soundtrack, "continue_from": continue_from}
-    given = {"input_reference": source, "audio": audio} | {field: path for field, path in others.items() if path}
-    with _connect(url) as server:
-        with ExitStack() as stack:
-            files = {field: stack.enter_context(_open_upload(Path(path))) for field, path in given.items()}
-            on_progress(0, "Uploading")
-            job = _submit(server, files, settings)
-        try:
-            job = _wait(server, job, on_progress)
-        except (KeyboardInterrupt, SystemExit):
-            with suppress(httpx.HTTPError):
-                server.post(f"v1/videos/{job['id']}/cancel", timeout=5)
-            raise
-        if job["status"] != "completed":
-            raise GenerationError(job["error"]["message"] if job["error"] else "The job was cancelled on the server.")
-        on_progress(1, "Downloading")
-        _download(server, job["id"], Path(output))
+    with Client(url) as client:
+        on_progress(0, "Uploading")
+        job = client.submit(
+            source, audio, settings, second_audio=second_audio, soundtrack=soundtrack, continue_from=continue_from
+        )
+        job_ids = job.get("takes", [job["id"]])  # which an older server does not list
+        with client.cancel_on_interrupt(job_ids):
+            for job_id, path in zip(job_ids, take_paths(Path(output), settings.takes), strict=True):
+                client.wait(job_id, on_progress)
+                on_progress(1, "Downloading")
+                client.download(job_id, path)
 
 
 class _LocalServerToken(httpx.Auth):
@@ -68,14 +243,21 @@ class _LocalServerToken(httpx.Auth):
             yield request
 
 
-def _connect(url: str) -> httpx.Client:
-    token = os.environ.get("WARMTALK_TOKEN", "").strip()
-    headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
+def _connect(url: str, token: str) -> httpx.Client:
+    headers = {b"Authorization": f"Bearer {token.strip()}".encode()} if token.strip() else {}
     try:
         base_url = url if "://" in url else f"http://{url}"
-        return httpx.Client(base_url=base_url, headers=headers, auth=None if token else _LocalServerToken(), timeout=60)
+        return httpx.Client(
+            base_url=base_url, headers=headers, auth=None if headers else _LocalServerToken(), timeout=60
+        )
     except httpx.InvalidURL as error:
-        raise InputError(f"{url} is not a server's address, such as http://localhost:7860.") from error
+        raise InputError(f"{url} is not a server's address, such as {DEFAULT_URL}.") from error
+
+
+def _route(job_id: str, action: str = "") -> str:
+    if not job_id.strip("."):
+        raise InputError(f"{job_id!r} is not a job's id.")
+    return f"v1/videos/{quote(job_id, safe='', errors='replace')}{action}"
 
 
 def _open_upload(path: Path) -> BinaryIO:
@@ -87,72 +269,10 @@ def _open_upload(path: Path) -> BinaryIO:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def _submit(server: httpx.Client, files: dict[str, BinaryIO], settings: Settings) -> Any:
-    try:
-        # First, so that a wrong token or address, or a file that is too large, shows before the upload.
-        limits = _limits(server)
-        for file in files.values():
-            check_size(os.fstat(file.fileno()).st_size, Path(file.name).name, limits)
-        return _raise_for_error(
-            server.post("v1/videos", data=format_settings(settings), files=files, timeout=600)
-        ).json()
-    except httpx.TransportError as error:
-        raise UnavailableError(
-            f"No server answers at {server.base_url} ({error}): start one with ./start_server.sh."
-        ) from error
-
-
-def _limits(server: httpx.Client) -> Limits:
-    answer = _raise_for_error(server.get("v1/status"))
-    try:
-        return Limits(upload_gb=answer.json()["limits"]["upload_gb"])
-    except (ValueError, LookupError, TypeError) as error:
-        raise UnavailableError(f"{server.base_url} answers, but not as a warmtalk server does.") from error
-
-
-def _wait(server: httpx.Client, job: Any, on_progress: Callable[[float, str], None]) -> Any:
-    logged: set[str] = set()
-    last_answer = time.monotonic()
-    while True:
-        for note in job["notes"]:
-            if note not in logged:
-                logged.add(note)
-                log.warning(note)
-        if job["status"] not in ("queued", "in_progress"):
-            return job
-        if job["status"] == "queued":
-            label = f"Number {job['queue_position']} in the queue{_startup_clause(server)}"
-        else:
-            label = f"Window {min(job['windows_done'] + 1, job['windows'])} of {job['windows']}"
-        on_progress(job["progress"] / 100, label)
-        time.sleep(POLL_SECONDS)
-        with suppress(httpx.TransportError):
-            response = server.get(f"v1/videos/{job['id']}")
-            if not response.is_server_error:  # which is how a proxy says that the server is away
-                job, last_answer = _raise_for_error(response).json(), time.monotonic()
-        if time.monotonic() - last_answer > RECONNECT_SECONDS:
-            raise GenerationError(f"The server stopped answering. When it is back, it will resume {job['id']}.")
-
-
-def _startup_clause(server: httpx.Client) -> str:
-    """What the server must finish before it runs any job, as the end of a sentence."""
-    with suppress(httpx.HTTPError):
-        status = server.get("v1/status").raise_for_status().json()
-        if status["phase"] in ("restoring", "starting"):
-            return f", while the server is {(status['detail'] or status['phase']).lower()}"
-    return ""
-
-
-def _download(server: httpx.Client, job_id: str, output: Path) -> None:
-    try:
-        with (
-            server.stream("GET", f"v1/videos/{job_id}/content") as response,
-            AtomicFile(output.resolve()) as path,
-            path.open("wb") as file,
-        ):
-            file.writelines(_raise_for_error(response).iter_bytes())
-    except (OSError, httpx.TransportError) as error:
-        raise GenerationError(f"{output} could not be written ({error}). The server keeps it as {job_id}.") from error
+def _completed(job: Video) -> Video:
+    if job["status"] != "completed":
+        raise GenerationError(job["error"]["message"] if job["error"] else "The job was cancelled on the server.")
+    return job
 
 
 def _raise_for_error(response: httpx.Response) -> httpx.Response:
@@ -160,7 +280,11 @@ def _raise_for_error(response: httpx.Response) -> httpx.Response:
         return response
     response.read()
     try:
-        message = response.json()["error"]["message"]
+        error = response.json()["error"]
+        message, field = error["message"], "source" if error["param"] == "input_reference" else error["param"]
     except (ValueError, LookupError, TypeError):
-        message = f"{response.url} answered {response.status_code} {response.reason_phrase}, unlike a warmtalk server."
-    raise (InputError if response.status_code in (400, 413) else UnavailableError)(message)
+        answer = f"{response.status_code} {response.reason_phrase}"
+        raise UnavailableError(f"{response.url} answered {answer}, unlike a warmtalk server.") from None
+    if response.status_code in (400, 404, 409, 413):
+        raise InputError(message, field)
+    raise (QueueFullError if response.status_code == 429 else UnavailableError)(message)

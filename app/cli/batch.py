@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from app.cli import running
+from app.cli import remote, running
 from app.cli.terminal import console, memory_explained
 from warmtalk.config.profile import Profile, check_weights_folder
-from warmtalk.config.settings import Settings, take_paths
+from warmtalk.config.settings import Settings, format_settings, take_paths
 from warmtalk.errors import GenerationError, InputError, WeightsError, abbreviate
 from warmtalk.media.write.mp4 import check_output
 from warmtalk.pipeline.job_file import Job, read_job
@@ -53,7 +55,7 @@ def table_entries(table: Path, settings: Settings, source: Path | None) -> list[
     ]
 
 
-def run_batch(entries: list[Entry], folder: Path, profile: Profile, voice: Voice, server: str | None) -> None:
+def run_batch(entries: list[Entry], folder: Path, profile: Profile, voice: Voice, server: remote.Server | None) -> None:
     """An entry that is refused, or fails, is reported, and the others are still made."""
     if not folder.is_dir():
         check_output(folder)
@@ -80,7 +82,7 @@ def run_batch(entries: list[Entry], folder: Path, profile: Profile, voice: Voice
 class _Batch:
     profile: Profile
     voice: Voice
-    server: str | None
+    server: remote.Server | None
     recordings: ExitStack  # of the texts, until the batch ends
 
     def __post_init__(self) -> None:
@@ -113,14 +115,16 @@ class _Batch:
         return [video for video in map(self._prepare, missing) if video]
 
     def make(self, videos: list[Video]) -> None:
-        pipeline = None if self.server else running.load(self.profile)
+        if self.server:
+            remote.run_batch(
+                self.server, [remote.BatchVideo(*each, self._digest(each)) for each in videos], self._reporting
+            )
+            return
+        pipeline = running.load(self.profile)
         for number, (label, job, output) in enumerate(videos, 1):
             console.print(f"Job {number} of {len(videos)}: {label}")
             with self._reporting(label):
-                if pipeline:
-                    running.generate_locally(pipeline, running.read_inputs(job, self.profile, self.voice, None), output)
-                elif self.server:
-                    running.generate_remotely(self.server, job, output)
+                running.generate_locally(pipeline, running.read_inputs(job, self.profile, self.voice, None), output)
 
     def _prepare(self, video: Video) -> Video | None:
         with self._reporting(video.label):
@@ -135,11 +139,18 @@ class _Batch:
         return None
 
     def _is_made(self, video: Video) -> bool:
-        if not video.output.exists():
-            return False
-        hashes = {role: self._sha256(path) for role, path in video.job.files.items() if path.is_file()}
-        made_from = running.with_text(video.job, self.voice, hashes)
-        return was_made_from(video.output, made_from, video.job.settings, None if self.server else self.profile)
+        profile = None if self.server else self.profile
+        return video.output.exists() and was_made_from(
+            video.output, self._hashes(video.job), video.job.settings, profile
+        )
+
+    def _hashes(self, job: Job) -> Mapping[str, str]:
+        hashes = {role: self._sha256(path) for role, path in job.files.items() if path.is_file()}
+        return running.with_text(job, self.voice, hashes)
+
+    def _digest(self, video: Video) -> str:
+        request = self._hashes(video.job), format_settings(video.job.settings), str(video.output.resolve())
+        return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
     @contextmanager
     def _reporting(self, label: str) -> Iterator[None]:

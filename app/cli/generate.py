@@ -29,13 +29,14 @@ def generate(
     profile: Profile,
     voice: Voice,
     settings: Settings,
-    output: Annotated[str, _flag("FILE", "The MP4, or a folder for a batch.", "--output", "-o")],
+    output: Annotated[str | None, _flag("FILE", "The MP4, or a folder for a batch.", "--output", "-o")] = None,
     source: Annotated[Path | None, _argument("SOURCE", "A picture, or a video to dub.")] = None,
     audio: Annotated[str | None, _argument("AUDIO", "The speech, in any usual format.")] = None,
     prompt: Annotated[str | None, _argument("PROMPT", "What happens in the video. Optional.")] = None,
     text: Annotated[str | None, _flag("WORDS", "Speak these, in place of AUDIO.")] = None,
     job: Annotated[Path | None, _flag("PATH", "A CSV of jobs, upstream's job JSON, or a folder of those.")] = None,
     server: Annotated[str | None, _flag("URL", "Run on a warm server, not in this process.")] = None,
+    detach: Annotated[bool, _flag("", "With --server: queue the job, print its id and return.", "--detach")] = False,
     second_audio: Annotated[Path | None, _flag("FILE", "The second speaker's speech.", panel="Two speakers")] = None,
     soundtrack: Annotated[Path | None, _flag("FILE", "The MP4's sound, while the lips follow AUDIO.")] = None,
     continue_from: Annotated[
@@ -53,7 +54,14 @@ def generate(
     settings = replace(settings, prompt=prompt or settings.prompt)
     if server is not None:
         _refuse_model_flags(context, server, speaks=text is not None or job is not None)
+    elif detach:
+        raise InputError("--detach needs a server to leave the job with: name one with --server.")
     is_table = job is not None and job.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
+    is_batch = job is not None and (is_table or os.path.isdir(job))  # noqa: PTH112  (pathlib's raises on a long name)
+    if output is None and (is_batch or not detach):
+        raise InputError(f"Give --output, or -o: the {'folder for the videos' if is_batch else 'MP4 to write'}.")
+    if output is not None and detach and not is_batch:
+        raise InputError("-o has no effect with --detach: fetch the video later with `warmtalk jobs get ID -o FILE`.")
     files = "audio", "text", "second_audio", "soundtrack", "continue_from"
     if job and (extra := _typed(context, *files, *(() if is_table else ("source", "speaking", "boxes")))):
         raise InputError(f"{extra} cannot be given with --job, whose file says that.")
@@ -63,25 +71,28 @@ def generate(
         settings, audio = replace(settings, prompt=audio or settings.prompt), None
 
     from app.cli.batch import folder_entries, run_batch, table_entries
+    from app.cli.remote import Server
     from app.cli.running import run_job
     from warmtalk.media.write.mp4 import check_output
     from warmtalk.pipeline.job_file import Job, read_job
 
-    if job and (is_table or os.path.isdir(job)):  # noqa: PTH112  (pathlib's raise on a name that is too long)
+    remote, path = Server(server, detach) if server else None, None if output is None else Path(output)
+    if job and path and is_batch:
         entries = table_entries(job, settings, source) if is_table else folder_entries(job, settings, profile)
-        run_batch(entries, Path(output), profile, voice, server)
+        run_batch(entries, path, profile, voice, remote)
         return
-    if output.endswith("/"):
+    if output and output.endswith("/"):
         raise InputError(f"{output} is a folder, not a file.")
     if job:
         described = read_job(job, settings, profile)
-        check_output(Path(output), [job])
+        if path:
+            check_output(path, [job])
     elif source and (audio is not None or text is not None):
         recording = None if audio is None else Path(audio)
         described = Job(source, recording, settings, second_audio, text, soundtrack, continue_from)
     else:
         raise InputError("Give SOURCE and AUDIO, or SOURCE and --text, or --job.")
-    run_job(described, Path(output), profile, voice, server)
+    run_job(described, path, profile, voice, remote)
 
 
 def _refuse_model_flags(context: typer.Context, server: str, speaks: bool) -> None:

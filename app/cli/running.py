@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import warmtalk
+from app.cli import remote
 from app.cli.terminal import console, progress_bar
 from warmtalk.config.models import MULTI_ADAPTER
 from warmtalk.config.profile import Profile, check_weights_folder
@@ -25,8 +26,9 @@ from warmtalk.speech import Voice, check_text, estimate_seconds, speak_turns, wi
 log = logging.getLogger(__name__)
 
 
-def run_job(job: Job, output: Path, profile: Profile, voice: Voice, server: str | None) -> None:
-    outputs = take_paths(output, job.settings.takes)
+def run_job(job: Job, output: Path | None, profile: Profile, voice: Voice, server: remote.Server | None) -> None:
+    """Only a job that is detached has no `output`."""
+    outputs = take_paths(output, job.settings.takes) if output else []
     for path in outputs:
         check_output(path, list(job.files.values()))
     if not server:
@@ -34,8 +36,7 @@ def run_job(job: Job, output: Path, profile: Profile, voice: Voice, server: str 
     check_before_speaking(job, profile, voice)
     with spoken(job, voice) as job:
         if server:
-            for settings, path in zip(job.settings.each_take(), outputs, strict=True):
-                generate_remotely(server, replace(job, settings=settings), path)
+            remote.run_job(server, job, outputs)
         else:
             inputs = read_inputs(job, profile, voice)  # everything that can be refused is, before the models load
             pipeline = load(profile)
@@ -94,12 +95,3 @@ def generate_locally(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path) 
         f"Wrote {output}: {inputs.frames} frames ({inputs.frames / FPS:.1f} s) at {settings.video_size} "
         f"with seed {settings.seed}, in {time.perf_counter() - start:.1f} s on {pipeline.describe()}."
     )
-
-
-def generate_remotely(url: str, job: Job, output: Path) -> None:
-    from warmtalk.client import generate_on_server
-
-    start, settings = time.perf_counter(), replace(job.settings, voice=None)  # which has spoken already
-    with progress_bar("") as show:
-        generate_on_server(url, **job.files, settings=settings, output=output, on_progress=show)
-    console.print(f"Wrote {output}, in {time.perf_counter() - start:.1f} s on {url}.")

@@ -71,9 +71,8 @@ def page_router(service: Service) -> APIRouter:
             with preview.collecting(), service.queue.incoming() as folder:
                 for role, path in files.items():
                     shutil.copyfile(path, Path(folder, role))
-                job_id = service.submit(
-                    Submission(Path(folder), names, settings, text, idempotency_key=form.submission)
-                ).id
+                request = Submission(Path(folder), names, settings, text, idempotency_key=form.submission)
+                job_id = service.submit(request).id
         return asdict(preview) | {"lacking": [], "job": job_id}
 
     @router.get("/jobs/{video_id}/form")

@@ -15,5 +15,5 @@ def open_service(workspace, **serving):
     return Service(profile, ServerConfig(**serving), Voice())
 
 
-def api_client(service):
-    return TestClient(build_api(service, None), base_url="http://localhost:7860")
+def api_client(service, token=None):
+    return TestClient(build_api(service, token), base_url="http://localhost:7860")

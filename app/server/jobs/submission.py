@@ -35,31 +35,28 @@ def remix(
 
     `locate` finds the job's file of a role, or its "video". What is inherited is copied into the folder of `changes`.
     """
-    before, given = (
-        requested_settings(job, profile),
-        {name for name, value in fields.items() if value not in ("", None)},
-    )
-    inherited, text = dict(job.names), changes.text or ("" if "audio" in changes.names else job.text or "")
+    given = {name for name, value in fields.items() if value not in ("", None)}
+    text = changes.text or ("" if "audio" in changes.names else job.text or "")
     speaks_anew = bool(changes.text or "audio" in changes.names or "voice" in given)
-    for role in [*job.spoken_roles, *["audio"] * bool(text)] if speaks_anew else ():
-        inherited.pop(role, None)
-    paths = {role: role for role in inherited}
+    outdated = ("audio", *job.spoken_roles) if speaks_anew and (text or job.text) else ()
+    inherited = {role: (role, name) for role, name in job.names.items() if role not in outdated}  # its file, and name
+
     continues = "at" in given or "continue_from" in changes.names or job.is_cut_short
+    before = requested_settings(job, profile)
     before = replace(before, voice=before.voice if text else None, at=None if continues else before.at)
     settings = override_settings(before, fields)
-
-    if settings.at == 0:
+    if settings.at == 0 and "continue_from" not in changes.names:
         settings = replace(settings, at=None)
-        paths.pop("continue_from", None)
+        inherited.pop("continue_from", None)
     elif continues:
-        inherited["continue_from"], paths["continue_from"] = f"{job.id}.mp4", "video"
+        inherited["continue_from"] = "video", f"{job.id}.mp4"
     if settings.at and "prompt" in given and "prompt_at" not in given:  # or an earlier one would outlast the new prompt
         later = tuple(line for line in settings.prompt_at if TimedPrompt.parse(line).seconds > settings.at)
         settings = replace(settings, prompt_at=later)
 
-    for role in paths.keys() - changes.names.keys():
-        shutil.copyfile(locate(paths[role]), changes.folder / role)
-    names = {role: inherited[role] for role in paths} | changes.names
+    for role in inherited.keys() - changes.names.keys():
+        shutil.copyfile(locate(inherited[role][0]), changes.folder / role)
+    names = {role: name for role, (_, name) in inherited.items()} | changes.names
     spoken = bool(text) and not speaks_anew and not job.needs_speech  # a voice need not say it the same way twice
     return replace(changes, names=names, settings=settings, text=text, spoken=spoken)
 

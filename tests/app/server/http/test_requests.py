@@ -84,7 +84,7 @@ def test_the_client_takes_strings_for_paths_and_says_what_the_server_is_doing(ht
             raise KeyboardInterrupt
 
     labels = []
-    monkeypatch.setattr("warmtalk.client._connect", lambda url: http)
+    monkeypatch.setattr("warmtalk.client._connect", lambda *_: http)
     service.status.set_starting(WorkerProgress(0, "Warming 32x32"))
     (audio := tmp_path / "speech.wav").write_bytes(speech(1))
     with pytest.raises(KeyboardInterrupt):
@@ -93,8 +93,8 @@ def test_the_client_takes_strings_for_paths_and_says_what_the_server_is_doing(ht
 
 
 def test_the_client_refuses_a_large_file_before_it_uploads(http, monkeypatch, tmp_path):
-    monkeypatch.setattr("warmtalk.client._connect", lambda url: http)
-    monkeypatch.setattr(http, "post", None)
+    monkeypatch.setattr("warmtalk.client._connect", lambda *_: http)
+    http.event_hooks = {"request": [lambda request: request.method == "GET" or pytest.fail("uploaded")]}
     (audio := tmp_path / "long.wav").write_bytes(speech(100))
     with pytest.raises(InputError, match=r"long.wav is too large: .* the limit is 0.001 GB"):
         generate_on_server("", PICTURE, audio, Settings(), tmp_path / "out.mp4")

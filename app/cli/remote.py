@@ -1,0 +1,127 @@
+"""`warmtalk generate --server`: queueing jobs whose texts have been spoken, and fetching their videos."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from app.cli.terminal import console, progress_bar
+from warmtalk.client import Client, Video
+from warmtalk.errors import QueueFullError
+from warmtalk.pipeline.job_file import Job
+
+ROOM_POLL_SECONDS = 1
+
+
+class Server(NamedTuple):
+    url: str
+    detach: bool = False  # only queue the jobs
+
+
+class BatchVideo(NamedTuple):
+    label: str
+    job: Job
+    output: Path
+    digest: str  # the same whenever the batch asks for this video
+
+
+def run_job(server: Server, job: Job, outputs: list[Path]) -> None:
+    """`outputs` has a path for each take, or none for a job that is detached."""
+    with Client(server.url) as client:
+        with progress_bar("") as show:
+            show(0, "Uploading")
+            queued = _submit(client, job)
+        job_ids = queued.get("takes", [queued["id"]])  # which an older server does not list
+        if server.detach:
+            for note in queued["notes"]:
+                console.print(note, style="yellow")
+            print(*job_ids, sep="\n")
+            console.print(f"Queued. Fetch it with: warmtalk jobs get {job_ids[0]} -o FILE --server {server.url}")
+            return
+        with client.cancel_on_interrupt(job_ids):
+            console.print(f"Queued {', '.join(job_ids)}.")
+            for job_id, output in zip(job_ids, outputs, strict=True):
+                fetch(client, job_id, output)
+
+
+def fetch(client: Client, job_id: str, output: Path) -> None:
+    start = time.perf_counter()
+    with progress_bar("") as show:
+        seed = client.wait(job_id, show)["settings"]["seed"]
+        show(1, "Downloading")
+        client.download(job_id, output)
+    console.print(f"Wrote {output} with seed {seed}, in {time.perf_counter() - start:.1f} s on {client.url}.")
+
+
+def run_batch(server: Server, videos: list[BatchVideo], reporting: Callable[[str], AbstractContextManager]) -> None:
+    """Keeps the server's queue as full as it may be. An error within `reporting(label)` fails only that video."""
+    with Client(server.url) as client:
+        batch = _QueuedBatch(client, reporting)
+        batch.adopt(videos)
+        with client.cancel_on_interrupt(batch.submitted):
+            batch.fill_queue()
+            if not server.detach:
+                batch.fetch_all()
+                return
+    for _, job_id in batch.queued:
+        print(job_id)
+    console.print(
+        f"{len(batch.queued)} of {len(videos)} videos are on the server"
+        + (f", and {len(batch.waiting)} found no room in its queue" if batch.waiting else "")
+        + ". The same command without --detach finishes the batch."
+    )
+
+
+@dataclass
+class _QueuedBatch:
+    client: Client
+    reporting: Callable[[str], AbstractContextManager]
+    waiting: deque[tuple[BatchVideo, str]] = field(default_factory=deque)  # each with its idempotency key
+    queued: deque[tuple[BatchVideo, str]] = field(default_factory=deque)  # each with its job's id
+    submitted: list[str] = field(default_factory=list)  # by this run
+
+    def adopt(self, videos: list[BatchVideo]) -> None:
+        """Take over the jobs of an earlier run. One that failed or was cancelled is queued again, under a new key."""
+        newest: dict[str, Video] = {}
+        for job in self.client.list():
+            newest.setdefault((job.get("idempotency_key") or "").partition(".")[0], job)
+        for video in videos:
+            if (earlier := newest.get(video.digest)) and earlier["status"] not in ("failed", "cancelled"):
+                console.print(f"{video.label} is on the server already, as {earlier['id']}.")
+                self.queued.append((video, earlier["id"]))
+            else:
+                self.waiting.append((video, f"{video.digest}.{earlier['id'] if earlier else 'first'}"))
+
+    def fill_queue(self) -> None:
+        while self.waiting and self.client.status().get("room", 1):
+            video, key = self.waiting.popleft()
+            with self.reporting(video.label):
+                try:
+                    job_id = _submit(self.client, video.job, key)["id"]
+                except QueueFullError:  # someone else was quicker
+                    self.waiting.appendleft((video, key))
+                    return
+                self.submitted.append(job_id)
+                self.queued.append((video, job_id))
+                console.print(f"Queued {video.label} as {job_id}.")
+
+    def fetch_all(self) -> None:
+        while self.queued or self.waiting:
+            if self.queued:
+                video, job_id = self.queued.popleft()
+                with self.reporting(video.label):
+                    fetch(self.client, job_id, video.output)
+                self.fill_queue()
+                continue
+            console.print("Waiting for room in the server's queue.")
+            while self.waiting and not self.queued:
+                time.sleep(ROOM_POLL_SECONDS)
+                self.fill_queue()
+
+
+def _submit(client: Client, job: Job, key: str | None = None) -> Video:
+    settings = replace(job.settings, voice=None)  # which has spoken already
+    return client.submit(**job.files, settings=settings, idempotency_key=key)  # type: ignore[arg-type]
