@@ -25,6 +25,7 @@ from warmtalk.errors import InputError, UnavailableError
 from warmtalk.system.atomic import AtomicFile
 
 if TYPE_CHECKING:
+    import httpx
     from piper import PiperVoice
 
     from warmtalk.media.read.audio import Samples
@@ -40,6 +41,8 @@ PIPER_CHUNK = 500  # characters at once: its memory grows with the square of a s
 SERVER_CHUNK = 4096  # the most that OpenAI's API takes
 SERVER_TIMEOUT_SECONDS = 300.0
 
+_FILE_SIGNATURES = (b"RIFF", b"ID3", b"OggS", b"fLaC")
+_NOT_PCM = ("audio/mpeg", "text/", "application/json")  # content types
 _PIPER_NAME = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>\w+)-(?P<quality>\w+)")
 
 
@@ -57,6 +60,9 @@ class Voice(Validated):
     )
     url: str | None = option(None, "An OpenAI-compatible speech server, such as http://localhost:8091/v1.")
     model: str | None = option(None, "The speech server's model.")
+    pcm_rate: int = option(
+        24_000, "The sample rate of the PCM that the speech server streams to a live session.", minimum=8000
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,6 +71,8 @@ class Voice(Validated):
                 raise InputError(
                     f"the speech url must be like http://localhost:8091/v1, with any key in {KEY_VARIABLE}."
                 )
+        elif self.pcm_rate != Voice.pcm_rate:
+            raise InputError("the speech pcm_rate has no effect without the url of a speech server.")
         elif self.model is not None:
             raise InputError("the speech model has no effect without the url of a speech server.")
         for name in () if self.url else filter(None, (self.voice, *self.voices)):
@@ -178,14 +186,19 @@ def write_speech(text: str, speakers: dict[Path, Voice]) -> None:
                     )
 
 
-def synthesizer(voice: Voice) -> Callable[[str], Iterator[tuple[int, Samples]]]:
-    """A function from a text to its sound, in blocks with their sample rate. It loads the voice once, on first use."""
+def synthesizer(voice: Voice, streamed: bool = False) -> Callable[[str], Iterator[tuple[int, Samples]]]:
+    """A function from a text to its sound, in blocks with their sample rate. It loads the voice once, on first use.
+
+    Piper gives a sentence at a time. With `streamed`, so does a speech server, and in blocks as they arrive.
+    """
     name = voice.voice or DEFAULT_PIPER_VOICE
     load = cache(partial(_load_piper, name))
 
     def synthesize(text: str) -> Iterator[tuple[int, Samples]]:
         text = " ".join(re.sub("[\x00-\x1f\ud800-\udfff\ufeff]", " ", text).split())
-        return _from_server(text, voice) if voice.url else _from_piper(text, load(), name)
+        if not voice.url:
+            return _from_piper(text, load(), name)
+        return _streamed_from_server(text, voice) if streamed else _from_server(text, voice)
 
     return synthesize
 
@@ -246,44 +259,76 @@ def _piper_file(name: str, suffix: str) -> Path:
 
 
 def _from_server(text: str, voice: Voice) -> Iterator[tuple[int, Samples]]:
-    """Each answer is decoded, since a streamed WAV misstates its length and some servers send MP3 regardless."""
+    rate = None
+    for chunk in _split_text(text, SERVER_CHUNK):
+        with _request_speech(chunk, voice, response_format="wav") as response:
+            answer = response.read()
+        for rate, block in _decode(answer, rate):  # noqa: B020  (the first answer's rate is kept)
+            yield rate, block
+
+
+def _streamed_from_server(text: str, voice: Voice) -> Iterator[tuple[int, Samples]]:
+    """Asked a sentence at a time, so that a server which cannot stream starts soon too."""
+    import numpy as np
+
+    for sentence in _sentences(text):
+        with _request_speech(sentence, voice, response_format="pcm", stream=True, stream_format="audio") as response:
+            pieces = response.iter_bytes(2 * (voice.pcm_rate // 25))  # of whole samples, however the network cuts them
+            first, kind = next(pieces, b""), response.headers.get("content-type", "")
+            if not first or first.startswith(_FILE_SIGNATURES) or kind.startswith(_NOT_PCM):
+                yield from _decode(b"".join([first, *pieces]), voice.pcm_rate)
+                continue
+            for piece in chain([first], pieces):
+                yield voice.pcm_rate, np.frombuffer(piece, "<i2", len(piece) // 2).astype(np.float32) / 2**15
+
+
+def _decode(answer: bytes, rate: int | None) -> Iterator[tuple[int, Samples]]:
+    """At `rate`, or else its own. A streamed WAV misstates its length, and some servers send MP3 whatever is asked."""
     from warmtalk.media.read.audio import open_audio, resample
 
-    rate = 0
-    for chunk in _split_text(text, SERVER_CHUNK):
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(_request_speech(chunk, voice))
-            file.flush()
-            try:
-                with open_audio(Path(file.name), "The speech server's answer") as sound:
-                    rate = rate or sound.rate
-                    mono = (block.mean(axis=1, keepdims=True) for block in sound)
-                    yield from ((rate, block) for block in resample(mono, sound.rate, rate, 1))
-            except InputError as error:
-                raise UnavailableError(str(error)) from error
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(answer)
+        file.flush()
+        try:
+            with open_audio(Path(file.name), "The speech server's answer") as sound:
+                rate = rate or sound.rate
+                mono = (block.mean(axis=1, keepdims=True) for block in sound)
+                yield from ((rate, block) for block in resample(mono, sound.rate, rate, 1))
+        except InputError as error:
+            raise UnavailableError(str(error)) from error
 
 
-def _request_speech(text: str, voice: Voice) -> bytes:
+@contextmanager
+def _request_speech(text: str, voice: Voice, **fields: object) -> Iterator[httpx.Response]:
+    """A successful response, whose body has not been read."""
     import httpx
 
     url = f"{str(voice.url).rstrip('/').removesuffix('/audio/speech')}/audio/speech"
-    request = {"input": text, "model": voice.model, "voice": voice.voice, "response_format": "wav"}
+    request = {"input": text, "model": voice.model, "voice": voice.voice, **fields}
     key = os.environ.get(KEY_VARIABLE, "").strip()
     try:
-        response = httpx.post(
+        with httpx.stream(
+            "POST",
             url,
             json={name: value for name, value in request.items() if value is not None},
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(SERVER_TIMEOUT_SECONDS, connect=10),
-        )
+        ) as response:
+            answered = f"The speech server at {url} answered {response.status_code}"
+            if response.status_code in (401, 403):  # without its body, which may quote the key
+                raise UnavailableError(f"{answered}: check {KEY_VARIABLE}.")
+            if not response.is_success:
+                detail = " ".join(response.read().decode(errors="replace").split())[:300].rstrip(".")
+                raise UnavailableError(f"{answered}: {detail or response.reason_phrase}.")
+            yield response
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise UnavailableError(f"The speech server at {url} did not answer ({type(error).__name__}).") from error
-    if response.status_code in (401, 403):  # without its body, which may quote the key
-        raise UnavailableError(f"The speech server at {url} answered {response.status_code}: check {KEY_VARIABLE}.")
-    if not response.is_success:
-        detail = " ".join(response.text.split())[:300].rstrip(".") or response.reason_phrase
-        raise UnavailableError(f"The speech server at {url} answered {response.status_code}: {detail}.")
-    return response.content
+
+
+def _sentences(text: str) -> Iterator[str]:
+    for sentence in re.split(r"(?<=[.!?])\s(?![a-z])|(?<=[。！？])", text):
+        if any(map(str.isalnum, sentence)):
+            yield from _split_text(sentence, SERVER_CHUNK)
 
 
 def _split_text(text: str, limit: int) -> Iterator[str]:

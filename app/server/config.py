@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from warmtalk.config.models import Preset
 from warmtalk.config.options import Validated, option
 from warmtalk.errors import InputError
 
@@ -35,3 +36,6 @@ class ServerConfig(Validated):
     )
     stall_seconds: float = option(600.0, "A worker whose job makes no progress for this long is replaced.", minimum=1)
     upload_stall_seconds: float = option(30.0, "A request that stops arriving for this long is dropped.", minimum=1)
+    live_preset: Preset = option("standard", "The preset of a live session that names none.")
+    live_minutes: float = option(240.0, "The longest live session.", minimum=0.01)
+    live_silence_seconds: float = option(300.0, "A live session with no speech for this long is ended.", minimum=1)

@@ -158,7 +158,8 @@ class Service:
 
     def forecast(self, jobs: list[JobRecord]) -> dict[str, QueueForecast]:
         """By id, for each unfinished job of a `queue.store.all()`."""
-        return forecast_queue(jobs, self.queue.progress, self.estimator, self.status.workers)
+        sessions = sum(job.live and not job.finished for job in jobs)  # each holds a worker for no known time
+        return forecast_queue(jobs, self.queue.progress, self.estimator, max(0, self.status.workers - sessions))
 
     def retry_after(self) -> int:
         """Seconds until the queue should have room."""

@@ -17,6 +17,17 @@ from warmtalk.media.read.audio import Samples
 
 SAMPLE_RATES = (8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)  # those that AAC has
 JITTER_FRAMES = 5  # speech that is still arriving is held back by this much, so that a late piece leaves no gap
+MAX_PIECES = 2**20  # that may wait, however short: an hour in pieces of 5 ms has fewer
+
+
+class TooMuchSpeechError(InputError):
+    pass
+
+
+def check_sample_rate(sample_rate: int) -> None:
+    if sample_rate not in SAMPLE_RATES:
+        rates = ", ".join(map(str, SAMPLE_RATES))
+        raise InputError(f"sample_rate must be one of {rates}, not {sample_rate!r:.40}.", "sample_rate")
 
 
 class SpeechChunk(NamedTuple):
@@ -34,9 +45,7 @@ class SpeechQueue:
     """
 
     def __init__(self, sample_rate: int, frames_per_chunk: int, idle: bool, max_minutes: float) -> None:
-        if sample_rate not in SAMPLE_RATES:
-            rates = ", ".join(map(str, SAMPLE_RATES))
-            raise InputError(f"sample_rate must be one of {rates}, not {sample_rate!r:.40}.", "sample_rate")
+        check_sample_rate(sample_rate)
         self._rate, self._frames, self._idle, self._max_minutes = int(sample_rate), frames_per_chunk, idle, max_minutes
         self._resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1, quality="HQ")
         self._changed = threading.Condition()
@@ -51,8 +60,9 @@ class SpeechQueue:
             if self._ended:
                 raise InputError("The session has ended, and takes no more speech.", "audio")
             array = _checked(samples) if isinstance(samples, np.ndarray) else self._decode(samples)
-            if self._waiting + len(array) > self._max_minutes * 60 * self._rate:
-                raise InputError(f"Too much speech is waiting: the limit is {self._max_minutes:g} minutes.", "audio")
+            if self._waiting + len(array) > self._max_minutes * 60 * self._rate or len(self._pieces) > MAX_PIECES:
+                limit = f"{self._max_minutes:g} minutes, in at most {MAX_PIECES:,} pieces"
+                raise TooMuchSpeechError(f"Too much speech is waiting: the limit is {limit}.", "audio")
             if len(array):
                 self._pieces += (array[start : start + self._rate] for start in range(0, len(array), self._rate))
                 self._waiting += len(array)

@@ -3,9 +3,9 @@
 import { call, videoUrl } from "./api.js";
 import { once, sleep } from "./dom.js";
 
-const Source = window.MediaSource ?? window.ManagedMediaSource; // an iPhone has only the second
-const CODECS = 'video/mp4; codecs="avc1.640033, mp4a.40.2"';
-const LEAD = 4 / 25; // seconds by which the stream's clock starts late
+export const Source = window.MediaSource ?? window.ManagedMediaSource; // an iPhone has only the second
+export const CODECS = 'video/mp4; codecs="avc1.640033, mp4a.40.2"';
+export const LEAD = 4 / 25; // seconds by which the stream's clock starts late
 const RETRY = 3000; // milliseconds before a source that failed is opened again
 
 export class Player {
@@ -34,7 +34,7 @@ export class Player {
       if (reachable && (due || (this.#mode === "stream" && !watching))) this.#open("file", videoUrl(job));
     } else if (job && !job.completed_at) {
       this.autoplay = true;
-      if (reachable && due && job.windows_done && Source?.isTypeSupported(CODECS)) this.#stream(job);
+      if (reachable && due && job.windows_done && !job.live && Source?.isTypeSupported(CODECS)) this.#stream(job);
     } else if (this.#mode) {
       this.#clear();
     }
@@ -100,7 +100,7 @@ export class Player {
   }
 }
 
-async function append(buffer, bytes) {
+export async function append(buffer, bytes) {
   for (;;) {
     try {
       buffer.appendBuffer(bytes);

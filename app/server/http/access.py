@@ -6,12 +6,13 @@ from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 from starlette.datastructures import MutableHeaders
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.server.config import ServerConfig
 from app.server.http.errors import error_response
+from app.server.http.live import LIVE_PATH, offered_token
 from warmtalk.system.server_token import is_this_machine, token_hint
 
 OPEN_PATHS = ("/health", "/ready")
@@ -33,9 +34,9 @@ class AccessGuard:
         self._cookie, self._session = f"warmtalk-{digest[:8]}", digest[64:]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "websocket":  # nothing here uses one
+        if scope["type"] == "websocket" and scope["path"] != LIVE_PATH:
             return await send({"type": "websocket.close"})
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
 
         async def send_with_headers(message: Message) -> None:
@@ -43,10 +44,10 @@ class AccessGuard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        response = await self._intercept(Request(scope, receive))
+        response = await self._intercept(Request(scope, receive) if scope["type"] == "http" else HTTPConnection(scope))
         return await (response or self._app)(scope, receive, send_with_headers)
 
-    async def _intercept(self, request: Request) -> Response | None:
+    async def _intercept(self, request: HTTPConnection) -> Response | None:
         path = request.scope["path"]
         if path in OPEN_PATHS:
             return None
@@ -60,9 +61,11 @@ class AccessGuard:
             return error_response(
                 403, "To be reached by that name, the server needs a token, or the name in server.hosts."
             )
-        if path == "/login":
+        if path == "/login" and isinstance(request, Request):
             return await self._log_in(request) if request.method == "POST" else RedirectResponse("./", 303)
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        if offered := offered_token(request.scope):
+            scheme, bearer = "bearer", offered
         if scheme.lower() == "bearer" and hmac.compare_digest(bearer.strip().encode("latin-1"), self._token.encode()):
             return None
         if hmac.compare_digest(request.cookies.get(self._cookie, "").encode(), self._session.encode()):
@@ -89,10 +92,10 @@ class AccessGuard:
         return response
 
 
-def _from_another_site(request: Request) -> bool:
+def _from_another_site(request: HTTPConnection) -> bool:
     headers = request.headers
     if site := headers.get("sec-fetch-site"):  # sent to https and to localhost; no proxy changes it
-        followed_link = request.method == "GET" and headers.get("sec-fetch-mode") == "navigate"
+        followed_link = request.scope.get("method") == "GET" and headers.get("sec-fetch-mode") == "navigate"
         return site not in ("same-origin", "none") and not followed_link
     if (origin := headers.get("origin")) is None:
         return False

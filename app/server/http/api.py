@@ -266,6 +266,7 @@ def _describe(service: Service, job: JobRecord, forecast: QueueForecast | None) 
         takes=job.takes or [job.id],
         idempotency_key=job.idempotency_key,
         text=job.text,
+        live=job.live,
         files=job.names,
         filename=f"{_stem(job)}.mp4",
         notes=job.notes,

@@ -16,6 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
+from app.server.http import live
 from app.server.http.access import AccessGuard
 from app.server.http.api import router
 from app.server.http.errors import error_response
@@ -36,6 +37,7 @@ def build_api(service: Service, token: str | None, token_file: Path | None = Non
     app.state.service = service
     app.state.submission_threads = CapacityLimiter(limits.uploads)  # apart from those that answer other requests
     app.include_router(router)
+    app.include_router(live.router)
     app.include_router(openapi_router)
     app.add_middleware(AccessGuard, token=token, token_file=token_file, serving=service.serving)
     app.add_middleware(RequestLimiter, limits=limits, stall_seconds=service.serving.upload_stall_seconds)
@@ -73,7 +75,11 @@ def run_server(app: FastAPI, service: Service, listener: socket.socket) -> None:
         app,
         loop="asyncio",  # uvloop would bypass `LimitedListener.accept`
         http=idle_timeout_protocol(service.serving.upload_stall_seconds),
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=live.MAX_FRAME_BYTES,
+        ws_ping_interval=service.serving.upload_stall_seconds / 3,  # with the next, finds a client that has vanished
+        ws_ping_timeout=service.serving.upload_stall_seconds * 2 / 3,
+        ws_per_message_deflate=False,  # video does not compress, and trying takes time
         log_level="warning",
         timeout_graceful_shutdown=1,  # open streams never end by themselves
         timeout_keep_alive=75,

@@ -72,7 +72,8 @@ def idle_timeout_protocol(seconds: float) -> type[asyncio.Protocol]:
                 self._deadline = None
 
         def _is_idle(self) -> bool:
-            return self.cycle is None or self.cycle.response_complete
+            is_websocket = self.transport.get_protocol() is not self
+            return not is_websocket and (self.cycle is None or self.cycle.response_complete)
 
         def _close_unless_a_request_starts(self) -> None:
             self._deadline = self.loop.call_later(seconds, self.transport.close)
@@ -132,9 +133,9 @@ class RequestLimiter:
 
 
 def _kind(scope: Scope) -> str | None:
-    if scope["type"] != "http":
+    if scope["type"] == "lifespan":
         return None
-    if scope["path"].endswith("/stream"):
+    if scope["type"] == "websocket" or scope["path"].endswith("/stream"):
         return "streams"
     headers = Headers(scope=scope)
     return "uploads" if headers.get("content-length", "0") != "0" or "transfer-encoding" in headers else None

@@ -59,6 +59,8 @@ class Video(_Model):
     """The ids of all the jobs that its request queued, in order."""
     idempotency_key: str | None
     text: str | None
+    live: bool
+    """A live session, or its recording."""
     files: dict[str, str]
     """The inputs' names."""
     filename: str

@@ -5,6 +5,8 @@ recovery                    at start-up: migrates an older folder, and recovers 
 submission, intake, speech  a request; from that to a queued job; and from its text to its audio
 queue                       a job's state transitions
 runner                      one attempt at a job on one worker
+session, commands           a live session on one worker, and what its client has sent
+recording                   from a session's stream to its video
 dispatch, fleet_dispatch    keep the local worker, or the Ray replicas, busy
 estimates, disk             how long jobs will take; checksums and disk errors
 """

@@ -5,12 +5,20 @@ import threading
 from abc import ABC, abstractmethod
 
 from app.server.jobs.estimates import Estimator
-from app.server.jobs.queue import JobQueue
+from app.server.jobs.queue import JobQueue, JobRun
 from app.server.jobs.runner import JobRunner
 from app.server.metrics import Metrics
 from app.server.status import ServerStatus
 from app.server.workers.local import LocalWorker
-from app.server.workers.messages import MemoryReport, Report, WorkerDiedError, WorkerProgress, WorkerWarning
+from app.server.workers.messages import (
+    Host,
+    MemoryReport,
+    Render,
+    Report,
+    WorkerDiedError,
+    WorkerProgress,
+    WorkerWarning,
+)
 from warmtalk.errors import UnavailableError
 
 log = logging.getLogger(__name__)
@@ -35,6 +43,12 @@ class Dispatcher(ABC):
     def close(self) -> None:
         self._closing.set()
 
+    def _run_on_worker(self, run: JobRun, render: Render, host: Host) -> None:
+        if run.session:
+            run.session(host)
+        else:
+            self._runner.run(run, render)
+
 
 class LocalDispatcher(Dispatcher):
     def __init__(
@@ -56,7 +70,7 @@ class LocalDispatcher(Dispatcher):
                     self._metrics.restarts.inc()
                     self._start_worker()
                 elif run := self._queue.take(IDLE_POLL_SECONDS):
-                    self._runner.run(run, self._worker.render)
+                    self._run_on_worker(run, self._worker.render, self._worker.host)
         finally:
             self._worker.kill()
 

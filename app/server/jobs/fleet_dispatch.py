@@ -38,7 +38,7 @@ class FleetDispatcher(Dispatcher):
                     if not self._refresh_status():
                         self._closing.wait(IDLE_POLL_SECONDS)
                     elif run := self._queue.offer(IDLE_POLL_SECONDS):
-                        runs.add(threads.submit(self._runner.run, run, self._fleet.render))
+                        runs.add(threads.submit(self._run_on_worker, run, self._fleet.render, self._fleet.host))
                     ended, runs = wait(runs, timeout=0)
                     for each in ended:
                         each.result()

@@ -30,6 +30,11 @@ class JobFolder:
         return self.path / "stream.mp4"
 
     @property
+    def recording(self) -> Path:
+        """A live session's windows so far. It has no `stream`."""
+        return self.path / "recording.mp4"
+
+    @property
     def video(self) -> Path:
         return self.path / "video.mp4"
 
@@ -93,7 +98,7 @@ class JobFolder:
 
     def remove_partial_files(self, job: JobRecord) -> None:
         """Whoever has the stream open can still read it to its end."""
-        for path in self.path.glob("carry-*"):
+        for path in (self.recording, *self.path.glob("carry-*")):
             path.unlink(missing_ok=True)
         if not job.is_cut_short or self.video.name in job.checksums:
             self.stream.unlink(missing_ok=True)

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from app.server.config import ServerConfig
+from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
 from app.server.jobs.folder import JobFolder
 from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
+from app.server.jobs.recording import assemble_recording
 from app.server.jobs.recovery import recover
 from app.server.jobs.store import JobStore
+from app.server.workers.messages import Host
 from warmtalk.config.workspace import Workspace
 from warmtalk.errors import QueueFullError, UnavailableError
 from warmtalk.system.atomic import fsync
@@ -24,7 +27,11 @@ MAX_CRASHES = 8
 RUNNING = ("in_progress",)
 
 
-@dataclass
+class NoWorkerError(UnavailableError):
+    pass
+
+
+@dataclass(eq=False)
 class JobRun:
     """One attempt at a job, with the state that changes too often to be stored."""
 
@@ -32,6 +39,7 @@ class JobRun:
     fraction: float = 0
     stop: threading.Event = field(default_factory=threading.Event)
     counted_until: float = 0  # the monotonic time up to which `job.run_seconds` counts
+    session: Callable[[Host], None] | None = None  # runs a live session on a worker, and releases the run
 
     @property
     def offered(self) -> bool:
@@ -53,6 +61,8 @@ class JobQueue:
         self._root, self._serving, self._on_finish = paths.jobs.absolute(), serving, on_finish
         self._changed = threading.Condition()
         self._runs: dict[str, JobRun] = {}
+        self._waiting_sessions: list[JobRun] = []  # in `_runs`, and not yet handed out
+        self._workers = 0  # when the last session was added
         self._being_spoken: set[str] = set()
         self.scratch = paths.job_scratch.absolute()  # uploads on their way in, and deleted jobs on their way out
         try:
@@ -66,7 +76,9 @@ class JobQueue:
                 f"{paths.jobs} cannot be written ({error.strerror}): choose another place with --workspace."
             ) from error
         for job in self.store.unfinished():
-            if job.status == "in_progress":
+            if job.live:
+                self.finish_session(job.id, "The server was killed.")
+            elif job.status == "in_progress":
                 self.record_crash(job, "the server was killed")
 
     def folder(self, job_id: str) -> JobFolder:
@@ -91,14 +103,72 @@ class JobQueue:
         JobFolder(files).write_record(job)
         with self._changed:
             self.check_room()
-            folder = files.rename(self.folder(job.id).path)
-            try:
-                fsync(self._root)
-                self.store.add(job)
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-            self._changed.notify_all()
+            self._store(job, files)
+
+    def _store(self, job: JobRecord, files: Path) -> None:
+        folder = files.rename(self.folder(job.id).path)
+        try:
+            fsync(self._root)
+            self.store.add(job)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        self._changed.notify_all()
+
+    def check_worker_for_session(self, workers: int) -> None:
+        """A session may take a worker from a job, but not from another session."""
+        if not workers:
+            raise NoWorkerError("No worker is ready: try again when /ready answers 200.")
+        if sum(run.job.live for run in self._active_runs()) >= workers:
+            raise NoWorkerError(f"Every worker has a live session ({workers}): try again when one has ended.")
+
+    def add_session(self, run: JobRun, files: Path, workers: int) -> None:
+        """It goes before every job, however full the queue is."""
+        JobFolder(files).write_record(run.job)
+        with self._changed:
+            self.check_worker_for_session(workers)
+            self._store(run.job, files)
+            self._withdraw_offers()
+            self._runs[run.job.id], self._workers = run, workers
+            self._waiting_sessions.append(run)
+
+    def withdraw_session(self, run: JobRun) -> bool:
+        """False if it has been handed out, or withdrawn, already."""
+        with self._changed:
+            if waiting := run in self._waiting_sessions:
+                self._waiting_sessions.remove(run)
+            return waiting
+
+    def yield_to_session(self, run: JobRun) -> None:
+        """Between a job's windows: stop it, if a session waits and no other worker is free or about to be."""
+        with self._changed:
+            runs = self._active_runs()
+            if any(each.job.live and each.offered for each in runs) and len(runs) > self._workers:
+                run.stop.set()
+
+    def finish_session(self, job_id: str, cause: str | None) -> None:
+        """Its recording becomes the job's video. With none, the job is removed. `cause` is why it ended early."""
+        if not (job := self.store.get(job_id)) or job.finished:
+            return
+        try:
+            recorded = assemble_recording(job, self.folder(job_id))
+        except DISK_ERRORS as error:
+            self.finish(job_id, "failed", describe_disk_error(error))
+            return
+        if recorded:
+            notes = [*job.notes, f"The session ended early. {cause}"] if cause else job.notes
+            self.finish(job_id, "completed", notes=notes, **recorded)
+        else:
+            self.delete(job)
+
+    def _active_runs(self) -> list[JobRun]:
+        with self._changed:
+            return [run for run in self._runs.values() if not run.stop.is_set()]
+
+    def _withdraw_offers(self) -> None:
+        for run in self._runs.values():
+            if run.offered and not run.job.live:
+                run.stop.set()
 
     def wake_all(self) -> None:
         with self._changed:
@@ -123,21 +193,25 @@ class JobQueue:
     def take(self, timeout: float) -> JobRun | None:
         """The next job, for a worker that is free now. Hand it to `release` afterwards."""
         with self._changed:
-            if run := self.offer(timeout):
+            if (run := self.offer(timeout)) and not run.session:  # which begins once it is ready
                 self.begin(run)
             return run
 
     def offer(self, timeout: float) -> JobRun | None:
         """The next job, for whichever worker is free first. Until `begin` it stays queued, and no other is offered."""
         with self._changed:
-            if job := self._changed.wait_for(self._next, timeout):
+            self._changed.wait_for(lambda: self._waiting_sessions or self._next(), timeout)
+            if self._waiting_sessions:
+                return self._waiting_sessions.pop(0)
+            if job := self._next():
                 self._runs[job.id] = JobRun(job)
                 return self._runs[job.id]
             return None
 
     def _next(self) -> JobRecord | None:
         """A job that has no audio yet keeps its place, but does not make the GPU wait."""
-        first = next((job for job in self.store.all() if job.status == "queued" and not job.needs_speech), None)
+        queued = (job for job in self.store.all() if job.status == "queued")
+        first = next((job for job in queued if not (job.needs_speech or job.live)), None)
         busy = first and (first.id in self._runs or any(run.offered for run in self._runs.values()))
         return None if busy else first
 
@@ -158,9 +232,8 @@ class JobQueue:
             del self._runs[run.job.id]
             self._changed.notify_all()
             job = self.store.update(run.job.id, RUNNING, status="queued") or self.store.get(run.job.id)
-            for other in self._runs.values():
-                if other.offered and job and not job.finished:
-                    other.stop.set()
+            if job and not job.finished:
+                self._withdraw_offers()
         if job and job.finished:
             self.folder(job.id).remove_partial_files(job)  # a window may have arrived just after a cancellation
 

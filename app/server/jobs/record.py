@@ -43,6 +43,7 @@ class JobRecord:
     # Since format 2.
     requested: Settings | None = None  # before the preset and the profile filled them in
     text: str | None = None
+    live: bool = False  # a live session, or its recording
     error_field: str | None = None
     run_seconds: float = 0  # on a worker, without the time between a crash and the resumption
     model: dict[str, str] | None = None  # what generated its windows

@@ -108,6 +108,8 @@ class JobRunner:
             deaths_here=0,
         )
         self._metrics.record_window(window.seconds)
+        if window.carry:
+            self._queue.yield_to_session(run)
         if 0 < window.index < job.windows - 1 and count_speakers(job.names, job.settings) == 1:  # a typical window
             self._estimator.record(job.settings, window.seconds)
 

@@ -12,9 +12,12 @@ from typing import Any
 from app.server.config import ServerConfig
 from app.server.workers.messages import (
     CancelRequest,
+    Commands,
     Emit,
     Heartbeat,
     Report,
+    RequestEnded,
+    SessionRequest,
     WorkerDiedError,
     WorkerReady,
     WorkerWarning,
@@ -33,7 +36,7 @@ GRAPH_REPLAY_SECONDS = 30  # allowed for each forward pass under `cuda_graphs`, 
 
 
 class LocalWorker:
-    """`start` and `render` are called from one thread. The other methods are thread-safe."""
+    """`start`, `render` and `host` are called from one thread. The other methods are thread-safe."""
 
     def __init__(self, profile: Profile, serving: ServerConfig) -> None:
         self._profile, self._serving = profile, serving
@@ -60,17 +63,35 @@ class LocalWorker:
         """Load and warm up the models. Raises `WorkerDiedError`, or a `WarmtalkError` if a retry would not help."""
         if not self.is_alive():
             self.spawn()
-        ready: WorkerReady = self._exchange(self._profile, emit, lambda: False, STARTUP_STALL_SECONDS)
+        self._send((self._profile, self._serving.live_preset))
+        ready: WorkerReady = self._await_answer(emit, lambda: False, STARTUP_STALL_SECONDS)
         self._warm = True
         return ready
 
     def render(self, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
         replays = forward_passes(request.settings) if self._profile.cuda_graphs else 0
-        ended = self._exchange(request, emit, stopped, self._serving.stall_seconds + replays * GRAPH_REPLAY_SECONDS)
-        if ended.models_lost:
-            self.kill()
-        if ended.error:
-            raise ended.error
+        self._send(request)
+        self._conclude(self._await_answer(emit, stopped, self._serving.stall_seconds + replays * GRAPH_REPLAY_SECONDS))
+
+    def host(self, request: SessionRequest, emit: Emit, stopped: Callable[[], bool], commands: Commands) -> None:
+        def forward() -> None:
+            for command in commands:
+                self._send(command)
+
+        def has_stopped() -> bool:
+            if stopped():
+                commands.close()
+            return not forwarder.is_alive()  # until then, only that thread may send
+
+        self._send(request)
+        (forwarder := threading.Thread(target=forward, name="warmtalk-commands", daemon=True)).start()
+        try:
+            stall_seconds = self._serving.stall_seconds + self._serving.live_silence_seconds
+            self._conclude(self._await_answer(emit, has_stopped, stall_seconds))
+        finally:
+            commands.close()
+            forwarder.join()
+            self._send(CancelRequest())
 
     def is_alive(self) -> bool:
         return self._child is not None and self._child.alive()
@@ -83,10 +104,15 @@ class LocalWorker:
         if self._child:
             self._child.kill()
 
-    def _exchange(self, request: object, emit: Emit, stopped: Callable[[], bool], stall_seconds: float) -> Any:
-        """Send a request, and emit the reports until the final answer, which is returned."""
+    def _conclude(self, ended: RequestEnded) -> None:
+        if ended.models_lost:
+            self.kill()
+        if ended.error:
+            raise ended.error
+
+    def _await_answer(self, emit: Emit, stopped: Callable[[], bool], stall_seconds: float) -> Any:
+        """Emit a request's reports until the final answer, which is returned."""
         self._last_progress, self._stall_seconds = time.monotonic(), stall_seconds
-        self._send(request)
         try:
             while True:
                 if self._cancelled_at == math.inf and stopped():

@@ -1,11 +1,12 @@
 """All that passes between the queue and a worker. Only a request's input files are named by path."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, Protocol
 
 from warmtalk.config.settings import ResolvedSettings, Settings
-from warmtalk.errors import GenerationError
+from warmtalk.errors import WarmtalkError
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,26 @@ class WorkRequest:
     model: dict[str, str] | None = None  # what generated the stored windows, if that is known
     requested: Settings | None = None  # this and the inputs' `hashes` are for the video's own record
     hashes: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class SessionRequest:
+    """Starts a live session. Its commands follow, and always a `CancelRequest` after the last."""
+
+    settings: ResolvedSettings
+    picture: bytes
+    sample_rate: int
+    idle: bool
+
+
+Command = bytes | Literal["flush", "interrupt", "end"]  # the bytes are speech
+
+
+class Commands(Protocol):
+    def __iter__(self) -> Iterator[Command]:
+        """Waits for each command, until another thread calls `close`."""
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -52,6 +73,19 @@ class EncodedWindow:
 
 
 @dataclass(frozen=True)
+class SessionReady:
+    """The picture has been encoded."""
+
+
+@dataclass(frozen=True)
+class SessionWindow:
+    fragment: bytes
+    frames: int = 0  # none in the fragment that ends the sound
+    speech_seconds: float = 0  # of the client's speech, up to this window's end
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+
+
+@dataclass(frozen=True)
 class WorkerProgress:
     fraction: float  # of the job, or of the part of the start-up that `label` names
     label: str = ""
@@ -73,15 +107,17 @@ class MemoryReport:
 
 @dataclass(frozen=True)
 class RequestEnded:
-    error: GenerationError | None
+    error: WarmtalkError | None
     models_lost: bool  # so that the worker must be replaced
 
 
-Report = ModelReport | EncodedWindow | WorkerProgress | WorkerWarning | MemoryReport
+Report = ModelReport | EncodedWindow | SessionReady | SessionWindow | WorkerProgress | WorkerWarning | MemoryReport
 Emit = Callable[[Report], None]
 # Emits a request's windows in turn, until the last or until the third argument returns True.
 # Raises `WorkerDiedError`, or a `WarmtalkError` if another attempt would not help.
 Render = Callable[[WorkRequest, Emit, Callable[[], bool]], None]
+# The same for a live session, whose commands it passes on, and closes at the end.
+Host = Callable[[SessionRequest, Emit, Callable[[], bool], Commands], None]
 
 
 class WorkerDiedError(Exception):

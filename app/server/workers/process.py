@@ -4,17 +4,29 @@ import gc
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 import torch
 
-from app.server.workers.messages import Heartbeat, ModelReport, RequestEnded, WorkerProgress, WorkRequest
+from app.server.workers.messages import (
+    CancelRequest,
+    Heartbeat,
+    ModelReport,
+    RequestEnded,
+    SessionRequest,
+    WorkerProgress,
+    WorkRequest,
+)
 from app.server.workers.model import ModelIdentity
 from app.server.workers.render import render
+from app.server.workers.session import HostedSession
 from app.server.workers.warmup import warm_up
 from warmtalk import load
 from warmtalk.errors import GenerationError, UnavailableError, WarmtalkError
+from warmtalk.media.speech_queue import TooMuchSpeechError
 from warmtalk.pipeline.core import Pipeline
 from warmtalk.system.process import ChildError, Parent
 
@@ -23,14 +35,14 @@ IDLE_POLL_SECONDS = 0.5  # between checks of the ranks
 
 
 def main(parent: Parent) -> NoReturn:
-    profile = parent.receive()
+    profile, live_preset = parent.receive()
     threading.Thread(target=_send_heartbeats, args=[parent], name="warmtalk-heartbeat", daemon=True).start()
     try:
         pipeline = load(
             profile, on_block=lambda done, total: parent.send(WorkerProgress(done / total, "Loading the models"))
         )
         identity = ModelIdentity(pipeline, parent.send)
-        ready = warm_up(pipeline, parent.send)
+        ready = warm_up(pipeline, parent.send, live_preset)
     except torch.OutOfMemoryError as error:
         budget = f" (gpu_memory_gb is {profile.gpu_memory_gb:g})" if profile.gpu_memory_gb else ""
         raise UnavailableError(
@@ -42,19 +54,50 @@ def main(parent: Parent) -> NoReturn:
         while not parent.poll(IDLE_POLL_SECONDS):
             if not pipeline.is_loaded():
                 raise ChildError("a rank died")
-        if isinstance(request := parent.receive(), WorkRequest):  # and not a cancellation that came too late
-            failure = _run_request(pipeline, identity, request, parent)
-            parent.send(RequestEnded(failure, models_lost=not pipeline.is_loaded()))
+        match request := parent.receive():  # anything else was meant for a request that has ended
+            case WorkRequest():
+                _answer(partial(_run_job, pipeline, identity, request, parent), pipeline, parent)
+            case SessionRequest():
+                _host_session(pipeline, request, parent)
 
 
-def _run_request(
-    pipeline: Pipeline, identity: ModelIdentity, request: WorkRequest, parent: Parent
-) -> GenerationError | None:
+def _run_job(pipeline: Pipeline, identity: ModelIdentity, request: WorkRequest, parent: Parent) -> None:
     model = identity.for_request(request)
     changes = [part for part, before in (request.model or {}).items() if model.get(part, before) != before]
     parent.send(ModelReport(model, changes))
+    render(pipeline, replace(request, carry=None) if changes else request, parent.send, stopped=parent.poll)
+
+
+def _host_session(pipeline: Pipeline, request: SessionRequest, parent: Parent) -> None:
+    session: HostedSession
+
+    def take_commands() -> None:
+        while not isinstance(command := parent.receive(), CancelRequest):
+            session.apply(command)
+        session.cancel()
+
+    def run() -> None:
+        nonlocal session
+        session = HostedSession(pipeline, request)
+        reader.start()
+        session.run(parent.send)
+
+    reader = threading.Thread(target=take_commands, name="warmtalk-commands", daemon=True)
+    _answer(run, pipeline, parent)
+    if reader.is_alive():
+        reader.join()
+
+
+def _answer(work: Callable[[], None], pipeline: Pipeline, parent: Parent) -> None:
+    failure = _failure_of(work)
+    parent.send(RequestEnded(failure, models_lost=not pipeline.is_loaded()))
+
+
+def _failure_of(work: Callable[[], None]) -> WarmtalkError | None:
     try:
-        render(pipeline, replace(request, carry=None) if changes else request, parent.send, stopped=parent.poll)
+        work()
+    except TooMuchSpeechError as error:
+        return error
     except WarmtalkError as error:
         return GenerationError(str(error))
     except torch.OutOfMemoryError:

@@ -1,16 +1,32 @@
 """Compiles every kernel and allocates every buffer, with short jobs that take the path of a real one."""
 
 import tempfile
+import time
+import wave
 from pathlib import Path
 
-from app.server.workers.messages import Emit, EncodedWindow, Report, WorkerProgress, WorkerReady, WorkRequest
+from app.server.workers.messages import (
+    Emit,
+    EncodedWindow,
+    Report,
+    SessionRequest,
+    SessionWindow,
+    WorkerProgress,
+    WorkerReady,
+    WorkerWarning,
+    WorkRequest,
+)
 from app.server.workers.render import render
 from app.server.workers.samples import write_sample
-from warmtalk.config.settings import ResolvedSettings, Settings, Size
+from app.server.workers.session import HostedSession
+from warmtalk.config.models import Preset
+from warmtalk.config.settings import FPS, SAMPLE_RATE, ResolvedSettings, Settings, Size
 from warmtalk.pipeline.core import Pipeline
 
+SESSION_WINDOWS = 3  # of which the last is timed
 
-def warm_up(pipeline: Pipeline, emit: Emit) -> WorkerReady:
+
+def warm_up(pipeline: Pipeline, emit: Emit, live_preset: Preset = "standard") -> WorkerReady:
     sizes = pipeline.profile.default_sizes
     # Two speakers come first, so that the usual adapter is the one left in place.
     plan = [(sizes[0], 2)] * pipeline.profile.has_two_speakers + [(size, 1) for size in sizes]
@@ -21,7 +37,41 @@ def warm_up(pipeline: Pipeline, emit: Emit) -> WorkerReady:
         settings = Settings(size=str(size), steps=1, boxes=boxes).resolved(pipeline.profile, size)
         if pipeline.is_loaded_for(settings, speakers):
             timings[size] = settings, _run_sample_job(pipeline, settings, speakers, emit)
+            if pipeline.profile.model_spec.streams_audio:
+                live = Settings(size=str(size), preset=live_preset).resolved(pipeline.profile, size)
+                emit(judge_real_time(live, _run_sample_session(pipeline, live), (done + 1) / len(plan)))
     return WorkerReady(pipeline.describe(), list(timings.values()))
+
+
+def judge_real_time(settings: ResolvedSettings, seconds: float, fraction: float) -> WorkerProgress | WorkerWarning:
+    lasts = (settings.window - settings.motion_frames) / FPS
+    subject = f"A live session at {settings.size} and {settings.steps} steps"
+    measured = f"a window of {lasts:g} s takes {seconds:.2f} s"
+    if seconds <= lasts:
+        return WorkerProgress(fraction, f"{subject} keeps real time: {measured}")
+    return WorkerWarning(
+        f"{subject} cannot keep real time on this machine: {measured}, which is {FPS * lasts / seconds:.1f} fps. "
+        "Its video will stall. Use a smaller size, fewer steps or more GPUs."
+    )
+
+
+def _run_sample_session(pipeline: Pipeline, settings: ResolvedSettings) -> float:
+    """Returns the seconds between its last two windows, by the clock and with their encoding."""
+    arrivals = []
+
+    def on_report(report: Report) -> None:
+        if isinstance(report, SessionWindow) and report.frames:
+            arrivals.append(time.monotonic())
+
+    frames = SESSION_WINDOWS * (settings.window - settings.motion_frames)
+    with tempfile.TemporaryDirectory() as folder:
+        files = write_sample(Path(folder), Size.parse(settings.size), frames)
+        session = HostedSession(pipeline, SessionRequest(settings, files["source"].read_bytes(), SAMPLE_RATE, False))
+        with wave.open(str(files["audio"])) as sound:
+            session.apply(sound.readframes(sound.getnframes()))
+    session.apply("end")
+    session.run(on_report)
+    return arrivals[-1] - arrivals[-2]
 
 
 def _run_sample_job(pipeline: Pipeline, settings: ResolvedSettings, speakers: int, emit: Emit) -> dict[str, float]:

@@ -16,8 +16,10 @@ from warmtalk.config.settings import FPS
 from warmtalk.errors import GenerationError, InputError
 from warmtalk.media.read.earlier_video import PROVENANCE_TAG
 from warmtalk.media.write.encoder import LEAD_FRAMES, split_header
+from warmtalk.media.write.soundtrack import BLOCK
 from warmtalk.system.atomic import AtomicFile
 
+_HELD_SECONDS = 3 * BLOCK / 8000  # the most sound that the codec holds back, which a live stream that is cut lacks
 _OTHER_FORMATS = (".avi", ".gif", ".mkv", ".webm")
 
 
@@ -65,15 +67,15 @@ def stream_to_mp4(stream: Path, path: Path, frames: int) -> None:
 
 
 def cut_stream_to_mp4(stream: Path, path: Path) -> None:
-    """The same, of a stream's first fragments alone. Their sound runs past their frames, and is cut to them."""
+    """The same, of a stream's first fragments alone. Sound that runs past their frames is cut to them."""
     with av.open(f"file:{stream}", format="mp4") as source:
         frames = sum(bool(packet.size) for packet in source.demux(video=0))
-    with av.open(f"file:{stream}", format="mp4") as source, _checked_mp4(path, frames) as output:
+    with av.open(f"file:{stream}", format="mp4") as source, _checked_mp4(path, frames, _HELD_SECONDS) as output:
         _copy_packets(source, output, frames)
 
 
 @contextmanager
-def _checked_mp4(path: Path, frames: int) -> Iterator[OutputContainer]:
+def _checked_mp4(path: Path, frames: int, missing_sound: float = 0) -> Iterator[OutputContainer]:
     with AtomicFile(path) as partial:
         output = av.open(f"file:{partial}", "w", "mp4", container_options={"movflags": "+faststart"})
         try:
@@ -83,7 +85,7 @@ def _checked_mp4(path: Path, frames: int) -> Iterator[OutputContainer]:
                 output.close()
             raise
         output.close()
-        _check_length(partial, frames)
+        _check_length(partial, frames, missing_sound)
 
 
 def _copy_packets(source: InputContainer, output: OutputContainer, cut_at: int | None = None) -> None:
@@ -105,12 +107,13 @@ def _copy_packets(source: InputContainer, output: OutputContainer, cut_at: int |
             output.mux(packet)
 
 
-def _check_length(path: Path, frames: int) -> None:
+def _check_length(path: Path, frames: int, missing_sound: float) -> None:
     with av.open(f"file:{path}", format="mp4") as container:
         video, audio = container.streams.video[0], container.streams.audio[0]
         found = sum(bool(packet.size) and not packet.is_corrupt for packet in container.demux(video))
         picture, sound = (float((stream.duration or 0) * (stream.time_base or 0)) for stream in (video, audio))
-    if found != frames or abs(picture - frames / FPS) > 1e-3 or abs(sound - picture) > 1 / FPS + 1e-6:
+    in_step = max(sound - picture, picture - sound - missing_sound) <= 1 / FPS + 1e-6
+    if found != frames or abs(picture - frames / FPS) > 1e-3 or not in_step:
         raise GenerationError(
             f"The encoded video is damaged: it has {found} of its {frames} frames, "
             f"{picture:.3f} s of picture and {sound:.3f} s of sound."

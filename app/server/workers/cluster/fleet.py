@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-import ray
 from ray import serve
 from ray.exceptions import (
     ActorAlreadyExistsError,
@@ -24,11 +23,12 @@ from ray.util.queue import Queue
 
 from app.server.config import ServerConfig
 from app.server.workers.cluster.connection import call_with_timeout
-from app.server.workers.cluster.placement import placement
-from app.server.workers.cluster.remote_request import pack
+from app.server.workers.cluster.placement import on_this_node, placement
+from app.server.workers.cluster.remote_request import RemoteRequest, pack
+from app.server.workers.cluster.remote_session import RemoteSession, forwarded
 from app.server.workers.cluster.replica import Replica, StartupReport
 from app.server.workers.local import CANCEL_POLL_SECONDS
-from app.server.workers.messages import Emit, WorkerDiedError, WorkerReady, WorkRequest
+from app.server.workers.messages import Commands, Emit, SessionRequest, WorkerDiedError, WorkerReady, WorkRequest
 from warmtalk.config.profile import Profile
 from warmtalk.errors import GenerationError, UnavailableError
 
@@ -104,13 +104,26 @@ class Fleet:
 
     def render(self, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
         """Render on whichever replica is free first. Nothing is emitted until one has accepted the request."""
-        try:
-            response = cast(DeploymentResponseGenerator, self._handle.remote(pack(request)))
-            asyncio.run(_relay(response, emit, stopped))
-        except (RayTaskError, ObjectStoreFullError, OutOfDiskError) as error:
-            raise GenerationError(f"The job failed in Ray: {_last_line(error)}") from error
-        except (RayError, RayServeException) as error:
-            raise WorkerDiedError("its replica was lost") from error
+        with _as_worker_errors():
+            self._call(pack(request), emit, stopped)
+
+    def host(self, request: SessionRequest, emit: Emit, stopped: Callable[[], bool], commands: Commands) -> None:
+        with _as_worker_errors(), forwarded(request, commands) as session:
+            self._call(session, emit, stopped)
+
+    def _call(self, remote: RemoteRequest | RemoteSession, emit: Emit, stopped: Callable[[], bool]) -> None:
+        response = cast(DeploymentResponseGenerator, self._handle.remote(remote))
+        asyncio.run(_relay(response, emit, stopped))
+
+
+@contextmanager
+def _as_worker_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RayTaskError, ObjectStoreFullError, OutOfDiskError) as error:
+        raise GenerationError(f"The job failed in Ray: {_last_line(error)}") from error
+    except (RayError, RayServeException) as error:
+        raise WorkerDiedError("its replica was lost") from error
 
 
 async def _relay(response: DeploymentResponseGenerator, emit: Emit, stopped: Callable[[], bool]) -> None:
@@ -134,9 +147,8 @@ async def _relay(response: DeploymentResponseGenerator, emit: Emit, stopped: Cal
 
 def _open_report_queue() -> Queue:
     """It ends with this process and its name is unique, so it also keeps a second server off the cluster."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     try:
-        return Queue(actor_options={"name": "mailbox", "num_cpus": 0, "label_selector": here})
+        return Queue(actor_options=on_this_node() | {"name": "mailbox"})
     except ActorAlreadyExistsError:
         raise UnavailableError("Another server is using this Ray cluster: stop it, or use that one.") from None
 

@@ -40,6 +40,11 @@ def placement(profile: Profile, replicas: int | None) -> dict[str, Any]:
     return reserved | {"num_replicas": replicas}
 
 
+def on_this_node() -> dict[str, Any]:
+    """Options for an actor that only passes messages, and must not be lost with another node."""
+    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+
+
 class FillClusterPolicy:
     """Serve's autoscaling policy. It follows the nodes and not the load: a replica must be warm before it is needed."""
 

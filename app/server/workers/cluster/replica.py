@@ -13,6 +13,7 @@ from ray.util.queue import Queue
 
 from app.server.config import ServerConfig
 from app.server.workers.cluster.remote_request import RemoteRequest, unpacked
+from app.server.workers.cluster.remote_session import RemoteSession
 from app.server.workers.local import LocalWorker
 from app.server.workers.messages import Emit, Report, WorkerDiedError, WorkerProgress, WorkerReady
 from warmtalk.config.profile import Profile, check_weights_folder
@@ -52,7 +53,7 @@ class Replica:
         if not self._worker.is_alive():
             raise WorkerDiedError("The replica's worker has died.")
 
-    async def __call__(self, remote: RemoteRequest) -> AsyncIterator[Report | Failure]:
+    async def __call__(self, remote: RemoteRequest | RemoteSession) -> AsyncIterator[Report | Failure]:
         """Reports, and perhaps a failure. Cancelling the call stops the job."""
         if not self._worker.is_alive():  # Serve would route to us for three more health checks
             os._exit(1)
@@ -73,10 +74,13 @@ class Replica:
         finally:
             stop.set()
 
-    def _render(self, remote: RemoteRequest, emit: Emit, stopped: Callable[[], bool]) -> Failure | None:
+    def _render(self, remote: RemoteRequest | RemoteSession, emit: Emit, stopped: Callable[[], bool]) -> Failure | None:
         try:
-            with unpacked(remote) as request:
-                self._worker.render(request, emit, stopped)
+            if isinstance(remote, RemoteSession):
+                self._worker.host(remote.request, emit, stopped, remote)
+            else:
+                with unpacked(remote) as request:
+                    self._worker.render(request, emit, stopped)
         except (WarmtalkError, WorkerDiedError) as failure:
             return failure
         except OSError as error:

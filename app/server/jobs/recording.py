@@ -1,0 +1,37 @@
+"""A live session's recording: its stream as it was sent, and at the end an ordinary video."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import av
+
+from app.server.jobs.disk import file_checksum
+from app.server.jobs.folder import JobFolder
+from app.server.jobs.record import JobRecord
+from warmtalk.media.write.mp4 import cut_stream_to_mp4
+
+
+def assemble_recording(job: JobRecord, folder: JobFolder) -> dict[str, Any] | None:
+    """Write the video, and return the fields of the record that follow from it. None if there is no whole window."""
+    if not (folder.recording.exists() and _trim_to_whole_fragments(folder.recording)):
+        return None
+    cut_stream_to_mp4(folder.recording, folder.video)
+    with av.open(f"file:{folder.video}") as container:
+        frames = container.streams.video[0].frames
+    windows = -(-frames // (job.settings.window - job.settings.motion_frames))
+    checksums = job.checksums | {folder.video.name: file_checksum(folder.video)}
+    return {"frames": frames, "windows": windows, "windows_done": windows, "checksums": checksums}
+
+
+def _trim_to_whole_fragments(path: Path) -> int:
+    """A crash or a full disk may have cut the last one short. Returns the bytes that are left."""
+    whole, position, size = 0, 0, path.stat().st_size
+    with path.open("r+b") as file:
+        while header := os.pread(file.fileno(), 8, position):
+            length, kind = int.from_bytes(header[:4]), header[4:]
+            if length < 8 or (position := position + length) > size:
+                break
+            if kind == b"mdat":
+                whole = position
+        return file.truncate(whole)

@@ -1,0 +1,93 @@
+"""A client of /v1/live, and a speech server that streams."""
+
+import base64
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from websockets.sync.client import connect
+
+from tests.support.media_samples import voice
+from tests.support.server import PATIENCE, PICTURE
+from tests.support.speech import pcm
+
+FLASHTALK = {"model": "flashtalk", "sizes": ["16x16"], "window": 33}
+WINDOW_FRAMES, WINDOW_SECONDS = 28, 1.12
+START = {"type": "start", "image": base64.b64encode(PICTURE.read_bytes()).decode(), "idle": False}
+
+
+def speech_for(windows, rate=16_000):
+    return pcm(voice(windows * WINDOW_SECONDS, rate))
+
+
+def open_socket(server, headers=None, path="/v1/live", **options):
+    headers = {"Authorization": f"Bearer {server.token}"} if headers is None else headers
+    url = f"ws://127.0.0.1:{server.port}{path}"
+    return connect(url, additional_headers=headers, proxy=None, max_size=None, open_timeout=PATIENCE, **options)
+
+
+class LiveClient:
+    def __init__(self, socket):
+        self.socket, self.stream, self.messages = socket, b"", []
+
+    def send(self, kind, **fields):
+        self.socket.send(json.dumps({"type": kind} | fields))
+
+    def next(self, *kinds):
+        """The next message of one of those types. Any other error fails the test."""
+        while True:
+            if isinstance(frame := self.socket.recv(PATIENCE), bytes):
+                self.stream += frame
+                continue
+            self.messages.append(message := json.loads(frame))
+            if message["type"] in kinds:
+                return message
+            assert message["type"] not in ("error", "ended"), message
+
+    def end(self):
+        """Returns the recording's id."""
+        self.send("end")
+        return self.next("ended")["id"]
+
+    @property
+    def windows(self):
+        return [message for message in self.messages if message["type"] == "window"]
+
+
+@contextmanager
+def session(server, **start):
+    with open_socket(server) as socket:
+        socket.send(json.dumps(START | start))
+        yield LiveClient(socket)
+
+
+@contextmanager
+def streaming_speech_server():
+    """Speaks a sentence as 1.32 s of PCM at 24 kHz. If it has the word "wait", 1 s more follows once `go_on` is set."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.asked.append(request := json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            if "unspeakable" in request["input"]:
+                return self.send_error(400)
+            with suppress(ConnectionError):
+                self.send_response(200)
+                self.send_header("Content-Type", "audio/pcm")
+                self.end_headers()
+                self.wfile.write(pcm(voice(0.32, 24_000)))
+                self.wfile.write(pcm(voice(1, 24_000)))
+                if "wait" in request["input"]:
+                    server.go_on.wait()
+                    self.wfile.write(pcm(voice(1, 24_000)))
+            return None
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.url, server.go_on = [], f"http://127.0.0.1:{server.server_port}", threading.Event()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.go_on.set()
+        server.shutdown()
