@@ -279,7 +279,7 @@ def _streamed_from_server(text: str, voice: Voice) -> Iterator[tuple[int, Sample
                 yield from _decode(b"".join([first, *pieces]), voice.pcm_rate)
                 continue
             for piece in chain([first], pieces):
-                yield voice.pcm_rate, np.frombuffer(piece, "<i2", len(piece) // 2).astype(np.float32) / 2**15
+                yield voice.pcm_rate, np.divide(np.frombuffer(piece, "<i2", len(piece) // 2), 2**15, dtype=np.float32)
 
 
 def _decode(answer: bytes, rate: int | None) -> Iterator[tuple[int, Samples]]:

@@ -125,7 +125,7 @@ class Session:
         error = self._error if job and not job.finished else SessionError("cancelled", "The session was cancelled.")
         self._run.stop.set()  # its worker is as good as free
         with suppress(*DISK_ERRORS):  # the next start of the server then finishes it
-            self._queue.finish_session(self.job.id, error and error.message)
+            self._queue.finish_session(self.job.id, error.message if error else None)
         with suppress(*DISK_ERRORS):
             self._queue.release(self._run)
         if error:

@@ -4,8 +4,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import cast
 
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayError
 from ray.util.queue import Queue
 
@@ -28,7 +30,7 @@ class RemoteSession:
                 yield self.queue.get()
 
     def close(self) -> None:
-        ray.kill(self.queue.actor)  # which ends any call that waits on it, at either end
+        ray.kill(cast(ActorHandle, self.queue.actor))  # which ends any call that waits on it, at either end
 
 
 @contextmanager
