@@ -23,7 +23,16 @@ THEME = gr.themes.Default(
 )
 
 _FIRST_VIEW = ("prompt", "preset")  # every other setting is in a closed section
-_LABELS = {"source": "Picture", "audio": "Recording", "text": "Text to speak", "second_audio": "Second recording"}
+_FINISHING = ("focus", "output_size", "takes", "keep_motion", "prompt_at")
+_NO_FIELD = ("at",)  # "Retake from here" takes it from the player
+_SHORT_TEXTS = ("focus", "output_size")
+_LABELS = {
+    "source": "Picture",
+    "audio": "Recording",
+    "text": "Text to speak",
+    "second_audio": "Second recording",
+    "soundtrack": "Soundtrack",
+}
 _WEBCAM = {
     "device": "webcam",
     "start": "Use the webcam",
@@ -33,7 +42,7 @@ _WEBCAM = {
 _MICROPHONE = {"device": "microphone", "start": "Record", "finish": "Stop", "hint": "or drop a file here"}
 
 
-def build_page(profile: Profile) -> gr.Blocks:
+def build_page(profile: Profile, voices: list[str]) -> gr.Blocks:
     widgets: dict[str, Component] = {}
     speaker_options = [each for each in FORM_OPTIONS.values() if each.group == "Two speakers"]
 
@@ -48,14 +57,18 @@ def build_page(profile: Profile) -> gr.Blocks:
                         _file_input("audio", profile, _MICROPHONE)
                     with gr.Tab(_LABELS["text"], id="text", render_children=True) as text_tab:
                         widgets["text"] = _text_to_speak()
+                        widgets["voice"] = _voice(voices)
                 widgets |= {name: _widget(FORM_OPTIONS[name], profile) for name in _FIRST_VIEW}
                 with _section("A second speaker", "second-speaker"):
                     _file_input("second_audio", profile, _MICROPHONE)
                     widgets |= {each.name: _widget(each, profile) for each in speaker_options}
+                with _section("Framing, takes and sound", "finishing"):
+                    widgets |= {name: _widget(FORM_OPTIONS[name], profile) for name in _FINISHING}
+                    _html(_template("soundtrack"))
+                    _file_input("soundtrack", profile, _MICROPHONE)
                 with _section("Advanced settings", "advanced"):
-                    widgets |= {
-                        name: _widget(each, profile) for name, each in FORM_OPTIONS.items() if name not in widgets
-                    }
+                    rest = [name for name in FORM_OPTIONS if name not in (*widgets, *_NO_FIELD)]
+                    widgets |= {name: _widget(FORM_OPTIONS[name], profile) for name in rest}
                 with gr.Column(elem_id="submit"):
                     _html(_template("summary"))
                     generate = gr.Button("Generate", variant="primary", size="lg", elem_id="generate")
@@ -77,6 +90,13 @@ def _text_to_speak() -> Component:
     )
 
 
+def _voice(voices: list[str]) -> Component:
+    """A dialogue's second speaker gets the first of the others, unless two names are typed."""
+    choices = [(voices[0], ""), *((name, name) for name in voices[1:])]
+    info = "For a dialogue, mark each turn (s1) or (s2)." if len(voices) > 1 else None
+    return gr.Dropdown(choices, value="", allow_custom_value=True, label="Voice", info=info, elem_id="field-voice")
+
+
 def _widget(option: Option, profile: Profile) -> Component:
     """A number is a text box: a seed can exceed JavaScript's numbers, and an empty box means the default."""
     common: dict[str, Any] = {"label": option.label, "info": option.help, "elem_id": f"field-{option.name}"}
@@ -90,11 +110,16 @@ def _widget(option: Option, profile: Profile) -> Component:
         default = option.default_text if option.default_text in option.choices else ""
         choices = [(each.replace("-", " ").capitalize(), each) for each in option.choices]
         return gr.Radio(choices if default else [("Automatic", ""), *choices], value=default, **common)
-    is_number = option.value_type in (int, float) and not option.repeatable
-    common["elem_classes"] = "narrow" if is_number else None
+    if option.name == "prompt_at":
+        common["info"] = f"One on each line. {option.help}"
+        return gr.Textbox(
+            "", placeholder="12 She smiles.\n1:30 She points to the left.", lines=2, max_lines=8, **common
+        )
+    is_short = option.name in _SHORT_TEXTS or (option.value_type in (int, float) and not option.repeatable)
+    common["elem_classes"] = "narrow" if is_short else None
     from_profile = getattr(profile, option.name) if option.name in options_of(Profile) else None
     return gr.Textbox(
-        "", placeholder=str(from_profile or option.default_text), max_lines=1 if is_number else 6, **common
+        "", placeholder=str(from_profile or option.default_text), max_lines=1 if is_short else 6, **common
     )
 
 

@@ -38,7 +38,7 @@ def mount_page(app: FastAPI, service: Service) -> None:
     app.mount("/page/static", RevalidatedFiles(directory=_STATIC))
     gr.mount_gradio_app(
         app,
-        build_page(service.profile),
+        build_page(service.profile, list(service.voice.listed)),
         "/",
         theme=THEME,
         favicon_path=str(_STATIC / "icon.svg"),

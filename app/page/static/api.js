@@ -28,12 +28,13 @@ function failure(status, body) {
 }
 
 // XMLHttpRequest, because fetch cannot report an upload's progress.
-function send(method, path, { body, type = "text", timeout = 0, signal, onProgress }) {
+function send(method, path, { body, type = "text", timeout = 0, signal, onProgress, idempotencyKey }) {
   return new Promise((resolve, reject) => {
     signal?.throwIfAborted();
     const request = Object.assign(new XMLHttpRequest(), { responseType: type, timeout });
     request.open(method, path);
     if (typeof body === "string") request.setRequestHeader("Content-Type", "application/json");
+    if (idempotencyKey) request.setRequestHeader("Idempotency-Key", idempotencyKey);
     if (onProgress) request.upload.onprogress = ({ loaded, total }) => onProgress(loaded / total);
     signal?.addEventListener("abort", () => request.abort());
     request.onloadend = async () => {
@@ -48,8 +49,8 @@ function send(method, path, { body, type = "text", timeout = 0, signal, onProgre
 
 export const call = async (method, path) => parse(await send(method, path, { timeout: 20_000 }));
 // With no time limit, since the server may have an hour of audio to read.
-export const post = async (path, json, signal) =>
-  parse(await send("POST", path, { body: JSON.stringify(json), signal }));
+export const post = async (path, json, options) =>
+  parse(await send("POST", path, { body: JSON.stringify(json), ...options }));
 export const put = (path, body, options) => send("PUT", path, { body, ...options });
 
 export const videoUrl = (job) => `v1/videos/${job.id}/content`;

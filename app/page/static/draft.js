@@ -6,7 +6,7 @@ import { FileInput } from "./file_input.js";
 import { openSectionOf } from "./problems.js";
 import { deleteOldBlobs, loadValue, saveValue } from "./storage.js";
 
-const ROLES = ["source", "audio", "second_audio"];
+const ROLES = ["source", "audio", "second_audio", "soundtrack"];
 const UPLOAD_PATIENCE = 1000; // milliseconds for which a preview waits for uploads
 
 const byRole = (get) => Object.fromEntries(ROLES.map((role) => [role, get(role)]));
@@ -33,6 +33,12 @@ export class Draft {
     if (Object.entries(values).every(([name, value]) => value === this.values[name])) return;
     Object.assign(this.values, values);
     this.#save();
+  }
+
+  // As `update`, for a value that does not come from its own field.
+  set(values) {
+    this.update(values);
+    this.widgets.setValues({ ...this.values });
   }
 
   // Fills the form as a job was asked for. Returns a function that brings back what it held before.
@@ -75,7 +81,7 @@ export class Draft {
         complete: complete && !partial,
         submission: Object.keys(this.problems({ complete })).length ? null : submission,
       };
-      const answer = await post("page/form", request, signal);
+      const answer = await post("page/form", request, { signal });
       lacking = answer.lacking;
       if (!lacking.length) return { ...answer, partial, source: request.files.source };
     }
@@ -88,6 +94,7 @@ export class Draft {
 
   get #changedSettings() {
     const { speech, text, ...settings } = this.values;
+    if (speech !== "text") delete settings.voice; // its field is in that tab
     const changed = Object.entries(settings).filter(([name, value]) => value !== this.widgets.defaults[name]);
     return Object.fromEntries(changed);
   }
@@ -102,7 +109,7 @@ export class Draft {
       this.values[name] = values[name] ?? initial;
       if (this.values[name] !== initial) openSectionOf(name);
     }
-    if (this.inputs.second_audio.file) openSectionOf("second_audio");
+    for (const role of ROLES) if (this.inputs[role].file) openSectionOf(role);
     this.widgets.setValues({ ...this.values });
     this.#save();
   }

@@ -1,7 +1,7 @@
 // Previews the form as it is filled, submits it once, and shows what the server says of it.
 
 import { Unreachable, randomKey } from "./api.js";
-import { showCrop } from "./crop.js";
+import { onFocusChosen, showCrop } from "./crop.js";
 import { byId, formatDuration, setNotes, setText, sleep } from "./dom.js";
 import { Draft } from "./draft.js";
 import { goToFirstProblem, showProblems } from "./problems.js";
@@ -31,6 +31,7 @@ export class Form {
       draft.update(values);
       this.#submit();
     };
+    onFocusChosen((focus) => draft.set({ focus }));
     document.addEventListener("paste", ({ clipboardData: { files, types } }) => {
       if (files[0]?.type.startsWith("image/") && !types.includes("text/plain")) draft.inputs.source.set(files[0]);
     });
@@ -112,7 +113,8 @@ export class Form {
     showProblems(problems, this.widgets.labels);
     showCrop(answer.crop);
     for (const [role, input] of Object.entries(this.draft.inputs)) input.showNotes(answer.notes[role] ?? []);
-    setNotes(byId("form-notes"), answer.notes.form ?? []);
+    const others = Object.entries(answer.notes).flatMap(([name, notes]) => (name in this.draft.inputs ? [] : notes));
+    setNotes(byId("form-notes"), others);
     const ready = answer.video && !answer.partial && !Object.keys(problems).length;
     setText(byId("estimate"), ready ? describe(answer.video) : "");
   }
@@ -124,7 +126,8 @@ export class Form {
   }
 }
 
-function describe({ seconds, estimated, size, run_seconds }) {
-  const made = run_seconds ? `, made in about ${formatDuration(run_seconds)}` : "";
-  return `${estimated ? "About " : ""}${seconds.toFixed(1)} s of video at ${size}${made}.`;
+function describe({ seconds, estimated, size, takes, run_seconds }) {
+  const made = run_seconds ? `, made in about ${formatDuration(takes * run_seconds)}` : "";
+  const video = `${seconds.toFixed(1)} s of video at ${size}${takes > 1 ? `, in ${takes} takes` : ""}`;
+  return `${estimated ? "About " : ""}${video}${made}.`;
 }

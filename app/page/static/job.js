@@ -16,8 +16,10 @@ function headline(job) {
       return [`Making window ${Math.min(job.windows_done + 1, job.windows)} of ${job.windows}`, left];
     case "completed":
       return ["Completed", `${videoLength(job)} of video, made in ${formatDuration(job.run_seconds)}`];
+    case "cancelled":
+      return ["Cancelled", job.has_video ? `${job.windows_done} of ${job.windows} windows are kept` : ""];
     default:
-      return [job.status === "failed" ? "Failed" : "Cancelled", ""];
+      return ["Failed", ""];
   }
 }
 
@@ -43,10 +45,10 @@ export function showJob(job, { reachable, playable }) {
   byId("progress").value = job.progress;
   byId("progress").hidden = byId("cancel").hidden = Boolean(job.completed_at);
   byId("delete").hidden = !job.completed_at;
-  byId("download").hidden = job.status !== "completed";
+  byId("download").hidden = !job.has_video;
   byId("download").href = videoUrl(job);
   setNotes(byId("notes"), job.notes);
-  const facts = Object.entries({ ...job.files, ...job.settings, id: job.id }).filter(([, value]) => value !== null);
+  const facts = Object.entries({ ...job.files, ...job.settings, id: job.id }).filter(([, value]) => `${value ?? ""}`);
   setChildren(byId("settings"), facts, ([name, value]) => [element("dt", name), element("dd", String(value))]);
   if (focused?.hidden) byId("state").focus({ preventScroll: true });
 }

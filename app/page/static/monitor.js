@@ -5,6 +5,7 @@ import { byId, reveal, sleep } from "./dom.js";
 import { JobList } from "./history.js";
 import { showActionProblem, showJob } from "./job.js";
 import { Player } from "./player.js";
+import { Retake } from "./retake.js";
 import { showStatus, showUnreachable } from "./status.js";
 import { loadValue, saveValue } from "./storage.js";
 
@@ -19,6 +20,7 @@ export class Monitor {
   #phase = null;
   #polls = { started: 0, shown: 0 };
   #player = new Player(byId("player"));
+  #retake = new Retake(byId("player"));
   #list = new JobList({
     onChoose: (id) => this.#choose(id),
     onMore: () => this.#showOlder(),
@@ -32,6 +34,10 @@ export class Monitor {
       return confirm("Delete this video and its files?") && call("DELETE", `v1/videos/${job.id}`);
     });
     this.#action("reuse", "The form was not changed.", onReuse);
+    this.#action("start-retake", "Not queued.", async (job) => {
+      await this.showNewJob(await this.#retake.submit(job));
+      byId("state").focus({ preventScroll: true });
+    });
     byId("download").onclick = (event) => {
       if (this.#reachable) return;
       event.preventDefault();
@@ -139,6 +145,7 @@ export class Monitor {
     if (job) this.#view.chosen = job.id;
     saveValue("history", this.#view);
     showJob(job, { reachable, playable: this.#player.follow(job, reachable) });
+    this.#retake.follow(job);
     this.#list.show(this.#jobs, job, { reachable, hasMore: this.#hasMore });
     document.title = reachable && job?.status === "in_progress" ? `${job.progress} % · warmtalk` : "warmtalk";
   }

@@ -29,7 +29,7 @@ export class Player {
     const { video } = this;
     const failed = this.#failedAt !== null;
     const due = !this.#mode || (failed && this.#failedAt < Date.now() - RETRY);
-    if (job?.status === "completed") {
+    if (job?.has_video) {
       const watching = !video.paused && !video.seeking && !failed;
       if (reachable && (due || (this.#mode === "stream" && !watching))) this.#open("file", videoUrl(job));
     } else if (job && !job.completed_at) {

@@ -23,7 +23,7 @@ _FILES = {
     "continue_from": "A video that is kept up to `at`. The audio is that of the whole result.",
 }
 _TEXTS = {
-    "text": "Words to speak, in place of audio. A dialogue is marked (s1) … (s2) ….",
+    "text": "Words to speak, in place of audio. A dialogue is marked with (s1) and (s2).",
     "model": "Accepted for OpenAI's clients, and not used: a server has one model.",
     "seconds": "Accepted for OpenAI's clients, and not used: a video is as long as its audio.",
 }

@@ -31,7 +31,7 @@ def browser():
 def server(tmp_path_factory, browser):
     with (
         local_server(SpeechServer) as speech_url,
-        Server(tmp_path_factory.mktemp("page"), "up", TOKEN, speech={"url": speech_url}) as server,
+        Server(tmp_path_factory.mktemp("page"), "up", TOKEN, speech={"url": speech_url, "voices": ["ben"]}) as server,
         proxy(server.port) as server.page_url,
     ):
         yield server

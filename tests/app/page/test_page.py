@@ -61,7 +61,7 @@ def test_the_page_links_to_the_video_of_the_proof(page, server):
 def test_a_wrong_value_is_explained_at_its_field_and_generate_goes_there(page, server):
     before = jobs(server)
     fill_form(page)
-    assert [name for name in FORM_OPTIONS if not field(page, name).count()] == []
+    assert [name for name in FORM_OPTIONS if not field(page, name).count()] == ["at"]
     page.get_by_text("Advanced settings").click()
     field(page, "size").click()
     expect(page.get_by_role("option")).to_contain_text(["Automatic", "32x32"])
@@ -259,6 +259,54 @@ def test_use_these_settings_brings_files_and_text_and_leaves_the_size_automatic(
     again = server.job(generate(page))
     assert again["requested_settings"] == original["requested_settings"]
     assert (again["text"], again["files"]["source"]) == ("Good morning.", "face.png")
+
+
+def test_a_click_sets_the_focus_and_the_finishing_options_reach_the_jobs(page, server):
+    fill_form(page)
+    frame = page.locator("#crop .frame")
+    frame.click(position={"x": frame.bounding_box()["width"] / 4, "y": frame.bounding_box()["height"] / 2})
+    page.wait_for_function("parseFloat(document.querySelector('#crop .kept').style.left) === 0")
+    expect(field(page, "focus")).to_have_value("0.25,0.50")
+    expect(field(page, "focus")).to_be_hidden()
+    page.get_by_text("Framing, takes and sound").click()
+    for name, value in {"output_size": "64x64", "takes": "2", "prompt_at": "0 Waves.\n0.3 Nods."}.items():
+        field(page, name).fill(value)
+    add_file(page, "soundtrack", "mix.wav", speech(1))
+    page.get_by_role("tab", name="Text to speak").click()
+    field(page, "text").fill("Good morning.")
+    field(page, "voice").click()
+    page.get_by_role("option", name="ben").click()
+    expect(page.locator("#estimate")).to_contain_text("at 64x64, in 2 takes")
+    job = server.job(generate(page))
+    assert (len(job["takes"]), job["size"], job["files"]["soundtrack"]) == (2, "64x64", "mix.wav")
+    chosen = {"focus": "0.25,0.50", "voice": "ben", "prompt_at": ["0 Waves.", "0.3 Nods."]}
+    assert job["settings"].items() >= chosen.items()
+
+    page.click("#recentre")
+    page.get_by_role("tab", name="Recording").click()
+    assert server.job(generate(page))["settings"].items() >= {"focus": None, "voice": None}.items()
+
+
+def test_a_cancelled_job_plays_and_is_retaken_from_the_players_position(page, server):
+    with server.ready().paused() as reaches:
+        job_id = server.submit(windows=8, steps=4)
+        reaches(job_id, lambda job: job["windows_done"] >= 2)
+        entry(page, job_id).click()
+        page.click("#cancel")
+        expect(page.locator("#timing")).to_contain_text("of 8 windows are kept")
+    page.click("#retake")
+    page.wait_for_function("player.src.endsWith('content') && player.readyState >= 2")
+    page.evaluate("player.currentTime = 0.04")
+    page.click("#start-retake")
+    expect(page.locator("#action-problem")).to_contain_text("Not queued. At least 0.2 s")
+    page.evaluate("player.currentTime = 0.81")
+    expect(page.locator("#retake-plan")).to_contain_text("Keeps the first 0.8 s")
+    page.fill("#retake-prompt", MARKUP)
+    page.click("#start-retake")
+    expect(page.locator("#job-prompt")).to_have_text(MARKUP)
+    expect(page.locator("#retake-panel")).to_be_hidden()
+    retake = server.job(page.get_attribute("#job", "data-id"))
+    assert retake["requested_settings"].items() >= {"at": 0.8, "seed": "random"}.items() and retake["idempotency_key"]
 
 
 def test_the_history_shows_places_and_keeps_the_running_job_the_choice_and_the_focus(page, server):

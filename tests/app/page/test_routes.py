@@ -84,8 +84,8 @@ def test_a_job_that_kept_only_resolved_settings_gives_a_form_with_automatic_ones
 
 
 def test_a_new_setting_gets_a_field_and_gradio_has_no_event_on_the_server(service):
-    with mock.patch.dict(FORM_OPTIONS, takes=replace(FORM_OPTIONS["seed"], name="takes", label="Takes")):
-        config = build_page(service.profile).get_config_file()
+    with mock.patch.dict(FORM_OPTIONS, mood=replace(FORM_OPTIONS["seed"], name="mood", label="Mood")):
+        config = build_page(service.profile, ["anna"]).get_config_file()
     labels = {each["props"].get("elem_id"): each["props"].get("label") for each in config["components"]}
-    assert labels["field-takes"] == "Takes"
+    assert labels["field-mood"] == "Mood"
     assert not [event for event in config["dependencies"] if event["backend_fn"]]

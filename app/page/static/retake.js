@@ -1,0 +1,52 @@
+// "Retake from here": keeps the chosen video up to the player's position, and has the rest made with a new seed.
+
+import { post, randomKey } from "./api.js";
+import { byId, setText } from "./dom.js";
+
+const FPS = 25;
+
+export class Retake {
+  #panel = byId("retake-panel");
+  #last = null; // {request, key}: after a lost answer, the same request goes under the same key
+
+  constructor(video) {
+    this.video = video;
+    byId("retake").onclick = () => this.#show(this.#panel.hidden);
+    for (const name of ["timeupdate", "seeking"]) video.addEventListener(name, () => this.#describe());
+  }
+
+  // Called with each update of the job that is shown.
+  follow(job) {
+    byId("retake").hidden = !job?.has_video;
+    if (job?.id === this.#panel.dataset.id) return;
+    this.#panel.dataset.id = job?.id;
+    this.#show(false);
+    byId("retake-prompt").value = "";
+  }
+
+  // Returns the new job's id.
+  async submit(job) {
+    const changes = { at: this.#seconds, seed: "random", prompt: byId("retake-prompt").value.trim() };
+    const request = JSON.stringify([job.id, changes]);
+    if (request !== this.#last?.request) this.#last = { request, key: randomKey() };
+    const { id } = await post(`v1/videos/${job.id}/remix`, changes, { idempotencyKey: this.#last.key });
+    this.#last = null;
+    return id;
+  }
+
+  get #seconds() {
+    return Math.floor(this.video.currentTime * FPS + 1e-3) / FPS;
+  }
+
+  #show(open) {
+    this.#panel.hidden = !open;
+    byId("retake").ariaExpanded = open;
+    if (open) this.video.pause();
+    this.#describe();
+  }
+
+  #describe() {
+    const kept = this.#seconds ? `Keeps the first ${this.#seconds} s, and makes the rest` : "Makes all of it";
+    setText(byId("retake-plan"), `${kept} again with a new seed. Move the player to choose the place.`);
+  }
+}
