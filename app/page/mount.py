@@ -20,7 +20,7 @@ _GRADIO_START = b"<script data-gradio-mode>"
 _OWN_ROOT = b'<script>gradio_config.root = new URL(".", location).href.slice(0, -1);</script>'
 # Linked, since Gradio rewrites the selectors of a style sheet that it is given.
 _LINKS = b'<link rel="icon" href="favicon.ico">' + b"".join(
-    b'<link rel="stylesheet" href="page/static/%s.css">' % name for name in (b"page", b"form", b"jobs")
+    b'<link rel="stylesheet" href="page/static/%s.css">' % name for name in (b"page", b"form", b"jobs", b"live")
 )
 _UNWANTED_TAGS = re.compile(  # they name another host, or that guessed address
     rb'(?s)<script\s+src="[^"]*iframeResizer.*?</script>|<link rel="manifest".*?>|<meta\s+\w+="(og|twitter):.*?/>'

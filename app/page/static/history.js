@@ -8,7 +8,7 @@ const MOVES = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Inf
 
 function badge(job) {
   if (job.status === "queued") return job.queue_position > 1 ? `No. ${job.queue_position} in queue` : "Next";
-  if (job.status === "in_progress") return `${job.progress} %`;
+  if (job.status === "in_progress") return job.live ? "Live" : `${job.progress} %`;
   return job.status[0].toUpperCase() + job.status.slice(1);
 }
 

@@ -13,8 +13,10 @@ function headline(job) {
       if (job.seconds_estimated) return ["Speaking the text", left];
       return [job.queue_position > 1 ? `Number ${job.queue_position} in the queue` : "Next in the queue", left];
     case "in_progress":
+      if (job.live) return ["A live session", `${videoLength(job)} so far`];
       return [`Making window ${Math.min(job.windows_done + 1, job.windows)} of ${job.windows}`, left];
     case "completed":
+      if (job.live) return ["Recorded live", `${videoLength(job)} of video`];
       return ["Completed", `${videoLength(job)} of video, made in ${formatDuration(job.run_seconds)}`];
     case "cancelled":
       return ["Cancelled", job.has_video ? `${job.windows_done} of ${job.windows} windows are kept` : ""];

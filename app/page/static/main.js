@@ -2,6 +2,7 @@
 
 import { byId, reveal } from "./dom.js";
 import { Form } from "./form.js";
+import { LiveTab } from "./live.js";
 import { Monitor } from "./monitor.js";
 
 export async function start(widgets) {
@@ -14,6 +15,7 @@ export async function start(widgets) {
     onServerChange: () => form.restartPreview(),
     onReuse: async (job) => offerUndo(await form.draft.fillFrom(job)),
   });
+  new LiveTab({ onRecording: (id) => monitor.showNewJob(id) });
   byId("skip").onclick = () => (document.querySelector(".entry[tabindex='0']") ?? byId("job")).focus();
   await form.start();
   monitor.run();
