@@ -55,6 +55,7 @@ def get(
         check_output(output)
         if job["status"] == "cancelled":
             client.download(job_id, output)
+            job = client.get(job_id)  # any windows that were damaged no longer count
             made = f"{job['windows_done']} of {job['windows']} windows"
             console.print(f"Wrote {output}, with the {made} that the job made before it was cancelled.", style="yellow")
         else:

@@ -137,16 +137,18 @@ class Service:
 
     def with_video(self, job: JobRecord) -> JobRecord:
         """The job, once its video is a file. That of a job that was cut short is written when it is first wanted."""
-        if job.status != "completed" and not job.is_cut_short:
-            raise ConflictError(f"There is no video to download: the job is {job.status}. {job.error or ''}".strip())
-        folder = self.queue.folder(job.id)
-        if job.status == "completed" or folder.video.name in job.checksums:
+        if job.status == "completed":
             return job
+        if not job.is_cut_short:
+            raise ConflictError(f"There is no video to download: the job is {job.status}. {job.error or ''}".strip())
         with self._cutting:
             job = self.queue.store.get(job.id) or job
-            if folder.video.name not in job.checksums and folder.write_cut_video(job):
+            folder = self.queue.folder(job.id)
+            if folder.video.name not in job.checksums and (windows := folder.write_cut_video(job)):
                 checksums = job.checksums | {folder.video.name: file_checksum(folder.video)}
-                job = self.queue.store.update(job.id, ("cancelled",), checksums=checksums) or job
+                damage = [f"Only {windows} of its windows are kept, because the next was damaged on the server's disk."]
+                changes = {"checksums": checksums, "notes": job.notes + damage * (windows < job.windows_done)}
+                job = self.queue.store.update(job.id, ("cancelled",), windows_done=windows, **changes) or job
                 folder.write_record(job)
                 folder.remove_partial_files(job)
         return job

@@ -5,7 +5,6 @@ import tempfile
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -84,17 +83,21 @@ class JobFolder:
             points.pop()
         return points
 
-    def write_cut_video(self, job: JobRecord) -> bool:
-        """The video of a job that was cut short, up to its first damaged window. Returns whether there is any."""
+    def write_cut_video(self, job: JobRecord) -> int:
+        """The video of a job that was cut short, up to its first damaged window. Returns how many windows that is."""
         if not self.stream.exists():
-            return False
+            return 0
+        windows = 0
         with self.stream.open("rb") as stream, tempfile.NamedTemporaryFile(dir=self.path) as intact:
-            fragments = (read_fragment(stream, job, index) for index in range(len(job.resume_points)))
-            intact.writelines(filter(None, takewhile(bool, fragments)))
+            for index, point in enumerate(job.resume_points):
+                if not (fragment := read_fragment(stream, job, index)):
+                    break
+                intact.write(fragment)
+                windows = point.windows_done
             intact.flush()
-            if found := intact.tell() > 0:
+            if windows:
                 cut_stream_to_mp4(Path(intact.name), self.video)
-        return found
+        return windows
 
     def remove_partial_files(self, job: JobRecord) -> None:
         """Whoever has the stream open can still read it to its end."""

@@ -37,7 +37,7 @@ def remix(
     """
     given = {name for name, value in fields.items() if value not in ("", None)}
     text = changes.text or ("" if "audio" in changes.names else job.text or "")
-    speaks_anew = bool(changes.text or "audio" in changes.names or "voice" in given)
+    speaks_anew = bool(changes.text or changes.names.keys() & {"audio", *job.spoken_roles} or "voice" in given)
     outdated = ("audio", *job.spoken_roles) if speaks_anew and (text or job.text) else ()
     inherited = {role: (role, name) for role, name in job.names.items() if role not in outdated}  # its file, and name
 

@@ -191,7 +191,7 @@ def test_a_job_with_the_new_options_is_the_same_video_after_a_kill(server, clien
 def test_a_dialogue_and_a_cancelled_jobs_windows_outlive_the_server(server, client):
     with server.ready().paused() as reaches:
         cancelled = client.submit(PICTURE, "long.wav")["id"]
-        reaches(cancelled, lambda job: job["windows_done"])
+        reaches(cancelled, lambda job: job["windows_done"] >= 2)
         windows = client.cancel(cancelled)["windows_done"]
         settings = Settings(seed="random", voice="ben", size="64x32", boxes="0,0,9,30;20,0,30,30")
         job_id = client.submit(PICTURE, settings=settings, text="(s1) Hello. (s2) Hi. (s1) Bye.")["id"]
@@ -202,8 +202,11 @@ def test_a_dialogue_and_a_cancelled_jobs_windows_outlive_the_server(server, clie
             os.kill(worker, signal.SIGKILL)
     server.start()
     assert_as_if_undisturbed(server, client, job_id)
+    point = json.loads((server.jobs / cancelled / "job.json").read_text())["resume_points"][-1]
+    os.truncate(server.jobs / cancelled / "stream.mp4", point[1] - 1)
     client.download(cancelled, "start.mp4")
-    assert len(pixels(Path("start.mp4").read_bytes())) == 5 + 12 * windows
+    assert f"Only {windows - 1} of its windows" in client.get(cancelled)["notes"][-1]
+    assert len(pixels(Path("start.mp4").read_bytes())) == 5 + 12 * (windows - 1)
 
 
 def assert_as_if_undisturbed(server, client, job_id):
