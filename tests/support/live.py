@@ -56,8 +56,8 @@ class LiveClient:
 
 
 @contextmanager
-def session(server, **start):
-    with open_socket(server) as socket:
+def session(server, options=None, **start):
+    with open_socket(server, **options or {}) as socket:
         socket.send(json.dumps(START | start))
         yield LiveClient(socket)
 

@@ -90,6 +90,16 @@ def test_a_speech_server(out, server, monkeypatch):
     assert media_samples.likeness(read_recording(out).speech, media_samples.voice()) > 0.99
 
 
+def test_a_streamed_answer_is_pcm_unless_it_is_a_file(server):
+    server.answers = [(200, b"\0\x40" * 12_000), (200, server.sound), (200, b"")]
+    blocks = speech.synthesizer(Voice(url=server.url), streamed=True)("One, e.g. this. Two! … Three.")
+    sound = []
+    with pytest.raises(UnavailableError, match="The speech server's answer"):
+        sound.extend(samples for _, samples in blocks)
+    assert [request["input"] for *_, request in server.requests] == ["One, e.g. this.", "Two!", "… Three."]
+    assert sound[0][0] == 0.5 and sum(map(len, sound)) == 12_000 + 24_000
+
+
 def test_a_long_text_goes_in_whole_sentences(out, server, tmp_path):
     flac = media_samples.write_audio(tmp_path / "other.flac", codec="flac", format="flac")
     server.answers = [(200, server.sound), (200, flac.read_bytes())]

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -150,14 +150,14 @@ class JobQueue:
         """Its recording becomes the job's video. With none, the job is removed. `cause` is why it ended early."""
         if not (job := self.store.get(job_id)) or job.finished:
             return
+        notes = [*job.notes, f"The session ended early. {cause}"] if cause else job.notes
         try:
-            recorded = assemble_recording(job, self.folder(job_id))
+            recorded = assemble_recording(replace(job, notes=notes), self.folder(job_id))
         except DISK_ERRORS as error:
             self.finish(job_id, "failed", describe_disk_error(error))
             return
         if recorded:
-            notes = [*job.notes, f"The session ended early. {cause}"] if cause else job.notes
-            self.finish(job_id, "completed", notes=notes, **recorded)
+            self.finish(job_id, "completed", **recorded)
         else:
             self.delete(job)
 
@@ -252,9 +252,12 @@ class JobQueue:
             self.store.update(job.id, RUNNING, status="queued", notes=notes, **counts)
 
     def finish(self, job_id: str, status: JobStatus, error: str | None = None, **changes: Any) -> None:
-        """Does nothing to a job that has finished already."""
+        """Does nothing to a job that has finished already. A session that is cancelled ends, and keeps its recording."""
         with self._changed:
             if run := self._runs.get(job_id):
+                if run.session and status == "cancelled":
+                    run.stop.set()
+                    return
                 changes["run_seconds"] = run.run_seconds()
             changes["webhook_due"] = bool(self._serving.webhook)
             job = self.store.update(job_id, UNFINISHED, status=status, error=error, finished_at=time.time(), **changes)

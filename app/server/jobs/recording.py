@@ -6,9 +6,10 @@ from typing import Any
 
 import av
 
-from app.server.jobs.disk import file_checksum
+from app.server.jobs.disk import DISK_ERRORS, describe_disk_error, file_checksum
 from app.server.jobs.folder import JobFolder
 from app.server.jobs.record import JobRecord
+from warmtalk.errors import GenerationError
 from warmtalk.media.write.mp4 import cut_stream_to_mp4
 
 
@@ -16,12 +17,18 @@ def assemble_recording(job: JobRecord, folder: JobFolder) -> dict[str, Any] | No
     """Write the video, and return the fields of the record that follow from it. None if there is no whole window."""
     if not (folder.recording.exists() and _trim_to_whole_fragments(folder.recording)):
         return None
-    cut_stream_to_mp4(folder.recording, folder.video)
+    notes = job.notes
+    try:
+        cut_stream_to_mp4(folder.recording, folder.video)
+    except (GenerationError, *DISK_ERRORS) as error:  # such as no room for a copy
+        cause = error if isinstance(error, GenerationError) else describe_disk_error(error)
+        notes = [*notes, f"The recording is kept as a fragmented MP4, in which some players cannot seek. {cause}"]
+        folder.recording.replace(folder.video)
     with av.open(f"file:{folder.video}") as container:
-        frames = container.streams.video[0].frames
+        frames = sum(bool(packet.size) for packet in container.demux(video=0))
     windows = -(-frames // (job.settings.window - job.settings.motion_frames))
     checksums = job.checksums | {folder.video.name: file_checksum(folder.video)}
-    return {"frames": frames, "windows": windows, "windows_done": windows, "checksums": checksums}
+    return {"frames": frames, "windows": windows, "windows_done": windows, "checksums": checksums, "notes": notes}
 
 
 def _trim_to_whole_fragments(path: Path) -> int:

@@ -121,8 +121,7 @@ class Session:
             self.stop()
 
     def _finish(self) -> None:
-        job = self._queue.store.get(self.job.id)
-        error = self._error if job and not job.finished else SessionError("cancelled", "The session was cancelled.")
+        error = self._error or (SessionError("cancelled", "Its job was cancelled.") if self.is_stopping else None)
         self._run.stop.set()  # its worker is as good as free
         with suppress(*DISK_ERRORS):  # the next start of the server then finishes it
             self._queue.finish_session(self.job.id, error.message if error else None)

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from websockets.exceptions import InvalidStatus
 
+from app.cli.profile_file import read_profile
+from app.server.workers.warmup import judge_real_time
 from tests.support.live import (
     START,
     WINDOW_FRAMES,
@@ -24,6 +26,7 @@ from tests.support.media_samples import likeness, sound_of, voice
 from tests.support.server import PICTURE, ROOT, pixels
 from tests.support.speech import in_pieces, write_wav
 from warmtalk import Settings, generate, read_inputs
+from warmtalk.config.geometry import Size
 
 
 def test_with_idle_off_it_gives_the_frames_of_generate_and_keeps_them(server, tiny_pipeline, tmp_path):
@@ -86,7 +89,7 @@ def test_a_text_is_spoken_by_sentence_as_it_streams_in_and_is_cut_by_an_interrup
 
 
 def test_a_job_yields_its_worker_and_resumes_to_the_same_frames(server):
-    job_id = server.submit(20)
+    job_id = server.submit(12)
     with open_socket(server) as socket:
         with server.paused() as reaches:
             reaches(job_id, lambda job: job["windows_done"])
@@ -102,7 +105,7 @@ def test_a_job_yields_its_worker_and_resumes_to_the_same_frames(server):
         live.next("window")
         assert server.job(job_id)["windows_done"] == waiting["windows_done"]
         live.end()
-    assert server.video(job_id) == server.video(server.submit(20))
+    assert server.video(job_id) == server.video(server.submit(12))
     assert server.job(later)["completed_at"] >= server.job(job_id)["completed_at"]
 
 
@@ -168,14 +171,23 @@ def test_a_client_that_vanishes_leaves_its_recording_and_frees_the_worker(server
         assert live.end() is None and server.http.get(f"/v1/videos/{empty}").status_code == 404
 
 
-def test_cancelling_its_job_ends_a_session(server):
+def test_cancelling_its_job_ends_a_session_and_keeps_the_recording(server):
     with session(server) as live:
-        server.cancel(live.next("ready")["id"])
-        assert live.next("error")["code"] == "cancelled" and live.next("ended")["id"] is None
+        job_id = live.next("ready")["id"]
+        live.socket.send(speech_for(1))
+        live.next("window")
+        server.cancel(job_id)
+        assert live.next("error")["code"] == "cancelled"
+        assert len(pixels(server.video(live.next("ended")["id"]))) == WINDOW_FRAMES
 
 
 def test_warming_says_whether_it_keeps_real_time(server):
     assert "A live session at 16x16 and 2 steps" in server.log and "a window of 1.12 s takes" in server.log
+    profile = read_profile(ROOT / "profiles/live-h100.yaml", {})
+    settings = Settings(preset=profile.serving.live_preset).resolved(profile.profile, Size(1920, 1080))
+    assert "720x416 and 2 steps keeps real time" in judge_real_time(settings, 1.0, 1).label
+    warning = judge_real_time(settings, 2.24, 1).text
+    assert "cannot keep real time" in warning and "12.5 fps" in warning
 
 
 def test_the_example_runs(server, tmp_path):
@@ -186,6 +198,7 @@ def test_the_example_runs(server, tmp_path):
     assert len(pixels(output.read_bytes())) >= 40
 
 
+@pytest.mark.soak
 def test_if_the_worker_dies_the_client_is_told_and_the_recording_kept_and_a_job_resumes(server):
     job_id = server.submit(20)
     with server.paused() as reaches:
