@@ -30,6 +30,7 @@ def generate(home, capsys, monkeypatch):
         monkeypatch.setattr(logging.getLogger(package), "handlers", [Announcer()])
 
     def run(*arguments):
+        capsys.readouterr()  # what a fixture said as it loaded
         status = main.run(["generate", *arguments])
         shown = capsys.readouterr()
         assert not shown.out

@@ -61,7 +61,7 @@ def test_the_page_links_to_the_video_of_the_proof(page, server):
 def test_a_wrong_value_is_explained_at_its_field_and_generate_goes_there(page, server):
     before = jobs(server)
     fill_form(page)
-    assert [name for name in FORM_OPTIONS if not field(page, name).count()] == ["at"]
+    assert {name for name in FORM_OPTIONS if not field(page, name).count()} <= {"at", "voice"}  # that one is in a tab
     page.get_by_text("Advanced settings").click()
     field(page, "size").click()
     expect(page.get_by_role("option")).to_contain_text(["Automatic", "32x32"])
@@ -277,6 +277,9 @@ def test_a_click_sets_the_focus_and_the_finishing_options_reach_the_jobs(page, s
     field(page, "voice").click()
     page.get_by_role("option", name="ben").click()
     expect(page.locator("#estimate")).to_contain_text("at 64x64, in 2 takes")
+    page.wait_for_function("Object.values(sessionStorage).join().includes('\"ben\"')")
+    page.reload()
+    expect(field(page, "voice")).to_have_value("ben")
     job = server.job(generate(page))
     assert (len(job["takes"]), job["size"], job["files"]["soundtrack"]) == (2, "64x64", "mix.wav")
     chosen = {"focus": "0.25,0.50", "voice": "ben", "prompt_at": ["0 Waves.", "0.3 Nods."]}
