@@ -9,5 +9,6 @@ routes     /page/: uploads, previews, submissions
 preview    what the page shows of `check_request`'s result
 cache      work that is done once, however many requests ask for it
 uploads    the files of forms that have not been submitted yet
-static/    the scripts and styles: main.js joins form.js, on the left, to monitor.js, on the right; live.js is the Live tab
+static/    the scripts and styles: main.js joins form.js, on the left, to monitor.js, on the right;
+           live.js is the Live tab
 """

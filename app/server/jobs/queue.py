@@ -252,7 +252,7 @@ class JobQueue:
             self.store.update(job.id, RUNNING, status="queued", notes=notes, **counts)
 
     def finish(self, job_id: str, status: JobStatus, error: str | None = None, **changes: Any) -> None:
-        """Does nothing to a job that has finished already. A session that is cancelled ends, and keeps its recording."""
+        """Does nothing to a job that has finished already. A cancelled session ends, and keeps its recording."""
         with self._changed:
             if run := self._runs.get(job_id):
                 if run.session and status == "cancelled":
