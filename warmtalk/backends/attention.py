@@ -14,14 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warmtalk.errors import UnavailableError
 from warmtalk.kernels.attention import hopper
-from warmtalk.kernels.fused.rows import Activations
 from warmtalk.model.block import Attend
 from warmtalk.model.layers import HEAD_WIDTH, attend, relative_error
 from warmtalk.model.speakers import coverage
 
 log = logging.getLogger(__name__)
 
-MAX_ERROR = 0.06  # on normal values, where 8 bits cost 0.04, or 0.048 with the output in FP8 too
+MAX_ERROR = 0.06  # on normal values, where 8 bits cost 0.04
 
 
 class WrongAnswerError(UnavailableError):
@@ -34,7 +33,7 @@ class AttentionKernel:
     attend: Callable[..., Tensor]
     bits: int = 16
     simulate: Attend = attend  # the same rounding in plain PyTorch, on any device
-    fused: Callable[..., tuple[Activations, Tensor | None]] | None = None  # as `hopper.attend_fused`
+    fused: Callable[..., tuple[Tensor, Tensor | None]] | None = None  # as `hopper.attend_fused`
     needs_gpu: bool = True
     optional: bool = False  # its library may be absent, so `auto` takes it only if a restore found it fastest
 
@@ -110,8 +109,8 @@ def _known_answer_error(kernel: AttentionKernel, device: torch.device) -> float:
     errors = [relative_error(kernel(q, k, v), expected)]
     if kernel.fused:
         masks = (v[:200, 0, :3].T > 1).float()
-        (values, scale), covered = kernel.fused(q, k, v, None, masks, True)
+        out, covered = kernel.fused(q, k, v, None, masks)
         assert covered is not None
-        errors.append(relative_error(values.float() * scale, expected.flatten(1)))
+        errors.append(relative_error(out, expected))
         errors.append(relative_error(covered, coverage(q, k, masks)))
     return torch.stack(errors).max().item()

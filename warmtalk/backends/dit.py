@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,23 @@ from warmtalk.weights.checkpoint import Checkpoint, in_adapter
 from warmtalk.weights.prepared import Prepared
 
 Hidden = TypeVar("Hidden")
+T = TypeVar("T")
+
+
+class PerBlock(Sequence[T]):
+    """A value for each block, made when it is first read.
+
+    Making one is many small launches. In the first forward they hide behind the blocks that the GPU is still running.
+    """
+
+    def __init__(self, make: Callable[[int], T], blocks: int) -> None:
+        self._make, self._indices = cache(make), range(blocks)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._make(self._indices[index])
 
 
 @dataclass(frozen=True)
@@ -34,9 +52,9 @@ class Dit:
         tokens = self.stem.embed_image(encoded).to(self.dtype)
         return [block.image_kv(tokens) for block in self.blocks]
 
-    def audio_kv(self, voices: Sequence[Tensor], start: int, latent_frames: int) -> list[KV]:
+    def audio_kv(self, voices: Sequence[Tensor], start: int, latent_frames: int) -> Sequence[KV]:
         tokens = torch.stack([self.stem.embed_audio(voice, start, latent_frames) for voice in voices]).to(self.dtype)
-        return [block.audio_kv(tokens) for block in self.blocks]
+        return PerBlock(lambda index: self.blocks[index].audio_kv(tokens), len(self.blocks))
 
     def velocity(
         self,

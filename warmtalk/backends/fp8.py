@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from warmtalk.backends.attention import AttentionKernel
+from warmtalk.backends.dit import PerBlock
 from warmtalk.backends.reference import cast
 from warmtalk.kernels.attention.norm_rope import NormRope
 from warmtalk.kernels.fused.ops import FusedOps
@@ -93,7 +94,7 @@ class Fp8Block(Block):
         mod, attn, masks = self.modulate(time), self.self_attn, context.masks
         q, k, v = map(split_heads, self._project_qkv(x, mod))
         norm_rope = NormRope(attn.norm_q.weight, attn.norm_k.weight, rope)
-        attended, coverage = attention.fused(q, k, v, norm_rope, masks, isinstance(attn.o, Fp8Linear))
+        attended, coverage = attention.fused(q, k, v, norm_rope, masks)
         speakers = None if masks is None or coverage is None else affinity_rope(per_masked_token(coverage, masks))
         del q, k, v  # 1 GB that the feed-forward can use
         return self.post_attention(x, attended, mod, context, speakers)
@@ -104,10 +105,9 @@ class Fp8Block(Block):
         return apply_rope(q, rope, attn.norm_q.weight), apply_rope(k, rope, attn.norm_k.weight), split_heads(v)
 
     def post_attention(
-        self, x: Tensor, attended: Activations, mod: Modulation[Tensor], context: BlockContext, speakers: Tensor | None
+        self, x: Tensor, attended: Tensor, mod: Modulation[Tensor], context: BlockContext, speakers: Tensor | None
     ) -> Tensor:
-        attended = attended.flatten(1) if isinstance(attended, Tensor) else attended
-        x = self._add_linear(x, self.self_attn.o, attended, mod.attn_gate)
+        x = self._add_linear(x, self.self_attn.o, attended.flatten(1), mod.attn_gate)
         x = self._add_linear(x, self.cross_attn.o, self._attend_to_text_and_image(x, context), None)
         self._add_audio_attention(x, context.audio, speakers)
         return self._add_linear(x, self.ffn[2], self._ffn_hidden(x, mod), mod.ffn_gate)
@@ -137,9 +137,8 @@ class Fp8Block(Block):
 
     def _project_qkv(self, x: Tensor, mod: Modulation[Tensor]) -> tuple[Tensor, ...]:
         qkv = self.self_attn.qkv
-        return qkv(self.ops.layer_norm(x, 1 + mod.attn_scale, mod.attn_shift, isinstance(qkv, Fp8Linear))).chunk(
-            3, dim=-1
-        )
+        normed = self.ops.layer_norm(x, 1 + mod.attn_scale, mod.attn_shift, isinstance(qkv, Fp8Linear))
+        return qkv(normed).chunk(3, dim=-1)
 
     def _add_linear(self, x: Tensor, linear: nn.Module, inputs: Activations, gate: Tensor | None) -> Tensor:
         if isinstance(linear, Fp8Linear):
@@ -176,7 +175,7 @@ class Fp8Block(Block):
         return self.ops.linear_gelu(*up.operands(normed), up.output_scale(norms))
 
 
-def fold_audio_if_it_fits(blocks: Sequence[Any], audio: list[KV]) -> list[KV]:
+def fold_audio_if_it_fits(blocks: Sequence[Any], audio: Sequence[KV]) -> Sequence[KV]:
     """Fold every block's audio once for all of a window's steps, if the GPU has room. The results are the same."""
     values = audio[0].v
     if not (isinstance(blocks[0], Fp8Block) and values.is_cuda):
@@ -185,7 +184,7 @@ def fold_audio_if_it_fits(blocks: Sequence[Any], audio: list[KV]) -> list[KV]:
     needed = len(blocks) * matrices * values.nbytes * blocks[0].sizes.width // HEAD_WIDTH
     if needed > min(MAX_FOLDED_BYTES, _available_bytes(values.device) / 4):
         return audio
-    return [block.fold_audio(kv) for block, kv in zip(blocks, audio, strict=True)]
+    return PerBlock(lambda index: blocks[index].fold_audio(audio[index]), len(blocks))
 
 
 def _available_bytes(device: torch.device) -> float:

@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warmtalk.kernels.vae.convolution import convolve, convolve_plain, pack
+from warmtalk.kernels.vae import convolution, hopper_convolution
+from warmtalk.kernels.vae.convolution import convolve_plain
 from warmtalk.kernels.vae.epilogue import Epilogue, apply_epilogue
 from warmtalk.model.vae import (
     WHOLE_FRAME,
@@ -32,6 +33,8 @@ from warmtalk.model.vae import (
 log = logging.getLogger(__name__)
 
 CHUNK_FRAMES = 8  # at full resolution, which bounds the memory
+
+Convolve = Callable[[Tensor, Tensor, Epilogue], None]
 
 
 def fast_decoder(vae: Vae, dtype: torch.dtype = torch.bfloat16) -> Callable[..., Tensor]:
@@ -95,9 +98,21 @@ def encoder_in(vae: Vae, dtype: torch.dtype) -> Callable[..., Tensor]:
     return encode
 
 
-def _uses_our_kernel(inputs: int, outputs: int, upsample: bool) -> bool:
-    """cuDNN is fast on wide convolutions, but has to read an upsampled frame whole."""
-    return inputs % 16 == 0 and outputs <= (256 if upsample else 128)
+def _choose_kernel(weight: Tensor, dtype: torch.dtype, upsample: bool) -> tuple[Convolve, Tensor]:
+    """The fastest, and the weight as it reads it. cuDNN is fast on wide convolutions, but not on upsampled frames."""
+    outputs, inputs = weight.shape[:2]
+    if hopper_convolution.supports(weight, dtype):
+        return hopper_convolution.convolve, hopper_convolution.pack(weight)
+    if inputs % 16 == 0 and outputs <= (256 if upsample else 128):
+        return convolution.convolve, convolution.pack(weight, upsample)
+    return _cudnn_kernel(weight, upsample)
+
+
+def _cudnn_kernel(weight: Tensor, upsample: bool) -> tuple[Convolve, Tensor]:
+    def convolve(x: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
+        apply_epilogue(convolve_plain(x, weight, upsample), epilogue)
+
+    return convolve, weight.contiguous(memory_format=torch.channels_last_3d)
 
 
 def _norm_gain(norm: nn.Module) -> Tensor:
@@ -124,20 +139,12 @@ class _Conv:
     ) -> None:
         weight = conv.get_parameter("weight").detach().float()
         weight = weight[:, :, None] if upsample else weight
-        self.outputs, inputs = weight.shape[:2]
-        self.inner, self.upsample = inner, upsample
+        self.outputs, self.inner, self.upsample = len(weight), inner, upsample
         self.shortcut = None if shortcut is None else deepcopy(shortcut).to(dtype)
         self.bias = conv.get_parameter("bias").detach().float()
         self.gain = None if norm is None else _norm_gain(norm)
-        self.fused = _uses_our_kernel(inputs, self.outputs, upsample)
-        weight = pack(weight, upsample) if self.fused else weight.contiguous(memory_format=torch.channels_last_3d)
-        self.weight = weight.to(dtype)
-
-    def __call__(self, x: Tensor, epilogue: Epilogue) -> None:
-        if self.fused:
-            convolve(x, self.weight, epilogue)
-        else:
-            apply_epilogue(convolve_plain(x, self.weight, self.upsample), epilogue)
+        self.kernel, packed = _choose_kernel(weight, dtype, upsample)
+        self.weight = packed.to(dtype)
 
 
 _Layer = _Conv | nn.Module  # A bare `CausalConv` is the one that doubles the frames.
@@ -226,7 +233,7 @@ class _ChunkRunner:
         if next_conv is not None:
             self.buffer = self._new_buffer(next_conv, shape)
             gain, activated = next_conv.gain, self.buffer[2:]
-        conv(source, Epilogue(conv.bias, skip, gain, total, activated))
+        conv.kernel(source, conv.weight, Epilogue(conv.bias, skip, gain, total, activated))
 
     def _double_frames(self, conv: CausalConv) -> None:
         bypassed = int(conv not in self.cache)  # The clip's first frame bypasses the convolution.

@@ -125,10 +125,11 @@ class Kernel:
     def tensor_map(
         self, x: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]
     ) -> driver.CUtensorMap:
-        """TMA's view of `x` as bytes, for boxes that land swizzled for wgmma.
+        """TMA's view of `x` as bytes. A box with rows of 128 bytes lands swizzled for wgmma.
 
         Axes run from the innermost, which is contiguous and so has no entry in `strides`.
         """
+        swizzles = driver.CUtensorMapSwizzle
         with self._current():
             return _call(
                 driver.cuTensorMapEncodeTiled,
@@ -140,7 +141,7 @@ class Kernel:
                 [driver.cuuint32_t(size) for size in box],
                 [driver.cuuint32_t(1)] * len(sizes),
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                swizzles.CU_TENSOR_MAP_SWIZZLE_128B if box[0] == 128 else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
                 driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

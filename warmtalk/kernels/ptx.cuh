@@ -6,6 +6,7 @@ using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
 using bf16 = unsigned short;
+enum class f16 : unsigned short {};
 
 // Arithmetic and conversions.
 
@@ -30,6 +31,12 @@ __device__ inline float sqrt_fast(float x) {
 __device__ inline float tanh_fast(float x) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
+}
+
+__device__ inline float silu(float x) {
+    float sigmoid = 1 + exp2_fast(-1.44269504f * x);
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+    return x * sigmoid;
 }
 
 __device__ inline float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
@@ -60,9 +67,26 @@ __device__ inline Channels unpack(uint4 w) {
             low_bf16(w.z), high_bf16(w.z), low_bf16(w.w), high_bf16(w.w)};
 }
 
-__device__ inline void store(bf16* to, const Channels& e) {
+// As bf16 or f16: the pointer only selects the type.
+__device__ inline uint4 to_words(const bf16*, const Channels& e) {
     const auto pair = [&](int i) { return to_bf16(e.x[i], e.x[i + 1]); };
-    *reinterpret_cast<uint4*>(to) = {pair(0), pair(2), pair(4), pair(6)};
+    return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+__device__ inline uint4 to_words(const f16*, const Channels& e) {
+    u32 w[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(w[i]) : "f"(e.x[2 * i]), "f"(e.x[2 * i + 1]));
+    return {w[0], w[1], w[2], w[3]};
+}
+
+__device__ inline void store(bf16* to, const Channels& e) { *reinterpret_cast<uint4*>(to) = to_words(to, e); }
+
+// For where the compiler would split `store` into four.
+template <class T>
+__device__ inline void store_whole(T* to, const Channels& e) {
+    const uint4 w = to_words(to, e);
+    asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w) : "memory");
 }
 
 __device__ inline void store(u8* to, const Channels& e) {
@@ -83,6 +107,25 @@ __device__ inline uint4 load_early(const void* from) {
     asm volatile("ld.global.v4.b32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w) : "l"(from) : "memory");
     return w;
+}
+
+__device__ inline Channels load_channels_early(const float* from) {
+    const uint4 a = load_early(from), b = load_early(from + 4);
+    const auto f = [](u32 bits) { return __uint_as_float(bits); };
+    return {f(a.x), f(a.y), f(a.z), f(a.w), f(b.x), f(b.y), f(b.z), f(b.w)};
+}
+
+__device__ inline Channels load_channels_early(const bf16* from) { return unpack(load_early(from)); }
+
+__device__ inline Channels load_channels_early(const f16* from) {
+    const uint4 words = load_early(from);
+    const u32 w[4] = {words.x, words.y, words.z, words.w};
+    Channels e;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+        asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+            : "=f"(e.x[2 * i]), "=f"(e.x[2 * i + 1]) : "r"(w[i]));
+    return e;
 }
 
 __device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
@@ -140,6 +183,13 @@ __device__ inline void fence_shared() {
 
 __device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// A meeting of so many threads, where only some wait.
+template <int THREADS>
+__device__ inline void named_barrier_arrive() { asm volatile("bar.arrive 1, %0;" ::"n"(THREADS) : "memory"); }
+
+template <int THREADS>
+__device__ inline void named_barrier_wait() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
 // TMA copies. Each reports its bytes to `barrier`.
 
 __device__ inline void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
@@ -164,6 +214,13 @@ __device__ inline void tma_load(u32 to, const TensorMap& map, int2 corner, u32 b
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(to), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(barrier) : "memory");
+}
+
+__device__ inline void tma_load(u32 to, const TensorMap& map, int4 corner, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(to), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier)
+                 : "memory");
 }
 
 template <int BLOCKS>
@@ -229,16 +286,14 @@ __device__ constexpr int fragment_element(int r, int slice, int c) { return 16 *
 #define SIXTEEN(kind, x, i) FOUR(kind, x, i), FOUR(kind, x, i + 4), FOUR(kind, x, i + 8), FOUR(kind, x, i + 12)
 #define THIRTY_TWO(kind, x, i) SIXTEEN(kind, x, i), SIXTEEN(kind, x, i + 16)
 #define SIXTY_FOUR(kind, x, i) THIRTY_TWO(kind, x, i), THIRTY_TWO(kind, x, i + 32)
-#define FIRST_32                                                                                                    \
-    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,"    \
-    "%29,%30,%31"
-#define FIRST_64                                                                                                    \
-    FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,"    \
-    "%56,%57,%58,%59,%60,%61,%62,%63"
-#define FIRST_128                                                                                                   \
-    FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,"    \
-    "%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,"  \
-    "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST_48 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define FIRST_64 FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FIRST_80 FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define FIRST_96 FIRST_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define FIRST_112 FIRST_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define FIRST_128 FIRST_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define MMA_FENCE "wgmma.fence.sync.aligned;"
 #define MMA_COMMIT "wgmma.commit_group.sync.aligned;"
 

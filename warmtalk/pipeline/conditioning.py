@@ -1,15 +1,15 @@
 """What the DiT is conditioned on: prompt, picture and audio. Each is encoded only as often as it changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warmtalk.backends.dit import Dit
+from warmtalk.backends.dit import Dit, PerBlock
 from warmtalk.backends.fp8 import fold_audio_if_it_fits
 from warmtalk.config.schedule import noise_levels
 from warmtalk.config.windows import Span, latent_frames, prompt_of
@@ -18,7 +18,7 @@ from warmtalk.model.block import KV, BlockContext
 from warmtalk.model.image import ImageEncoder
 from warmtalk.model.text import TextEncoder
 from warmtalk.pipeline.inputs import Inputs
-from warmtalk.pipeline.sampler import guidance_branches
+from warmtalk.pipeline.sampler import GuidanceBranch, guidance_branches
 
 MASK_CHANNELS = 4
 
@@ -56,9 +56,9 @@ class Conditioning:
         self._masks = None if inputs.masks is None else torch.from_numpy(inputs.masks).to(device).flatten(1).float()
         self.first_picture = self._picture(0)
         self._encoded_still = self._encode_picture(self.first_picture) if inputs.still else None
-        self._no_audio_kv: list[KV] = []
+        self._no_audio_kv: Sequence[KV] = []
 
-    def window(self, span: Span, fold_audio: bool = False) -> tuple[Tensor, list[list[BlockContext]]]:
+    def window(self, span: Span, fold_audio: bool = False) -> tuple[Tensor, list[PerBlock[BlockContext]]]:
         """The latent that the DiT takes beside the noisy one, and for each guidance branch, each block's context."""
         count, settings = latent_frames(span.length), self._inputs.settings
         branches = guidance_branches(settings, prompt_of(span, settings))
@@ -71,12 +71,15 @@ class Conditioning:
             self._no_audio_kv = self._dit.audio_kv([zeros], 0, latent_frames(settings.window))
         if fold_audio and span.length == settings.window:  # an odd short window must not raise the peak
             audio_kv = fold_audio_if_it_fits(self._dit.blocks, audio_kv)
-        contexts = []
-        for prompt, with_audio, _ in branches:
-            audio = audio_kv if with_audio else [kv.first_frames(count) for kv in self._no_audio_kv]
-            masks = self._masks if with_audio else None
-            by_block = zip(self._text_kv(prompt), image_kv, audio, strict=True)
-            contexts.append([BlockContext(*kvs, masks) for kvs in by_block])
+        text_kv = {branch.prompt: self._text_kv(branch.prompt) for branch in branches}
+
+        def context(branch: GuidanceBranch, block: int) -> BlockContext:
+            text, image = text_kv[branch.prompt][block], image_kv[block]
+            if branch.with_audio:
+                return BlockContext(text, image, audio_kv[block], self._masks)
+            return BlockContext(text, image, self._no_audio_kv[block].first_frames(count))
+
+        contexts = [PerBlock(partial(context, branch), len(image_kv)) for branch in branches]
         return condition[:, :count], contexts  # the VAE is causal, so a shorter window's is the start of a longer's
 
     def audio_features(self, span: Span) -> tuple[list[Tensor], int]:

@@ -1,7 +1,7 @@
 """The pipeline: from checked inputs to a generator of windows of frames."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from warmtalk.model.stem import TimeEmbedding, grid_rope
 from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning, Encoders
 from warmtalk.pipeline.inputs import Inputs
 from warmtalk.pipeline.runtime import Runtime
-from warmtalk.pipeline.sampler import denoise
+from warmtalk.pipeline.sampler import Noise, denoise
 from warmtalk.system.timing import Stopwatch, nvtx
 from warmtalk.weights.checkpoint import Checkpoint
 from warmtalk.weights.prepared import Prepared
@@ -136,9 +136,9 @@ class DevicePipeline(Pipeline):
             raise InputError("A run of windows is one take: run each of inputs.takes() in turn.", "takes")
         planned = len(inputs.plan())
         first = resume.windows_done if resume else 0
-        generator = torch.Generator().manual_seed(settings.seed)
+        noise = Noise(settings.seed, self.device)
         if resume:
-            generator.set_state(resume.noise)
+            noise.generator.set_state(resume.noise)
 
         def report(index: int, fraction: float) -> None:
             count = planned or index + 1  # a live session has no length
@@ -157,7 +157,9 @@ class DevicePipeline(Pipeline):
             torch.cuda.empty_cache()  # or the DiT's memory comes on top of what encoding the picture left cached
 
         for index, span in enumerate(inputs.spans(first), first):
-            latent = self._denoise(inputs, conditioning, span, motion, generator, stopwatch, partial(report, index))
+            latent = self._denoise(inputs, conditioning, span, motion, noise, stopwatch, partial(report, index))
+            noise_state = noise.generator.get_state()
+            noise.prefetch((len(latent), latent_frames(settings.window), *latent.shape[2:]))
             conditioning.prefetch_after(span)
             with stopwatch.stage("decode"):
                 frames = self.decode(latent[:, : latent_frames(span.new.stop)])  # the last window may need only some
@@ -168,6 +170,7 @@ class DevicePipeline(Pipeline):
                 motion = None if span.last else self.encode(frames[:, -settings.motion_frames :])
             with stopwatch.stage("download"):
                 finite = latent.isfinite().all() & frames.sum().isfinite()
+                latent = latent.to("cpu", non_blocking=True)  # has arrived once the pixels have
                 pixels = _download(frames[:, span.new])
                 del frames
             if not finite:
@@ -175,8 +178,8 @@ class DevicePipeline(Pipeline):
                     f"Window {index + 1} of {planned or 'the session'} came out with values that are not finite "
                     f"({self.describe()}), so no video was made."
                 )
-            carry = None if motion is None else Carry(index + 1, motion.cpu(), generator.get_state())
-            yield Window(index, pixels, latent.cpu(), carry, stopwatch.read(), _gpu_memory(self.device))
+            carry = None if motion is None else Carry(index + 1, motion.cpu(), noise_state)
+            yield Window(index, pixels, latent, carry, stopwatch.read(), _gpu_memory(self.device))
 
     def _denoise(
         self,
@@ -184,7 +187,7 @@ class DevicePipeline(Pipeline):
         conditioning: Conditioning,
         span: Span,
         motion: Tensor | None,
-        generator: torch.Generator,
+        noise: Noise,
         stopwatch: Stopwatch,
         report: Callable[[float], None],
     ) -> Tensor:
@@ -196,28 +199,23 @@ class DevicePipeline(Pipeline):
             rope = grid_rope(shape, self.device)
         done, total = 0, inputs.settings.steps * len(branches) * len(self.dit.blocks)
 
-        def noise() -> Tensor:
-            """Drawn on the CPU, so that a seed means the same on every machine."""
-            drawn = torch.randn(shape, generator=generator, pin_memory=condition.is_cuda)
-            return drawn.to(self.device, non_blocking=True)
-
         def advance(blocks: int = 1) -> None:
             nonlocal done
             done += blocks
             report(done / total)
 
-        def forward(latent: Tensor, time: TimeEmbedding, contexts: list[BlockContext]) -> Tensor:
+        def forward(latent: Tensor, time: TimeEmbedding, contexts: Sequence[BlockContext]) -> Tensor:
             if self._replay is None:
                 return self.dit.velocity(latent, condition, time, rope, contexts, after_block=advance)
             advance(len(self.dit.blocks))
-            return self._replay(latent, condition, time, rope, contexts)
+            return self._replay(latent, condition, time, rope, list(contexts))
 
         def predict(latent: Tensor, step: int) -> list[Tensor]:
             with nvtx(f"step {step}"):
                 return [forward(latent, conditioning.times[step], contexts) for contexts in branches]
 
         with stopwatch.stage("denoise"):
-            return denoise(noise, prefix, predict, inputs.settings, inputs.model.renoises, source)
+            return denoise(partial(noise.draw, shape), prefix, predict, inputs.settings, inputs.model.renoises, source)
 
     def use_adapter(self, speakers: int) -> None:
         if speakers != self._speakers:

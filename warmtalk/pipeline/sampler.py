@@ -11,6 +11,25 @@ from warmtalk.config.schedule import noise_levels
 from warmtalk.config.settings import APG_MOMENTUM, APG_NORM_THRESHOLD, DEFAULT_NEGATIVE_PROMPT, ResolvedSettings
 
 
+class Noise:
+    """Normal noise, drawn on the CPU so that a seed means the same on every machine."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.generator, self._device = torch.Generator().manual_seed(seed), device
+        self._prefetched: Tensor | None = None
+
+    def draw(self, shape: Sequence[int]) -> Tensor:
+        drawn, self._prefetched = self._prefetched, None
+        if drawn is None:
+            drawn = torch.randn(shape, generator=self.generator, pin_memory=self._device.type == "cuda")
+        assert drawn.shape == shape
+        return drawn.to(self._device, non_blocking=True)
+
+    def prefetch(self, shape: Sequence[int]) -> None:
+        """Make the next draw while the GPU is busy. It takes the CPU some milliseconds."""
+        self._prefetched = self.draw(shape)
+
+
 class GuidanceBranch(NamedTuple):
     """One forward pass of a step. Each branch drops a condition that the one before it had."""
 

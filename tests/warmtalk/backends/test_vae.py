@@ -81,7 +81,7 @@ def test_no_layer_waits_for_the_gpu(vae):
 @pytest.fixture
 def cpu_vae(monkeypatch):
     """A small VAE, with each kernel replaced by its plain function. That leaves the chunks and their caches to test."""
-    monkeypatch.setattr(backend, "_uses_our_kernel", lambda *_: False)
+    monkeypatch.setattr(backend, "_choose_kernel", lambda weight, _, upsample: backend._cudnn_kernel(weight, upsample))
     monkeypatch.setattr(backend, "apply_epilogue", apply_epilogue_plain)
     vae = Vae(4).requires_grad_(False)
     for name, parameter in vae.named_parameters():

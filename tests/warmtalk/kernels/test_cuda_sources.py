@@ -8,6 +8,7 @@ from warmtalk.kernels import jit
 from warmtalk.kernels.attention import hopper as attention
 from warmtalk.kernels.fused import hopper_cross_attention as cross
 from warmtalk.kernels.gemm import hopper as gemm
+from warmtalk.kernels.vae import hopper_convolution as convolution
 
 
 @pytest.mark.parametrize("source", sorted(jit.HEADERS.rglob("*.cu")), ids=lambda path: path.stem)
@@ -25,8 +26,9 @@ def test_compiles_with_no_spill_and_no_warning(source):
         (attention, attention.ATTEND_SOURCE),
         (gemm, gemm.SOURCE),
         (cross, cross.SOURCE),
+        (convolution, convolution.SOURCE),
     ],
-    ids=["attention", "gemm", "cross-attention"],
+    ids=["attention", "gemm", "cross-attention", "convolution"],
 )
 def test_python_and_cuda_agree_on_sizes(module, source):
     text = "".join(path.read_text() for path in source.parent.glob("*.cu*"))

@@ -14,9 +14,11 @@ from bootstrap.install.pins import ROOT
 from tests.warmtalk.kernels.attention.test_hopper import SAME, error, inputs, random_norm_rope
 from tests.warmtalk.kernels.fused.test_cross_attention import assert_close_to_exact
 from tests.warmtalk.kernels.gemm.test_hopper import assert_every_epilogue_is_right
+from tests.warmtalk.kernels.vae.test_kernels import assert_hopper_convolution_is_right
 from warmtalk.kernels.attention import hopper
 from warmtalk.kernels.fused import hopper_cross_attention
 from warmtalk.kernels.gemm import hopper as hopper_gemm
+from warmtalk.kernels.vae import hopper_convolution
 
 
 @pytest.mark.gpu
@@ -41,11 +43,19 @@ def on_gpu(kernel):
     return call
 
 
+def convolve_on_gpu(x, packed, epilogue):
+    copies = tree_map_only(torch.Tensor, torch.Tensor.cuda, epilogue)
+    hopper_convolution.convolve(x.cuda(), packed.cuda(), copies)
+    for each, copy in zip(epilogue, copies, strict=True):
+        if each is not None:
+            each.copy_(copy)
+
+
 if __name__ == "__main__":
     for tokens, heads in (1, 1), (63, 2), (129, 3), (769, 1), (1200, 1):  # the last two go round the ring of stages
         qkv, norm_rope = inputs(tokens, heads), random_norm_rope(tokens, heads)
         assert error(on_gpu(hopper.attend)(*qkv, norm_rope), hopper.simulate(*qkv, norm_rope)) <= SAME
-    on_gpu(hopper.attend_fused)(*qkv, None, torch.ones(3, 700), True)
+    on_gpu(hopper.attend_fused)(*qkv, None, torch.ones(3, 700))
     on_gpu(hopper.attend)(*inputs(5, 133))  # one cluster takes three tasks, and so reuses a buffer of queries
 
     gemm = SimpleNamespace(**{name: on_gpu(value) for name, value in vars(hopper_gemm).items() if "linear" in name})
@@ -53,3 +63,6 @@ if __name__ == "__main__":
         assert_every_epilogue_is_right(gemm, *shape, "cpu")
     for shape in (1, 1, 1, 1), (130, 2, 64, 65), (130, 67, 200, 257):  # the last goes round the ring of stages
         assert_close_to_exact(on_gpu(hopper_cross_attention.cross_attention), *shape, "cpu")
+    for kind in hopper_convolution.KERNELS:
+        assert_hopper_convolution_is_right(convolve_on_gpu, *kind, 32, 1, 9, 17, "cpu")
+    assert_hopper_convolution_is_right(convolve_on_gpu, torch.bfloat16, 3, 32, 133, 1, 1, "cpu")  # a block takes two

@@ -11,7 +11,7 @@ from torch import Tensor
 from warmtalk.kernels import jit
 from warmtalk.kernels.attention.hopper_plain import DIM, KEYS, simulate
 from warmtalk.kernels.attention.norm_rope import NormRope
-from warmtalk.kernels.fused.rows import FP8, Activations, Quantised
+from warmtalk.kernels.fused.rows import FP8
 
 __all__ = ["NormRope", "Packed", "attend", "attend_fused", "attend_packed", "check", "pack", "simulate"]
 
@@ -32,7 +32,6 @@ class Packed(NamedTuple):
     query_scales: Tensor  # fp32 [padded tokens, heads]
     tiles: Tensor  # uint8 [heads, tiles, TILE_BYTES]
     value_centre: Tensor  # fp32 [heads, 128]
-    value_bound: Tensor  # fp32 scalar: no value is larger in magnitude
     tokens: int
 
 
@@ -59,44 +58,40 @@ def pack(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None = None) -> 
     query_scales = q.new_empty((padded, heads), dtype=torch.float32)
     tiles = q.new_empty((heads, tile_count, TILE_BYTES), dtype=torch.uint8)
     centres = q.new_empty((2, heads, DIM), dtype=torch.float32)
-    k_norms, v_bound = centres.new_empty(padded), centres.new_empty(())
+    k_norms = centres.new_empty(padded)
 
     kernels.queries.launch((padded, 1), *q_args, *k_args, q_weight, rope, tokens, heads, queries, query_scales, k_norms)
-    kernels.centres.launch((heads, 2), *k_args, *v_args, k_weight, rope, k_norms, tokens, centres, v_bound)
+    kernels.centres.launch((heads, 2), *k_args, *v_args, k_weight, rope, k_norms, tokens, centres)
     kernels.keys.launch((heads, tile_count), *k_args, k_weight, rope, k_norms, centres[0], tokens, tiles)
-    kernels.values.launch((heads, tile_count), *v_args, centres[1], tokens, tiles, v_bound)
-    return Packed(queries, query_scales, tiles, centres[1], v_bound, tokens)
+    kernels.values.launch((heads, tile_count), *v_args, centres[1], tokens, tiles)
+    return Packed(queries, query_scales, tiles, centres[1], tokens)
 
 
 def attend_packed(packed: Packed) -> Tensor:
     """The attention of what `pack` returned, as contiguous bf16 [tokens, heads, 128]."""
-    return _launch(_kernels(packed.tiles.device).attend, packed, None)
+    return _launch(_kernels(packed.tiles.device).attend, packed)
 
 
 def attend_fused(
-    q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None, masks: Tensor | None, fp8: bool
-) -> tuple[Activations, Tensor | None]:
-    """`attend` as [tokens, width], quantised if `fp8`; and for three `masks` of zeros and ones, `speakers.coverage`."""
-    if masks is not None:
-        if masks.ndim != 2 or not 0 < masks.shape[1] <= len(k):
-            raise ValueError(f"masks must be [3, at most {len(k)} keys], but it is {list(masks.shape)}.")
-        jit.require("masks", masks, torch.float32, (3, masks.shape[1]), q.device)
-    packed, kernels = pack(q, k, v, norm_rope), _kernels(q.device)
-    scale = q.new_empty((len(q), 1), dtype=torch.float32) if fp8 else None
+    q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None, masks: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """`attend`; and for three `masks` of zeros and ones, `speakers.coverage` from the same pass."""
     if masks is None:
-        out, coverage = _launch(kernels.attend, packed, scale), None
-    else:
-        rows, by_head = _mask_rows(masks), masks.new_empty(*packed.queries.shape[:2], 4)
-        out = _launch(kernels.attend_with_masks, packed, scale, rows, len(rows), by_head)
-        coverage = by_head.mean(dim=0)[: len(q), 1:].T
-    return out.flatten(1) if scale is None else Quantised(out.flatten(1), scale), coverage
+        return attend(q, k, v, norm_rope), None
+    if masks.ndim != 2 or not 0 < masks.shape[1] <= len(k):
+        raise ValueError(f"masks must be [3, at most {len(k)} keys], but it is {list(masks.shape)}.")
+    jit.require("masks", masks, torch.float32, (3, masks.shape[1]), q.device)
+    packed, rows = pack(q, k, v, norm_rope), _mask_rows(masks)
+    by_head = masks.new_empty(*packed.queries.shape[:2], 4)
+    out = _launch(_kernels(q.device).attend_with_masks, packed, rows, len(rows), by_head)
+    return out, by_head.mean(dim=0)[: len(q), 1:].T
 
 
-def _launch(kernel: jit.Kernel, packed: Packed, scale: Tensor | None, *masks: jit.Argument) -> Tensor:
+def _launch(kernel: jit.Kernel, packed: Packed, *masks: jit.Argument) -> Tensor:
     heads, padded, _ = packed.queries.shape
-    out = packed.queries.new_empty((packed.tokens, heads, DIM), dtype=torch.bfloat16 if scale is None else FP8)
+    out = packed.queries.new_empty((packed.tokens, heads, DIM), dtype=torch.bfloat16)
     blocks = jit.persistent_blocks(out.device, heads * padded // CLUSTER_QUERIES, CLUSTER_QUERIES // BLOCK_QUERIES)
-    kernel.launch((blocks, 1), *packed, heads, padded // BLOCK_QUERIES, out, scale, *masks)
+    kernel.launch((blocks, 1), *packed, heads, padded // BLOCK_QUERIES, out, *masks)
     return out
 
 

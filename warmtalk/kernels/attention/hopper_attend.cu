@@ -114,10 +114,9 @@ struct Problem {
     const u8* queries;
     const float* query_scales;
     const Tile* tiles;
-    const float *v_centre, *v_bound;
+    const float *v_centre;
     u32 tokens, heads, tasks_per_head;
-    void* out;         // [tokens, heads, DIM]: e4m3 if there is an `out_scale`, or else bf16
-    float* out_scale;  // [tokens]
+    bf16* out;  // [tokens, heads, DIM]
 
     // Three masks over the first keys ride in V's spare rows, so the tensor cores also sum the attention under each.
     // Rows 130, 132 and 134 are the masks, which `Accumulator::weights` adds up in lanes 1 to 3. Row 131 marks the keys
@@ -135,11 +134,8 @@ struct Problem {
 // This block's nth.
 __device__ inline u32 nth_task(u32 n) { return block_index() + n * gridDim.x; }
 
-// An output is a weighted mean of values, so V's bound gives an FP8 scale that holds them all.
 __device__ inline void store_output(const Accumulator& sum, const Problem& problem, u32 task) {
     const u32 first_row = problem.first_row(task), column = problem.head(task) * DIM + thread_index() % 4 * 8;
-    const float fp8_scale = problem.out_scale ? __ldg(problem.v_bound) * (1.f / 448) : 1;
-    const float multiplier = __fdividef(1, fp8_scale);
     const auto normaliser = [&](int r) { return __fdividef(1, __shfl_sync(~0u, sum.weights[r], 0, 4)); };
     const float scale[2] = {normaliser(0), normaliser(1)};
 #pragma unroll
@@ -151,12 +147,8 @@ __device__ inline void store_output(const Accumulator& sum, const Problem& probl
             if (row >= problem.tokens) break;
             Channels y;
 #pragma unroll
-            for (int c = 0; c < 8; ++c)
-                y.x[c] = (sum.values[fragment_element(r, slice, c)] * scale[r] + centre.x[c]) * multiplier;
-            const u64 offset = u64(row) * problem.heads * DIM + column + 32 * slice;
-            if (problem.out_scale) store(static_cast<u8*>(problem.out) + offset, y);
-            else store(static_cast<bf16*>(problem.out) + offset, y);
-            if (problem.out_scale && column + slice == 0) problem.out_scale[row] = fp8_scale;
+            for (int c = 0; c < 8; ++c) y.x[c] = sum.values[fragment_element(r, slice, c)] * scale[r] + centre.x[c];
+            store(problem.out + u64(row) * problem.heads * DIM + column + 32 * slice, y);
         }
     }
 }
@@ -282,14 +274,12 @@ __device__ __forceinline__ void run(const Problem& problem) {
 // Without masks, the compiler drops all that they cost.
 #define KERNEL(name, ...)                                                                                       \
     extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) __cluster_dims__(CLUSTER, 1, 1)      \
-    name(const u8* queries, const float* query_scales, const Tile* tiles, const float* v_centre,                \
-         const float* v_bound, i64 tokens, i64 heads, i64 tasks_per_head, void* out, __VA_ARGS__)
-#define RUN(...)                                                                                                \
-    run({queries, query_scales, tiles, v_centre, v_bound, u32(tokens), u32(heads), u32(tasks_per_head), out,    \
-         __VA_ARGS__})
+    name(const u8* queries, const float* query_scales, const Tile* tiles, const float* v_centre, i64 tokens,    \
+         i64 heads, i64 tasks_per_head, __VA_ARGS__)
+#define RUN(...) run({queries, query_scales, tiles, v_centre, u32(tokens), u32(heads), u32(tasks_per_head), __VA_ARGS__})
 
-KERNEL(attend, float* out_scale) { RUN(out_scale); }
+KERNEL(attend, bf16* out) { RUN(out); }
 
-KERNEL(attend_with_masks, float* out_scale, const u8* mask_rows, i64 mask_tiles, float* coverage) {
-    RUN(out_scale, mask_rows, u32(mask_tiles), coverage);
+KERNEL(attend_with_masks, bf16* out, const u8* mask_rows, i64 mask_tiles, float* coverage) {
+    RUN(out, mask_rows, u32(mask_tiles), coverage);
 }

@@ -85,14 +85,13 @@ pack_queries(SOURCE(q), SOURCE(k), const float* weight, const float* rope, i64 t
     }
 }
 
-// One block for each head of k (y = 0) and of v (y = 1); writes float [2, heads, DIM], and clears `v_bound`.
+// One block for each head of k (y = 0) and of v (y = 1); writes float [2, heads, DIM].
 // Any centre leaves attention unchanged, so a sample will do. The median keeps an outlying token from moving it.
 extern "C" __global__ void __launch_bounds__(256)
 find_centres(SOURCE(k), SOURCE(v), const float* weight, const float* rope, const float* inverse_rms, i64 tokens,
-             float* centres, float* v_bound) {
+             float* centres) {
     OPEN(k);
     OPEN(v);
-    if (blockIdx.x + blockIdx.y + threadIdx.x == 0) *v_bound = MIN_AMAX;
     const bool keys = blockIdx.y == 0;
     const int head = blockIdx.x, group = threadIdx.x / 16, channel = threadIdx.x % 16 * 8;
     const auto sampled = [&](int i) { return int((i * GROUPS + group) * tokens / (GROUPS * GROUPS)); };
@@ -169,9 +168,8 @@ pack_keys(SOURCE(k), const float* weight, const float* rope, const float* invers
 
 // One block for each head (x) and tile (y). A thread reads 4 channels of 16 keys and writes 16 keys of 4 channels,
 // which transposes in registers. A warp covers 32 channels of 64 keys: runs of 64 bytes both ways.
-// Raises `v_bound` so that no value exceeds it in magnitude.
 extern "C" __global__ void __launch_bounds__(256, 2)
-pack_values(SOURCE(v), const float* centres, i64 tokens, Tile* tiles, float* v_bound) {
+pack_values(SOURCE(v), const float* centres, i64 tokens, Tile* tiles) {
     OPEN(v);
     const int head = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int channel = warp % 4 * 32 + lane / 4 * 4, first_key = warp / 4 * 64 + lane % 4 * 16;
@@ -189,14 +187,11 @@ pack_values(SOURCE(v), const float* centres, i64 tokens, Tile* tiles, float* v_b
 #pragma unroll
         for (const float* row : values) amax = max_or_nan(amax, fabsf(row[i]));
     }
-    __shared__ float2 warp_amax[8];
-    const float centre_amax = fmaxf(fmaxf(fabsf(centre.x), fabsf(centre.y)), fmaxf(fabsf(centre.z), fabsf(centre.w)));
-    float bound = max_of_lanes<32>(amax + centre_amax);
+    __shared__ float warp_amax[8];
     amax = max_of_lanes<32>(amax);
-    if (lane == 0) warp_amax[warp] = {amax, bound};
+    if (lane == 0) warp_amax[warp] = amax;
     __syncthreads();
-    for (float2 other : warp_amax) amax = max_or_nan(amax, other.x), bound = max_or_nan(bound, other.y);
-    if (threadIdx.x == 0) atomicMax(reinterpret_cast<u32*>(v_bound), __float_as_uint(bound));  // NaN is the largest
+    for (float other : warp_amax) amax = max_or_nan(amax, other);
 
     const float multiplier = 448 / amax;
 #pragma unroll

@@ -9,7 +9,7 @@ from warmtalk.kernels.fused.rows import HEAD_WIDTH
 from warmtalk.model.layers import apply_rope
 
 FOLD_TILING = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4, "num_stages": 3}
-SPEAKER_TILING = {"QUERIES": 64, "HEADS_EACH": 5, "num_warps": 4, "num_stages": 2}
+SPEAKER_TILING = {"QUERIES": 64, "HEADS_EACH": 10, "num_warps": 4, "num_stages": 3}
 
 
 def plain_fold(keys: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -110,8 +110,9 @@ def _empty_quantised(x: Tensor) -> Quantised:
 
 @triton.jit
 def _this_row(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    return row, column, column < WIDTH
+    # Four adjacent channels to a thread. With more, a warp's loads of fp32 gains are strided, and L1 is the limit.
+    column = tl.max_contiguous(tl.multiple_of(tl.arange(0, BLOCK), 4), 4)
+    return tl.program_id(0).to(tl.int64), column, column < WIDTH
 
 
 @triton.jit

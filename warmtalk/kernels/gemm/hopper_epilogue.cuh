@@ -22,12 +22,6 @@ struct Fragment {
     __device__ T* in(T* matrix, int r, int slice) const { return in(matrix + u64(u32(row + 8 * r)) * u32(n), slice); }
 };
 
-__device__ inline Channels load_channels_early(const float* from) {
-    const uint4 a = load_early(from), b = load_early(from + 4);
-    const auto f = [](u32 bits) { return __uint_as_float(bits); };
-    return {f(a.x), f(a.y), f(a.z), f(a.w), f(b.x), f(b.y), f(b.z), f(b.w)};
-}
-
 // An epilogue is told of a new tile (`begin`), starts the loads for a slice (`fetch`), is given one row's eight
 // values of that slice (`write`), and is told when the tile is done (`end`).
 

@@ -72,7 +72,7 @@ __device__ inline void produce(Shared& shared, const TensorMap& x, const TensorM
             const u32 full = shared_address(&shared.full[i % STAGES]);
             barrier_wait(shared_address(&shared.empty[i % STAGES]), ~(i / STAGES) % 2);  // at once on the first lap
             barrier_expect(full, sizeof(Stage));
-            tma_load(shared_address(stage.x), x, {k, row}, full);
+            tma_load(shared_address(stage.x), x, int2{k, row}, full);
 #pragma unroll
             for (int offset = 0; offset < PART; offset += SLICE) {
                 const u32 to = shared_address(stage.weight + (part + offset) * TILE_K);

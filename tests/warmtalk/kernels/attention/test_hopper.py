@@ -166,7 +166,6 @@ def test_packing_equals_the_plain_version(hopper_gpu, tokens, heads, with_norm_r
         (packed.value_centre, hopper_plain.centre(v)),
     ]:
         assert (got - wanted).square().mean().sqrt() < 1e-3  # one step of int8 is about 0.03
-    assert v.abs().max() <= 1.001 * packed.value_bound <= 2 * v.abs().max()
     assert present.view(torch.float8_e4m3fn).float().flatten(1).sum(1).tolist() == [tokens] * heads
 
 
@@ -197,29 +196,9 @@ def test_full_size_is_accurate_and_repeatable(hopper_gpu, case, tokens):
 def test_masks_leave_the_attention_alone_and_give_its_coverage(hopper_gpu, tokens, heads, spanned):
     q, k, v = inputs(tokens, heads, "offset", hopper_gpu)
     masks = (torch.rand(3, spanned, device=hopper_gpu) < 0.3).float()  # they overlap, as speakers' boxes may
-    out, covered = hopper.attend_fused(q, k, v, None, masks, fp8=False)
-    assert torch.equal(out, hopper.attend(q, k, v).flatten(1))
+    out, covered = hopper.attend_fused(q, k, v, None, masks)
+    assert torch.equal(out, hopper.attend(q, k, v))
     assert error(covered, coverage(q.float(), k.float(), masks)) <= 0.02
-
-
-@gpu
-@pytest.mark.parametrize(("tokens", "heads"), [(63, 2), (200, 300), (10530, 40)])
-@pytest.mark.parametrize("case", HARD_CASES)
-def test_an_output_in_fp8_costs_one_rounding(hopper_gpu, case, tokens, heads):
-    q, k, v = inputs(tokens, heads, case, hopper_gpu)
-    v[5, 0] *= 20  # which loosens the scale of every output
-    (values, scale), _ = hopper.attend_fused(q, k, v, None, None, fp8=True)
-    wanted = hopper.attend(q, k, v).flatten(1)
-    assert error(values.float() * scale, wanted) <= 0.035
-
-
-@gpu
-def test_a_nan_reaches_an_output_in_fp8(hopper_gpu):
-    for where in range(3):
-        qkv = inputs(300, 2, device=hopper_gpu)
-        qkv[where][205, 1, 77] = torch.nan
-        (values, scale), _ = hopper.attend_fused(*qkv, None, None, fp8=True)
-        assert (values.float() * scale)[205, 128 + 77].isnan()
 
 
 @gpu

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.reference import assert_within, relative_error, values
 from tests.support.triton_aot import compiled_for_hopper
+from warmtalk.kernels.vae import hopper_convolution
 from warmtalk.kernels.vae.color import correct_color
 from warmtalk.kernels.vae.convolution import convolve, convolve_plain, pack
 from warmtalk.kernels.vae.epilogue import Epilogue, apply_epilogue, apply_epilogue_plain
@@ -57,6 +58,42 @@ def test_convolve_equals_its_plain_function(inputs, outputs, upsample, dtype):
     apply_epilogue_plain(y, expected)
     assert relative_error(actual.total, expected.total) < 5e-3
     assert relative_error(actual.activated, expected.activated) < 5e-3
+
+
+def assert_hopper_convolution_is_right(convolve, dtype, outputs, inputs, frames, height, width, device):
+    x = torch.randn(frames + 2, height, width, inputs, device=device).to(dtype)
+    weight = (torch.randn(outputs, inputs, 3, 3, 3, device=device) / inputs**0.5 / 4).to(dtype)
+    y = convolve_plain(x.float(), weight.float())  # TF32 holds both types exactly
+    # As a residual block's first and second layers, before a layer with no norm, and as the decoder's last.
+    for absent in [("skip", "total"), (), ("gain", "activated"), ("skip", "gain", "activated")][3 * (outputs == 3) :]:
+        actual, expected = (each._replace(**dict.fromkeys(absent)) for each in epilogues(y, dtype))
+        if not absent:
+            actual = actual._replace(**dict.fromkeys(["skip", "total"], actual.skip.clone()))
+        convolve(x, hopper_convolution.pack(weight), actual)
+        apply_epilogue_plain(y, expected)
+        for name in {"total", "activated"}.difference(absent):
+            rounding = torch.finfo(dtype).eps
+            torch.testing.assert_close(getattr(actual, name), getattr(expected, name), atol=2e-3, rtol=2 * rounding)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", hopper_convolution.KERNELS, ids=hopper_convolution.KERNELS.get)
+@pytest.mark.parametrize("shape", [(32, 1, 1, 1), (96, 2, 19, 37), (192, 3, 33, 15), (96, 5, 200, 250)], ids=str)
+def test_the_hopper_convolution_equals_its_plain_function(hopper_gpu, kind, shape):
+    assert_hopper_convolution_is_right(hopper_convolution.convolve, *kind, *shape, hopper_gpu)
+
+
+def test_what_the_hopper_convolution_cannot_take_is_refused():
+    x, y = torch.zeros(3, 4, 4, 32).bfloat16(), torch.zeros(1, 4, 4, 96).bfloat16()
+    packed, (epilogue, _) = hopper_convolution.pack(torch.zeros(96, 32, 3, 3, 3)).bfloat16(), epilogues(y, y.dtype)
+    for arguments, message in [
+        ((x, packed, epilogue._replace(bias=None)), "needs a bias"),
+        ((x, packed[1:], epilogue), "packed must be"),
+        ((x[1:], packed, epilogue), "skip must be"),
+        ((x, packed, epilogue._replace(total=y.transpose(1, 2))), "total must be contiguous"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hopper_convolution.convolve(*arguments)
 
 
 @pytest.mark.gpu
