@@ -210,8 +210,7 @@ __device__ inline void consume(Shared& shared, int group, const Problem& problem
 
     Accumulator sum;
     const u32 end = i + problem.tile_count(), last_masked = i + problem.mask_tiles - 1;
-#pragma unroll 1
-    for (; i != end; ++i) {
+    const auto add_tile = [&](bool masked) {
         const u32 stage = i % STAGES, keys = shared_address(shared.stages) + stage * u32(sizeof(Stage));
         const Tile& tile = shared.stages[stage].tile;
         barrier_wait(shared_address(&shared.full[stage]), i / STAGES % 2);
@@ -236,10 +235,13 @@ __device__ inline void consume(Shared& shared, int group, const Problem& problem
 
         // Each lane read the stage's scales, so each arrives: it is no slower, and racecheck can follow it.
         for (int block = 0; block < CLUSTER; ++block) barrier_arrive(shared_address(&shared.empty[stage]), block);
-        if (problem.mask_tiles && i == last_masked)
-            store_coverage(sum, product, tile_max, problem.coverage, nth_task(n));
+        if (masked && i == last_masked) store_coverage(sum, product, tile_max, problem.coverage, nth_task(n));
         sum.add(product, tile_max, v_scale);
-    }
+    };
+#pragma unroll 1
+    for (; problem.mask_tiles && i <= last_masked; ++i) add_tile(true);
+#pragma unroll 1
+    for (; i != end; ++i) add_tile(false);
     barrier_arrive(shared_address(&shared.queries_empty[n % 2]));
     store_output(sum, problem, nth_task(n));
     __syncwarp();  // before the quad's scales are overwritten
