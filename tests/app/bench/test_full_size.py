@@ -12,10 +12,11 @@ import pytest
 import torch
 
 import warmtalk
+from app.bench.measure import random_inputs
 from app.cli.bench import as_text
 from bootstrap.install.pins import ROOT
-from warmtalk import Inputs, Profile, Settings
-from warmtalk.config.settings import SAMPLE_RATE, Size
+from warmtalk import Profile, Settings
+from warmtalk.config.settings import SAMPLE_RATE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.soak]
 
@@ -30,14 +31,14 @@ def figures():
     return found | {row["name"]: row for row in found["rows"]}
 
 
-@pytest.mark.parametrize(("baseline", "times"), [("eager baseline", 1.95), ("compiled baseline", 1.35)])
+@pytest.mark.parametrize(("baseline", "times"), [("eager baseline", 3.2), ("compiled baseline", 1.55)])
 def test_a_forward(figures, baseline, times):
     assert figures[baseline]["forward_seconds"] >= times * figures["fp8"]["forward_seconds"]
 
 
 def test_a_window(figures):
-    assert figures["fp8"]["window_seconds"] <= 8.2
-    assert figures["fp8"]["stage_seconds"]["decode"] <= 1.0
+    assert figures["fp8"]["window_seconds"] <= 6.15
+    assert figures["fp8"]["stage_seconds"]["decode"] <= 0.5
     assert figures["fp8"]["peak_gb"] * 1e9 <= BUDGET
 
 
@@ -51,38 +52,45 @@ def pipeline():
     return warmtalk.load(Profile(stand_in=True, backend="fp8"))
 
 
-def job(size="832x448"):
-    settings = Settings(size=size, first_window=13).resolved(Profile(), Size(1, 1))
-    random, (width, height) = np.random.default_rng(0), Size.parse(size)
-    picture = random.integers(0, 256, (height, width, 3), np.uint8)
-    return Inputs(settings, 250, lambda _: picture, (0.1 * random.standard_normal(10 * SAMPLE_RATE, np.float32),))
+def job(size="832x448", **settings):
+    return random_inputs(Profile(), Settings(size=size, **settings), 4)
 
 
 def later_window(pipeline, inputs, label):
-    """Its seconds, and the job's peak memory."""
+    """Its seconds, and the job's peak memory. The windows before it make the job's one-off allocations."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    _, window = islice(pipeline.windows(inputs), 2)
+    *_, window = islice(pipeline.windows(inputs), 4)
     seconds, peak = sum(window.seconds.values()), torch.cuda.max_memory_reserved()
     print(f"{label}: {seconds:.2f} s, {peak / 1e9:.1f} GB")
-    assert len(window.frames) == 72 and window.frames.std() > 0
+    assert len(window.frames) == inputs.settings.window - inputs.settings.motion_frames and window.frames.std() > 0
     return seconds, peak
 
 
-def test_two_speakers_cost_little_more_than_one(pipeline):
+@pytest.fixture(scope="module")
+def still_seconds(pipeline):
+    return later_window(pipeline, job(), "one speaker")[0]
+
+
+@pytest.mark.parametrize(("size", "preset", "limit"), [("512x512", "standard", 1.32), ("720x416", "fast", 0.9)])
+def test_a_short_window(pipeline, size, preset, limit):
+    assert later_window(pipeline, job(size, window=33, motion_frames=5, preset=preset), size)[0] <= limit
+
+
+def test_two_speakers_cost_little_more_than_one(pipeline, still_seconds):
     left = np.broadcast_to(np.arange(52) < 20, (28, 52))
     masks = np.stack([left, left[:, ::-1], ~(left | left[:, ::-1])])
-    one, _ = later_window(pipeline, job(), "one speaker")
-    two, peak = later_window(pipeline, replace(job(), waveforms=job().waveforms * 2, masks=masks), "two speakers")
-    assert two <= 1.3 * one and peak <= BUDGET
+    seconds, peak = later_window(pipeline, replace(job(), waveforms=job().waveforms * 2, masks=masks), "two speakers")
+    assert seconds <= 1.09 * still_seconds and peak <= BUDGET
 
 
-def test_dubbing(pipeline):
-    assert later_window(pipeline, replace(job(), still=False), "dubbing")[1] <= BUDGET
+def test_dubbing_costs_little_more_than_a_still(pipeline, still_seconds):
+    seconds, peak = later_window(pipeline, replace(job(), still=False), "dubbing")
+    assert seconds <= 1.05 * still_seconds and peak <= BUDGET
 
 
 def test_720p(pipeline):
-    later_window(pipeline, job("1280x704"), "720p")
+    later_window(pipeline, job("1280x704", preset="fast"), "720p")
 
 
 def test_an_hour_of_speech_is_encoded_within_the_budget(pipeline):
