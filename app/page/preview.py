@@ -61,11 +61,11 @@ def preview_form(
     preview = Preview()
     settings = _valid_settings(values, service.profile, preview)
     with preview.collecting():
-        service.check_speakers(files, settings, text)
+        service.admission.check_speakers(files, settings, text)
     with preview.collecting():
-        service.check_takes(settings)
+        service.admission.check_takes(settings)
     with preview.collecting():
-        if voices := service.choose_voices(settings, text):
+        if voices := service.admission.choose_voices(settings, text):
             check_text(text, *voices)
     checked = check_request(
         files,

@@ -67,12 +67,12 @@ def page_router(service: Service) -> APIRouter:
 
         job_id = None
         if form.submission and not preview.problems:
-            service.check_room(form.submission)
+            service.admission.check_room(form.submission)
             with preview.collecting(), service.queue.incoming() as folder:
                 for role, path in files.items():
                     shutil.copyfile(path, Path(folder, role))
                 request = Submission(Path(folder), names, settings, text, idempotency_key=form.submission)
-                job_id = service.submit(request).id
+                job_id = service.admission.submit(request).id
         return asdict(preview) | {"lacking": [], "job": job_id}
 
     @router.get("/jobs/{video_id}/form")

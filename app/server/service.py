@@ -2,26 +2,23 @@
 
 import logging
 import math
-import shutil
 import threading
 import time
-from collections.abc import Callable, Collection
-from concurrent.futures import CancelledError
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from app.server.config import ServerConfig
 from app.server.jobs import intake
+from app.server.jobs.admission import Admission
 from app.server.jobs.disk import DISK_ERRORS, file_checksum
 from app.server.jobs.dispatch import Dispatcher, LocalDispatcher
 from app.server.jobs.estimates import Estimator, QueueForecast, forecast_queue
 from app.server.jobs.queue import JobQueue
 from app.server.jobs.record import JobRecord, JobStatus
 from app.server.jobs.speech import SPEECH_THREADS, speak_queued_texts
-from app.server.jobs.submission import ConflictError, Submission
+from app.server.jobs.submission import ConflictError
 from app.server.metrics import Metrics
 from app.server.status import ServerStatus
 from app.server.webhook import Webhook
@@ -29,10 +26,8 @@ from app.server.workers.local import LocalWorker
 from bootstrap.restore.step import Event
 from warmtalk import speech
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import FPS, Settings
+from warmtalk.config.settings import FPS
 from warmtalk.errors import InputError, WarmtalkError
-from warmtalk.pipeline.request import count_speakers
-from warmtalk.system.digests import sha256_of
 
 if TYPE_CHECKING:
     from app.server.workers.cluster.fleet import Fleet
@@ -57,9 +52,10 @@ class Service:
         self.profile, self.serving, self.voice, self._restore, self._fleet = profile, serving, voice, restore, fleet
         self.status = ServerStatus("restoring" if restore else "starting")
         webhooks = [Webhook(serving.webhook, self.status.add_note)] if serving.webhook else []
-        self._submitting, self._cutting = threading.Lock(), threading.Lock()
         self.estimator, self.metrics = Estimator(), Metrics()
         self.queue = JobQueue(profile.paths, serving, self._on_finish, self.status.add_note)
+        self.admission = Admission(self.queue, serving.queue, profile, voice, self.takes_two_speakers)
+        self._cutting = threading.Lock()  # the video of a job that was cut short
         self.failed = threading.Event()  # the server cannot go on, and its status says why
         self.metrics.ready.set_function(lambda: self.status.phase == "ready")
         self.metrics.workers.set_function(lambda: self.status.workers)
@@ -85,55 +81,6 @@ class Service:
             for thread in filter(threading.Thread.is_alive, self._threads):
                 thread.join(20)
             self.queue.store.close()
-
-    def submit(self, request: Submission, client_left: Callable[[], bool] = lambda: False) -> JobRecord:
-        """Check a request, queue a job for each of its takes, and return the first.
-
-        A text is spoken later, as part of the job. Raises `CancelledError` if the client has left by the end.
-        """
-        self._check_roles(request)
-        hashes = {role: sha256_of(request.folder / role) for role in request.names}
-        if voices := self.choose_voices(request.settings, request.text):
-            hashes = speech.with_text_hash(hashes, request.text, voices)
-        if earlier := self._repeated(request, hashes):
-            return earlier
-        self.check_speakers(request.names, request.settings, request.text)
-        self.check_takes(request.settings)
-        if voices and not request.spoken:
-            speech.check_text(request.text, *voices)
-        folder, key = request.folder, request.idempotency_key
-        job = intake.create_job(folder, request.names, request.settings, request.text, self.profile, request.notes)
-        takes = intake.split_takes(replace(job, hashes=hashes, idempotency_key=key))
-        with ExitStack() as stack:
-            copies = [Path(stack.enter_context(self.queue.incoming())) for _ in takes[1:]]
-            for copy in copies:
-                shutil.copytree(folder, copy, dirs_exist_ok=True)
-            if client_left():
-                raise CancelledError
-            with self._submitting:
-                return self._repeated(request, hashes) or self._add_all(takes, [folder, *copies])
-
-    def check_room(self, idempotency_key: str | None) -> None:
-        """Before an upload. A request that is repeated needs no room."""
-        if not self._job_of_key(idempotency_key):
-            self.queue.check_room()
-
-    def choose_voices(self, settings: Settings, text: str) -> list[speech.Voice]:
-        if settings.voice and not text:
-            raise InputError("voice has no effect without a text to speak.", "voice")
-        return self.voice.choose(settings.voice, text) if text else []
-
-    def check_speakers(self, roles: Collection[str], settings: Settings, text: str) -> None:
-        if count_speakers(roles, settings, text) == 2 and not self.takes_two_speakers():
-            causes = {"second_audio": "second_audio" in roles, "split_channels": settings.split_channels}
-            field = next((name for name, given in (causes | {"boxes": settings.boxes}).items() if given), "text")
-            self.profile.model_spec.check_two_speakers(field)
-            subject = "A box around a speaker" if field == "boxes" else "A second speaker"
-            raise InputError(f"{subject} needs an adapter that `warmtalk up --two-speakers` restores.", field)
-
-    def check_takes(self, settings: Settings) -> None:
-        if settings.takes > self.serving.queue:
-            raise InputError(f"takes must be at most {self.serving.queue}, the length of this server's queue.", "takes")
 
     def with_video(self, job: JobRecord) -> JobRecord:
         """The job, once its video is a file. That of a job that was cut short is written when it is first wanted."""
@@ -167,35 +114,6 @@ class Service:
         """Seconds until the queue should have room."""
         waits = (each.seconds_left for each in self.forecast(self.queue.store.all()).values())
         return max(1, math.ceil(min((30 if seconds is None else seconds for seconds in waits), default=0)))
-
-    def _check_roles(self, request: Submission) -> None:
-        if "source" not in request.names:
-            raise InputError("input_reference is missing: send a picture, or a video to dub.", "source")
-        if "audio" in request.names and request.text and not request.spoken:
-            raise InputError("Send audio or text, not both.", "text")
-        if "audio" not in request.names and not request.text:
-            raise InputError("audio is missing: send a recording, or text.", "audio")
-
-    def _job_of_key(self, key: str | None) -> JobRecord | None:
-        return next((job for job in self.queue.store.all() if key and job.idempotency_key == key), None)
-
-    def _repeated(self, request: Submission, hashes: dict[str, str]) -> JobRecord | None:
-        """The job that the same request has queued before, under the same key."""
-        job, takes = self._job_of_key(request.idempotency_key), request.settings.each_take()
-        if job and not (job.hashes == hashes and job.requested in takes and len(job.takes) == len(takes)):
-            raise ConflictError(f"This Idempotency-Key was used for {job.id}, which has other files or settings.")
-        return job
-
-    def _add_all(self, jobs: list[JobRecord], folders: list[Path]) -> JobRecord:
-        """All of them, or none."""
-        self.queue.check_room(len(jobs))
-        with ExitStack() as undo:
-            for job, folder in zip(jobs, folders, strict=True):
-                self.queue.add(job, folder)
-                undo.callback(self.queue.delete, job)
-                undo.callback(self.queue.finish, job.id, "cancelled")
-            undo.pop_all()
-        return jobs[0]
 
     def _create_dispatcher(self) -> Dispatcher:
         parts = self.queue, self.status, self.estimator, self.metrics

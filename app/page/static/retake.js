@@ -17,7 +17,7 @@ export class Retake {
 
   // Called with each update of the job that is shown.
   follow(job) {
-    byId("retake").hidden = !job?.has_video;
+    byId("retake").hidden = !job?.has_video || job.live; // a session keeps no speech to make it from
     if (job?.id === this.#panel.dataset.id) return;
     this.#panel.dataset.id = job?.id;
     this.#show(false);

@@ -204,7 +204,7 @@ async def _submit(
 ) -> Video:
     """`complete` makes the whole request out of the files and text that were sent, and the remaining fields."""
     in_thread = partial(to_thread.run_sync, limiter=request.app.state.submission_threads)
-    service.check_room(key)
+    service.admission.check_room(key)
     incoming = await in_thread(service.queue.incoming)
     try:
         form = UploadForm(Path(incoming.name), service.profile.limits.upload_gb * 1e9)
@@ -216,7 +216,7 @@ async def _submit(
             raise InputError("text must be a string.", "text")
         sent = Submission(form.folder, form.names, Settings(), text, notes=notes, idempotency_key=key or None)
         client_left = partial(from_thread.run, request.is_disconnected)
-        job = await in_thread(lambda: service.submit(complete(sent, fields), client_left))
+        job = await in_thread(lambda: service.admission.submit(complete(sent, fields), client_left))
     finally:
         incoming.cleanup()
     return await in_thread(get_video, service, job.id)

@@ -6,15 +6,18 @@ import threading
 import time
 from concurrent.futures import CancelledError
 from pathlib import Path
+from typing import cast
 
 import uvicorn
 from anyio import CapacityLimiter
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+from starlette.routing import Route
 
 from app.server.http import live
 from app.server.http.access import AccessGuard
@@ -38,6 +41,7 @@ def build_api(service: Service, token: str | None, token_file: Path | None = Non
     app.state.submission_threads = CapacityLimiter(limits.uploads)  # apart from those that answer other requests
     app.include_router(router)
     app.include_router(live.router)
+    _refuse_other_methods(app)
     app.include_router(openapi_router)
     app.add_middleware(AccessGuard, token=token, token_file=token_file, serving=service.serving)
     app.add_middleware(RequestLimiter, limits=limits, stall_seconds=service.serving.upload_stall_seconds)
@@ -48,7 +52,7 @@ def build_api(service: Service, token: str | None, token_file: Path | None = Non
     async def to_response(_: Request, error: Exception) -> Response:
         match error:
             case HTTPException():
-                return error_response(error.status_code, error.detail, dict(error.headers or {}))
+                return error_response(error.status_code, error.detail)
             case RequestValidationError():
                 name = str(error.errors()[0]["loc"][-1])
                 return error_response(400, f"{name}: {error.errors()[0]['msg']}.", field=name)
@@ -67,6 +71,18 @@ def build_api(service: Service, token: str | None, token_file: Path | None = Non
     for kind in (HTTPException, RequestValidationError, ClientDisconnect, CancelledError, WarmtalkError, *DISK_ERRORS):
         app.add_exception_handler(kind, to_response)
     return app
+
+
+def _refuse_other_methods(app: FastAPI) -> None:
+    """Starlette would, but for the page, which is mounted at / and so matches whatever is left."""
+    allowed: dict[str, list[str]] = {}
+    for route in cast(list[APIRoute], router.routes):
+        allowed.setdefault(route.path, []).extend(route.methods or ())
+    for path, methods in allowed.items():
+        names = ", ".join(sorted(methods))
+        app.router.routes.append(
+            Route(path, error_response(405, f"This address takes only {names}.", {"Allow": names}))
+        )
 
 
 def run_server(app: FastAPI, service: Service, listener: socket.socket) -> None:

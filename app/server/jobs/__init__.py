@@ -2,7 +2,8 @@
 
 record, store, folder       a job, its row in SQLite, and its files
 recovery                    at start-up: migrates an older folder, and recovers what the database has lost
-submission, intake, speech  a request; from that to a queued job; and from its text to its audio
+submission, admission       a request, and whether this server takes it
+intake, speech              from a request's files to a job's record, and from its text to its audio
 queue                       a job's state transitions
 runner                      one attempt at a job on one worker
 session, commands           a live session on one worker, and what its client has sent

@@ -1,4 +1,4 @@
-"""From what a user sent to a job's record. The API and the page both use this."""
+"""From what a user sent to a job's record."""
 
 import secrets
 import tempfile

@@ -17,6 +17,7 @@ import pytest
 
 from app.cli import main
 from tests.app.server.test_resuming import kill_worker
+from tests.app.server.test_webhook import SECRET
 from tests.support.media_samples import voice, write_audio
 from tests.support.server import PICTURE, Server, pixels, speech, speech_server
 from warmtalk import GenerationError, InputError, QueueFullError, Settings
@@ -35,9 +36,15 @@ def voices():
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, voices):
-    speaking = {"url": voices.url, "voice": "anna", "voices": ["ben"]}
-    with Server(tmp_path_factory.mktemp("editing"), speech=speaking, server={"queue": QUEUE}) as server:
-        yield server.ready()
+    with speech_server() as receiver:  # which answers any request, and lists it
+        profile = {
+            "speech": {"url": voices.url, "voice": "anna", "voices": ["ben"]},
+            "server": {"queue": QUEUE, "webhook": f"{receiver.url}/ended"},
+        }
+        secret = ["env", f"WARMTALK_WEBHOOK_SECRET={SECRET}"]
+        with Server(tmp_path_factory.mktemp("editing"), wrapper=secret, **profile) as server:
+            server.webhook_calls = receiver.asked
+            yield server.ready()
 
 
 @pytest.fixture
@@ -106,6 +113,7 @@ def test_a_remix_keeps_the_video_up_to_its_time(server, client):
     retake = client.remix(job_id, at=1.16, seed="random")
     new = pixels(server.video(retake["id"]))
     assert (retake["windows"], len(new)) == (1, 41)
+    server.until(lambda: server.webhook_calls.count("/ended") >= 2, "the webhook")
     assert np.array_equal(old[:29], new[:29]) and not np.array_equal(old[29], new[29])
     longer = client.remix(job_id, at=1.64, audio="long.wav")
     assert (longer["windows"], longer["seconds"]) == (5, "4.04")

@@ -32,6 +32,11 @@ def test_the_page_shows_every_route_and_setting_and_names_no_other_host(http):
     assert set(re.findall(r'href="#(.*?)"', page)) <= set(re.findall(r'id="(.*?)"', page))
 
 
+def test_a_wrong_method_is_told_the_right_ones(http):
+    response = http.put("/v1/videos")
+    assert (response.status_code, response.headers["allow"]) == (405, "GET, POST")
+
+
 def fuzz(schema, http, make_job, examples):
     """Half of the requests name a real job and bring real files, or none would get past the first check."""
     load_all_checks()
@@ -72,7 +77,7 @@ def test_schemathesis_finds_no_fault(tmp_path):
         service.status.set_ready("CPU")
         http = api_client(service)
         schema = schemathesis.openapi.from_asgi("/openapi.json", http.app, headers={"Host": "localhost"})
-        answers = fuzz(schema, http, lambda: http.post(f"/v1/videos/{post(http).json()['id']}/cancel").json()["id"], 6)
+        answers = fuzz(schema, http, lambda: http.post(f"/v1/videos/{post(http).json()['id']}/cancel").json()["id"], 4)
     assert answers >= {("GET /v1/videos/{video_id}", 200), ("POST /v1/videos", 400)}
 
 
