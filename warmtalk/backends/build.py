@@ -7,7 +7,7 @@ import torch
 from warmtalk.backends import fp8, reference
 from warmtalk.backends.attention import AttentionKernel, fastest_attention
 from warmtalk.backends.dit import Dit
-from warmtalk.kernels.fused.ops import FusedOps
+from warmtalk.kernels.ops import FusedOps
 from warmtalk.model.stem import Stem
 from warmtalk.weights.checkpoint import Checkpoint, State
 from warmtalk.weights.derived.plan import ALL_EIGHT_BIT, PrecisionPlan

@@ -14,9 +14,9 @@ from warmtalk.backends.attention import AttentionKernel
 from warmtalk.backends.dit import PerBlock
 from warmtalk.backends.reference import cast
 from warmtalk.kernels.attention.norm_rope import NormRope
-from warmtalk.kernels.fused.ops import FusedOps
 from warmtalk.kernels.fused.rows import Activations, Quantised, plain_quantise, row_norms
 from warmtalk.kernels.gemm.plain import emulated_linear, output_scale_terms
+from warmtalk.kernels.ops import FusedOps
 from warmtalk.model.block import KV, Attend, Block, BlockContext, BlockSizes, Modulation
 from warmtalk.model.layers import HEAD_WIDTH, split_heads
 from warmtalk.model.speakers import affinity_rope, per_masked_token

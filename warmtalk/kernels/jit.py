@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from cuda.bindings import driver, nvrtc
@@ -24,7 +24,7 @@ HEADERS = Path(__file__).parent  # beside those in the source's own folder
 OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")
 CACHE_FORMAT = b"warmtalk cubin 1\n"  # then the cubin's SHA-256, then the cubin
 
-Argument = torch.Tensor | driver.CUtensorMap | int | None
+Argument: TypeAlias = torch.Tensor | driver.CUtensorMap | int | None
 
 
 def build(source: Path, options: tuple[str, ...] = OPTIONS) -> bytes:

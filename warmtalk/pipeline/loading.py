@@ -18,7 +18,7 @@ from warmtalk.backends.dit import Dit
 from warmtalk.backends.tensorrt.running import engine_dit
 from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError, describe
-from warmtalk.kernels.fused import ops
+from warmtalk.kernels import ops
 from warmtalk.kernels.vae import color as fast_color
 from warmtalk.model.block import BlockSizes
 from warmtalk.model.color import correct_color

@@ -10,7 +10,7 @@ import torch
 from warmtalk.backends.attention import attention_named
 from warmtalk.config.profile import FIRST_WITH_FP8, AttentionName, BackendName, Profile
 from warmtalk.errors import UnavailableError
-from warmtalk.kernels.fused import ops
+from warmtalk.kernels import ops
 from warmtalk.weights import layout
 from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.plan import ALL_EIGHT_BIT, PrecisionPlan

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from bootstrap.restore.worker import progress_sender
 from warmtalk.config.profile import Profile
 from warmtalk.errors import GenerationError, WeightsError
-from warmtalk.kernels.fused import ops
+from warmtalk.kernels import ops
 from warmtalk.pipeline.calibration import calibrate
 from warmtalk.pipeline.judging import measure_errors, sample_inputs
 from warmtalk.pipeline.loading import assemble_pipeline, load_vae, open_profile_checkpoint, vae_functions

@@ -22,8 +22,8 @@ from warmtalk import Profile
 from warmtalk.backends import fp8, reference
 from warmtalk.backends.attention import attention_named
 from warmtalk.backends.build import simulated
+from warmtalk.kernels import ops
 from warmtalk.kernels.attention import hopper
-from warmtalk.kernels.fused import ops
 from warmtalk.model.block import BlockContext
 from warmtalk.model.layers import attend
 from warmtalk.model.stem import grid_rope

@@ -13,7 +13,7 @@ from tests.support.reference import CPU, assert_within, values
 from warmtalk import Profile, WeightsError
 from warmtalk.backends.attention import attention_named
 from warmtalk.backends.build import fp8_dit, reference_dit
-from warmtalk.kernels.fused.ops import PLAIN
+from warmtalk.kernels.ops import PLAIN
 from warmtalk.pipeline.loading import load_encoders, load_vae, open_profile_checkpoint
 from warmtalk.weights import layout
 from warmtalk.weights.encoders import load_audio_encoder

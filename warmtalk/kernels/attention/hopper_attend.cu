@@ -278,7 +278,8 @@ __device__ __forceinline__ void run(const Problem& problem) {
     extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) __cluster_dims__(CLUSTER, 1, 1)      \
     name(const u8* queries, const float* query_scales, const Tile* tiles, const float* v_centre, i64 tokens,    \
          i64 heads, i64 tasks_per_head, __VA_ARGS__)
-#define RUN(...) run({queries, query_scales, tiles, v_centre, u32(tokens), u32(heads), u32(tasks_per_head), __VA_ARGS__})
+#define RUN(...) \
+    run({queries, query_scales, tiles, v_centre, u32(tokens), u32(heads), u32(tasks_per_head), __VA_ARGS__})
 
 KERNEL(attend, bf16* out) { RUN(out); }
 

@@ -6,8 +6,8 @@ import torch
 from tests.support.reference import CPU, relative_error
 from tests.support.triton_aot import compiled_for_hopper
 from warmtalk import UnavailableError
-from warmtalk.kernels.fused import ops
-from warmtalk.kernels.fused.ops import COMPILED, HOPPER, PLAIN, as_tensors, check, sample_calls
+from warmtalk.kernels import ops
+from warmtalk.kernels.ops import COMPILED, HOPPER, PLAIN, as_tensors, check, sample_calls
 
 
 def test_every_triton_op_compiles_for_hopper():
@@ -58,6 +58,6 @@ def test_quantising_hides_no_value_that_is_not_finite(poison):
     ("wrong", "reason"), [(lambda x, update, gate: x + update, "add is .* off"), (None, "add cannot run")]
 )
 def test_the_check_names_an_op_that_is_wrong_or_fails(monkeypatch, wrong, reason):
-    monkeypatch.setattr("warmtalk.kernels.fused.ops.COMPILED", PLAIN._replace(add=wrong))
+    monkeypatch.setattr("warmtalk.kernels.ops.COMPILED", PLAIN._replace(add=wrong))
     with pytest.raises(UnavailableError, match=reason):
         check(CPU, 256, 688)
