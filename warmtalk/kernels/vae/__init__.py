@@ -1,1 +1,1 @@
-"""Triton kernels for the VAE's convolutions, and for the colour correction of its frames."""
+"""Kernels for the VAE's convolutions, and for the colour correction of its frames."""
