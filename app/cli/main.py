@@ -5,8 +5,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -56,7 +55,7 @@ def run(arguments: list[str]) -> int:
         with memory_explained():
             return (
                 cli(
-                    [*_join_pairs(map(_not_a_flag, arguments))] or ["--help"],
+                    _join_pairs(map(_not_a_flag, arguments)) or ["--help"],
                     prog_name="warmtalk",
                     standalone_mode=False,
                 )
@@ -71,12 +70,16 @@ def run(arguments: list[str]) -> int:
         return 1 if isinstance(error, GenerationError) else 2
 
 
-def _join_pairs(words: Iterator[str]) -> Iterator[str]:
+def _join_pairs(words: Iterable[str]) -> list[str]:
     """`--prompt-at SECONDS TEXT` as one value, because typer cannot repeat a flag that takes two."""
+    joined: list[str] = []
     for word in words:
-        yield word
-        if word == "--prompt-at":
-            yield " ".join(islice(words, 2))
+        lacks_text = joined[-2:-1] == ["--prompt-at"] and len(joined[-1].split()) == 1
+        if lacks_text and not re.fullmatch(r"--?\w\S*", word):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _not_a_flag(word: str) -> str:

@@ -34,8 +34,7 @@ def read_profile(path: Path, overrides: dict[str, Any]) -> ProfileFile:
         _make_paths_absolute(content, path.absolute().parent)
         serving, voice = ServerConfig.from_text(content.pop("server", {})), Voice.from_text(content.pop("speech", {}))
         content["limits"] = Limits.from_text(content.get("limits", {}))
-        own = {key: value for key, value in content.items() if key not in overrides}
-        profile = Profile.from_text(own | {key: overrides[key] for key in overrides.keys() & {"model"}})  # its defaults
+        profile = Profile.from_text({key: value for key, value in content.items() if key not in overrides})
     except OSError as error:
         raise InputError(f"The profile {path} cannot be read: {error.strerror}.") from error
     except InputError as error:

@@ -28,6 +28,10 @@ NEARLY_SQUARE = 1.15  # the longer side over the shorter
 _file_only = partial(option, has_flag=False)
 
 
+class _ModelDefault(int):
+    """A length that the model chose, so that `replace(profile, model=…)` lets the other model choose again."""
+
+
 def expand_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises on an unknown ~user)
 
@@ -96,10 +100,11 @@ class Profile(Validated):
         object.__setattr__(self, "workspace", expand_home(self.workspace))
         object.__setattr__(self, "weights", expand_home(self.weights) if self.weights else None)
         object.__setattr__(self, "loras", tuple(map(str, self.loras)))
+        unset = [name for name in ("window", "motion_frames") if isinstance(getattr(self, name), _ModelDefault | None)]
         super().__post_init__()
         model = self.model_spec
-        object.__setattr__(self, "window", self.window or model.window)
-        object.__setattr__(self, "motion_frames", self.motion_frames or model.motion_frames)
+        for name in unset:
+            object.__setattr__(self, name, _ModelDefault(getattr(model, name)))
         model.check_windows(self.window, self.first_window, self.motion_frames)
         if self.two_speakers:
             model.check_two_speakers("two_speakers")

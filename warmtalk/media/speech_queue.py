@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from warmtalk.config.settings import FPS, SAMPLE_RATE, SAMPLES_PER_FRAME
 from warmtalk.errors import InputError
 from warmtalk.media.read.audio import Samples
+from warmtalk.media.read.recording import MAX_PEAK
 
 SAMPLE_RATES = (8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)  # those that AAC has
 JITTER_FRAMES = 5  # speech that is still arriving is held back by this much, so that a late piece leaves no gap
@@ -59,7 +60,8 @@ class SpeechQueue:
         with self._changed:
             if self._ended:
                 raise InputError("The session has ended, and takes no more speech.", "audio")
-            array = _checked(samples) if isinstance(samples, np.ndarray) else self._decode(samples)
+            is_bytes = isinstance(samples, bytes | bytearray | memoryview)
+            array = self._decode(bytes(samples)) if is_bytes else _checked(np.asarray(samples))
             if self._waiting + len(array) > self._max_minutes * 60 * self._rate or len(self._pieces) > MAX_PIECES:
                 limit = f"{self._max_minutes:g} minutes, in at most {MAX_PIECES:,} pieces"
                 raise TooMuchSpeechError(f"Too much speech is waiting: the limit is {limit}.", "audio")
@@ -169,8 +171,8 @@ def _checked(samples: NDArray) -> NDArray:
         raise InputError(
             f"Speech must be one channel of int16 or floats, not {samples.dtype} {samples.shape}.", "audio"
         )
-    if not np.isfinite(samples).all():
-        raise InputError("The speech has samples that are not finite numbers (NaN or infinity).", "audio")
+    if samples.dtype.kind == "f" and not (np.abs(samples) <= MAX_PEAK).all():
+        raise InputError("Speech in floats must lie from -1 to 1, with no NaN.", "audio")
     return samples.copy()  # an audio callback reuses its buffer
 
 

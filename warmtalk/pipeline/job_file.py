@@ -18,7 +18,7 @@ from warmtalk.errors import InputError
 from warmtalk.media.read.files import check_file, unreadable_error
 from warmtalk.media.read.source import read_source
 from warmtalk.pipeline.inputs import Inputs, StrPath, read_inputs
-from warmtalk.pipeline.request import ROLES
+from warmtalk.pipeline.request import ROLES, has_two_voices
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile:
     text = None if content.get("cond_audio") else _parse_text(content.get("tts_audio"), path.name)
     audio, second_audio = (None, None) if text else _parse_recordings(content.get("cond_audio"), path.parent)
 
-    two_heard = bool(second_audio or settings.split_channels or dialogue_turns(text or ""))
+    two_heard = has_two_voices(["second_audio"] * bool(second_audio), settings, text or "")
     used = [*_KEYS, *["tts_audio"] * bool(text), *["audio_type", "bbox"] * two_heard]
     if unused := [key for key in content if key not in used]:
         log.warning("In %s, nothing uses %s.", path.name, " or ".join(map(repr, unused)))

@@ -5,7 +5,8 @@ import difflib
 import io
 import logging
 import re
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +35,10 @@ class Row(NamedTuple):
     def to_job(self, folder: Path, settings: Settings, source: Path | None = None) -> Job:
         """Its cells override `settings` and `source`. Paths are looked for in `folder` first."""
         cells = self.cells
+        if not self.output.isprintable() or re.search(r"[/\\]|^\.", self.output):
+            raise InputError(f"its output must be a plain file name, not {self.output!r:.60}.")
+        if "audio" in cells:  # a voice for the whole table is meant for its texts
+            settings = replace(settings, voice=None)
         if "" in cells:
             raise InputError(f"{cells['']!r:.40} is under no heading: a cell with the separator in it needs quotes.")
         if ("audio" in cells) == ("text" in cells):
@@ -78,9 +83,8 @@ def _parse_table(text: str, path: Path) -> list[Row]:
             if cell and column in ("", *COLUMNS):
                 cells[column] = f"{cells[column]}\n{cell}" if column in cells else cell
         if cells and [*map(_column, line)] != columns:  # joined tables repeat their headings
-            rows.append(
-                Row(number, cells, _output_name(cells.get("output") or f"{path.stem}-{len(rows) + 1:02}", number))
-            )
+            name = cells.get("output") or f"{path.stem}-{len(rows) + 1:02}"
+            rows.append(Row(number, cells, name if name.lower().endswith(".mp4") else f"{name}.mp4"))
     if not 0 < len(rows) <= _MAX_ROWS:
         raise InputError(f"there are {len(rows):,} rows of jobs, and there must be from 1 to {_MAX_ROWS:,}.")
     return rows
@@ -88,26 +92,29 @@ def _parse_table(text: str, path: Path) -> list[Row]:
 
 def _split_at_headings(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The first row that has a column for the speech, and the rows below it. That row shows the separator too."""
-    for delimiter in _DELIMITERS:
-        reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
-        for number, line in enumerate(islice(reader(io.StringIO(text, newline="")), _MAX_TITLE_ROWS), 1):
-            if {"audio", "text"} & set(map(_column, line)):
-                try:  # strictly, or a quote that is left open would swallow the rows below it
-                    return line, list(enumerate(reader(io.StringIO(text, newline=""), strict=True), 1))[number:]
-                except csv.Error as error:
-                    raise InputError(f"a cell's quotes do not close where it ends ({error}).") from error
-    raise InputError("no row of headings has a column called audio or text.")
+
+    def rows(delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        lines = io.StringIO(text, newline="")
+        return enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), 1)
+
+    candidates = [
+        (number, -len(line), delimiter, line)
+        for delimiter in _DELIMITERS
+        for number, line in islice(rows(delimiter), _MAX_TITLE_ROWS)
+        if {"audio", "text"} & set(map(_column, line))
+    ]
+    if not candidates:
+        raise InputError("no row of headings has a column called audio or text.")
+    number, _, delimiter, headings = min(candidates, key=lambda candidate: candidate[:2])
+    try:  # strictly, or a quote that is left open would swallow the rows below it
+        return headings, list(rows(delimiter, strict=True))[number:]
+    except csv.Error as error:
+        raise InputError(f"a cell's quotes do not close where it ends ({error}).") from error
 
 
 def _column(heading: str) -> str:
     name = re.sub(r"[\s_-]+", "_", heading.strip().lower()).strip("_")
     return _SYNONYMS.get(name, name)
-
-
-def _output_name(name: str, number: int) -> str:
-    if not name.isprintable() or re.search(r"[/\\]|^\.", name):
-        raise InputError(f"the output of row {number} must be a plain file name, not {name!r:.60}.")
-    return name if name.lower().endswith(".mp4") else f"{name}.mp4"
 
 
 def _with_decimal_point(name: str, cell: str) -> str:

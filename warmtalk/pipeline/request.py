@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +14,15 @@ from warmtalk.config.geometry import Box, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
 from warmtalk.config.script import dialogue_turns
-from warmtalk.config.settings import FPS, SAMPLE_RATE, SAMPLES_PER_FRAME, ResolvedSettings, Settings
+from warmtalk.config.settings import (
+    DEFAULT_PROMPT,
+    FPS,
+    SAMPLE_RATE,
+    SAMPLES_PER_FRAME,
+    ResolvedSettings,
+    Settings,
+    override_settings,
+)
 from warmtalk.config.windows import Span, plan_windows, prompt_of
 from warmtalk.errors import InputError
 
@@ -28,7 +36,7 @@ if TYPE_CHECKING:
 ROLES = ("source", "audio", "second_audio", "soundtrack", "continue_from")
 
 
-class Note(NamedTuple):
+class RequestNote(NamedTuple):
     role: str  # of the file, or the name of the setting, that it is about
     text: str
 
@@ -47,12 +55,16 @@ class CheckedRequest:
     kept_frames: int = 0  # of that video
     frames: int = 0
     windows: list[Span] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
+    notes: list[RequestNote] = field(default_factory=list)
 
 
 def count_speakers(roles: Collection[str], settings: Settings, text: str = "") -> int:
     """Two need their own adapter. With one box, the second is everyone outside it, and is silent."""
-    return 2 if "second_audio" in roles or settings.split_channels or settings.boxes or dialogue_turns(text) else 1
+    return 2 if settings.boxes or has_two_voices(roles, settings, text) else 1
+
+
+def has_two_voices(roles: Collection[str], settings: Settings, text: str = "") -> bool:
+    return "second_audio" in roles or settings.split_channels or bool(dialogue_turns(text))
 
 
 def check_request(
@@ -97,6 +109,7 @@ class _RequestCheck:
     about: Callable[[str | None], AbstractContextManager[None]]
     found: CheckedRequest = field(default_factory=CheckedRequest)
     speaker_count: int = 1
+    has_own_prompts: bool = True
 
     def refuse(self, name: str, condition: object, message: str) -> None:
         with self.about(name):
@@ -104,14 +117,17 @@ class _RequestCheck:
                 raise InputError(message)
 
     def note(self, role: str, *texts: str) -> None:
-        self.found.notes += [Note(role, text) for text in texts]
+        self.found.notes += [RequestNote(role, text) for text in texts]
 
     def speakers(self, text: str) -> None:
         settings, has_second, is_dialogue = self.settings, "second_audio" in self.files, False
         with self.about("text"):
             is_dialogue = bool(dialogue_turns(text))
             self.speaker_count = count_speakers(self.files, settings, text)
-        two_heard, boxes = has_second or settings.split_channels or is_dialogue, Box.parse_all(settings.boxes)
+        two_heard, boxes = (
+            has_two_voices(self.files, settings, text if is_dialogue else ""),
+            Box.parse_all(settings.boxes),
+        )
         if self.speaker_count == 2:
             cause = "second_audio" if has_second else "boxes" if boxes else "text" if is_dialogue else "split_channels"
             with self.about(cause):
@@ -128,6 +144,8 @@ class _RequestCheck:
         )
 
     def pictures(self, read: Callable[[Path, Limits, str | None], Source]) -> None:
+        from warmtalk.media.read.earlier_video import read_provenance
+
         found, model = self.found, self.profile.model_spec
         if "source" in self.files:
             with self.about("source"):
@@ -144,7 +162,35 @@ class _RequestCheck:
             earlier = read(self.files["continue_from"], self.profile.limits, self.names["continue_from"])
             if earlier.still:
                 raise InputError(f"{self.names['continue_from']} is a picture, and only a video can be continued.")
-            found.earlier, self.settings = earlier, _framed_like(self.files["continue_from"], earlier, self.settings)
+            found.earlier = earlier
+            self._inherit(earlier, read_provenance(self.files["continue_from"]))
+
+    def _inherit(self, earlier: Source, record: dict[str, Any]) -> None:
+        """Where the request leaves them open, the size, the focus and the prompts are the earlier video's."""
+        settings, size, recorded, name = (
+            self.settings,
+            _even(earlier.size),
+            record.get("settings", {}),
+            self.names["continue_from"],
+        )
+        if str(size) == recorded.get("output_size", recorded.get("size")):
+            framing = {key: recorded.get(key) for key in ("size", "output_size", "focus")}
+        elif settings.size is None and not (size.width % 16 or size.height % 16) and max(size) <= 1280:
+            framing = {"size": str(size)}
+        else:
+            framing = {"output_size": str(size)}
+        inherited = {key: value for key, value in framing.items() if not getattr(settings, key)}
+        if settings.prompt == DEFAULT_PROMPT:
+            inherited |= {
+                key: recorded[key]
+                for key in ("prompt", "prompt_at")
+                if key in recorded and not (key == "prompt_at" and settings.prompt_at)
+            }
+        self.settings, self.has_own_prompts = override_settings(settings, inherited), "prompt_at" not in inherited
+        if "soundtrack" in record.get("inputs", {}) and "soundtrack" not in self.files:
+            self.note(
+                "continue_from", f"{name} had a soundtrack of its own, which the result lacks unless it is given."
+            )
 
     def framing(self) -> None:
         from warmtalk.media.read.framing import framing_notes
@@ -214,7 +260,8 @@ class _RequestCheck:
 
         length, used = found.frames / FPS, {prompt_of(span, settings) for span in found.windows}
         for seconds, text in settings.timed_prompts:
-            self.refuse("prompt_at", seconds >= length, f"prompt_at {seconds:g} s is past the end, at {length:g} s.")
+            is_late = seconds >= length and self.has_own_prompts
+            self.refuse("prompt_at", is_late, f"prompt_at {seconds:g} s is past the end, at {length:g} s.")
             if text not in used:
                 self.note(
                     "prompt_at", f"The prompt at {seconds:g} s is not used, because no new window starts in time."
@@ -227,20 +274,6 @@ class _RequestCheck:
             self.note(
                 "soundtrack", f"{track.name} lasts {track.frames / FPS:.1f} s, and is {fitted} to {length:.1f} s."
             )
-
-
-def _framed_like(path: Path, earlier: Source, settings: Settings) -> Settings:
-    """The settings, with the earlier video's size and focus wherever they leave those open."""
-    from warmtalk.media.read.earlier_video import read_provenance
-
-    size, recorded = _even(earlier.size), read_provenance(path).get("settings")
-    if isinstance(recorded, dict) and str(size) == recorded.get("output_size", recorded.get("size")):
-        framing: dict[str, Any] = {name: recorded.get(name) for name in ("size", "output_size", "focus")}
-    elif settings.size in (None, str(size)) and not (size.width % 16 or size.height % 16) and max(size) <= 1280:
-        framing = {"size": str(size)}
-    else:
-        framing = {"output_size": str(size)}
-    return replace(settings, **{name: value for name, value in framing.items() if not getattr(settings, name)})
 
 
 def _kept_frames(earlier: Source, name: str, settings: ResolvedSettings) -> int:

@@ -60,6 +60,11 @@ def select_runtime(profile: Profile, device: torch.device, artifacts: Artifacts 
             "The tensorrt backend needs engines, which `warmtalk restore --backend tensorrt` builds."
         )
 
+    if profile.backend == "reference" and not artifacts.has_checkpoint:
+        raise UnavailableError(
+            "The reference backend needs the 16-bit model, which `warmtalk restore --backend reference` fetches."
+        )
+
     offered = Capabilities(on_gpu, has_fp8, artifacts.has_checkpoint, artifacts.engines is not None)
     way = _first_working(allowed_ways(profile, offered), profile, device, artifacts)
     if way.backend == "fp8" and not has_fp8:

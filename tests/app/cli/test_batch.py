@@ -66,6 +66,7 @@ def test_the_flags_reach_the_video(generate, loads):
     ("flags", "cause"),
     [
         ("speech.wav --prompt-at soon Wave.", "prompt_at must be a time and a prompt"),
+        ("speech.wav --prompt-at 0.2 --apg", "a time and a prompt, such as 12.5 She waves, not '0.2'"),
         ("speech.wav --seed lucky", "or random"),
         ("speech.wav --voice anna", "voice has no effect without a text"),
         ("--text Hello --voice anna", "voice must be one of"),

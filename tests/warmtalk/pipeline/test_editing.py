@@ -62,6 +62,15 @@ def test_the_join_is_that_between_any_two_windows(tiny_pipeline, speech, tmp_pat
     assert np.array_equal(next(pipeline.windows(inputs)).frames, next(resumed).frames)
 
 
+def test_a_retake_has_the_earlier_prompts_unless_it_gives_its_own(tiny_pipeline, speech, tmp_path):
+    settings = replace(QUICK, prompt="A man sings.", prompt_at=("1 He bows.",))
+    generate(tiny_pipeline(), read_inputs(PORTRAIT, speech, settings, soundtrack=speech), song := tmp_path / "song.mp4")
+    same, other = retake(speech, song, at=0.5), retake(speech, song, at=0.5, prompt="A man talks.")
+    assert (same.settings.prompt, same.settings.prompt_at) == ("A man sings.", ("1 He bows.",))
+    assert (other.settings.prompt, other.settings.prompt_at) == ("A man talks.", ())
+    assert any("song.mp4 had a soundtrack" in note for note in same.notes)
+
+
 def test_any_video_can_be_extended(tiny_pipeline, speech, tmp_path):
     foreign = write_video(
         tmp_path / "phone.mp4", np.arange(30) / 30, rate=30, store=lambda image: image.resize((30, 42))

@@ -88,6 +88,11 @@ def test_a_profile_that_it_cannot_follow(key):
     assert [refusal.value.field] == list(key)
 
 
+def test_a_window_that_was_not_chosen_follows_the_model():
+    assert (replace(Profile(), model="flashtalk").window, replace(FLASHTALK, model="infinitetalk").window) == (33, 81)
+    assert replace(Profile(model="flashtalk", window=33), model="infinitetalk").window == 33
+
+
 def test_it_takes_one_speaker_and_a_still_picture(tmp_path):
     with pytest.raises(InputError, match="flashtalk takes one speaker"):
         read_inputs(PORTRAIT, SPEECH, profile=FLASHTALK, second_audio=SPEECH)

@@ -55,6 +55,13 @@ def test_as_spreadsheets_save_it(jobs, tmp_path, caplog, content):
     assert "nothing uses the column 'Colour'" in caplog.text
 
 
+def test_a_text_with_commas_is_not_taken_for_the_headings(jobs):
+    assert list(jobs("name;text\nmedia;We work with pictures, text, and sound.\nend;That is, all.")) == [
+        "media.mp4",
+        "end.mp4",
+    ]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -62,7 +69,7 @@ def test_as_spreadsheets_save_it(jobs, tmp_path, caplog, content):
         ("text\n", "0 rows"),
         ("text,seeds\nHello,1", "correct it to seed"),
         ("text,image,picture\nHello,a,b", "two columns are both source"),
-        ("text,name\nHello,../up", "row 2 must be a plain file name"),
+        ("text,name\nHello,../up", "must be a plain file name"),
         ("text\nHello, world", "'world' is under no heading"),
         ('text,seed\n"Hello,1\nGoodbye,2\n', "quote"),
         ("text,audio\nHello,sounds/a.wav", "has both"),

@@ -19,11 +19,13 @@ from warmtalk.errors import InputError
 from warmtalk.media.read.files import (
     UnknownFormatError,
     damaged_error,
+    is_blank,
     list_segments,
     main_stream,
     open_media,
     packets,
     truncated_error,
+    unfinished_error,
 )
 from warmtalk.media.read.segments import Segment
 
@@ -49,7 +51,7 @@ class AudioReader:
     """One pass over a file's audio, all of it converted to the rate and the channels with which it begins."""
 
     def __init__(self, path: Path, name: str) -> None:
-        self._name = name
+        self._path, self._name = path, name
         self._packet_count = self.lost_packets = 0
         self.shorter_than_stated = False
         self._blocks = self._read(path)
@@ -90,7 +92,7 @@ class AudioReader:
     ) -> Iterator[av.AudioFrame]:
         format, lost_before = _format(stream), self.lost_packets
         first, last, last_decoded, ticks = None, None, True, 0
-        for packet in packets(cast(InputContainer, stream.container), stream):
+        for packet in packets(cast(InputContainer, stream.container), stream, self._name):
             if not packet.size and format in _SELF_FRAMED:
                 break  # these decoders hold nothing back, and one that is drained cannot go on
             if first is None and decoder.name == "opus":
@@ -110,6 +112,10 @@ class AudioReader:
                     raise InputError(f"{self._name} is damaged: it claims a sample rate of {frame.sample_rate} Hz.")
                 yield frame
 
+        if format == "matroska" and last is not None and is_blank(self._path, segment.end):
+            stated = (cast(InputContainer, stream.container).duration or 0) / av.time_base
+            if ((last.pts or 0) + (last.duration or 0)) * last.time_base < stated - _MAX_JITTER_SECONDS:
+                raise unfinished_error(self._name)
         counted = format in _COUNTED and (segment.has_header or format != "mp3")  # without Xing, FFmpeg only estimates
         if counted and first is not None and last is not None:
             # A lossless cut keeps the original's header, but unlike a broken download it ends with a whole frame.
@@ -138,7 +144,7 @@ def is_longer_than(path: Path, name: str, seconds: float) -> bool:
         durations: Iterable[int] = [stream.duration or 0]
         if not (stream.duration and _format(stream) == "wav" and stream.codec_context.name.startswith("pcm")):
             container = cast(InputContainer, stream.container)
-            durations = (packet.duration or 0 for packet in packets(container, stream) if not packet.is_discard)
+            durations = (packet.duration or 0 for packet in packets(container, stream, name) if not packet.is_discard)
         for duration in durations:
             total += duration * tick
             if total > seconds:

@@ -41,7 +41,7 @@ class KeptPart:
         """
         run: list[av.Packet] = []
         whole, latest = 0, -1
-        for packet in packets(cast(av.container.InputContainer, stream.container), stream):
+        for packet in packets(cast(av.container.InputContainer, stream.container), stream, self.name):
             if packet.pts is None or packet.is_discard or packet.is_corrupt:
                 break
             packet.pts = round((packet.pts - (stream.start_time or 0)) * packet.time_base * FPS)
@@ -56,7 +56,7 @@ def read_provenance(path: Path) -> dict[str, Any]:
     """What one of our videos records of how it was made. Empty for any other file."""
     with suppress(InputError, OSError, KeyError, TypeError, ValueError), _open(path, path.name) as container:
         if (record := json.loads(container.metadata[PROVENANCE_TAG]))["format"] == PROVENANCE_FORMAT:
-            return dict(record)
+            return dict(record) | {key: dict(record[key]) for key in ("settings", "inputs")}
     return {}
 
 

@@ -28,6 +28,7 @@ _DEMUXERS = (
 # Tags in a legacy encoding are common. Before version 19, PyAV refuses the file for them unless told not to.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 _PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]")
+BLANK_BYTES = 256
 _COPY_BYTES = 1 << 20
 
 
@@ -128,14 +129,27 @@ def main_stream(container: InputContainer, kind: str, name: str) -> Stream:
     return chosen
 
 
-def packets(container: InputContainer, stream: Stream) -> Iterator[av.Packet]:
+def packets(container: InputContainer, stream: Stream, name: str) -> Iterator[av.Packet]:
     """A stream's packets, then the empty one that drains its decoder."""
-    for packet in container.demux(stream):
-        if packet.size:  # an empty packet with a time repeats a frame, and would drain the decoder early
-            yield packet
-        elif packet.pts is None and packet.dts is None:
-            yield packet
-            return  # PyAV would go on to streams that appeared midway, and fail on them
+    try:
+        for packet in container.demux(stream):
+            if packet.size:  # an empty packet with a time repeats a frame, and would drain the decoder early
+                yield packet
+            elif packet.pts is None and packet.dts is None:
+                yield packet
+                return  # PyAV would go on to streams that appeared midway, and fail on them
+    except av.FFmpegError as error:
+        raise damaged_error(name) from error
+
+
+def is_blank(path: Path, end: int) -> bool:
+    """Whether the bytes before `end` are zeros, as is the space that an unfinished download has set aside."""
+    with path.open("rb") as file:
+        return end >= BLANK_BYTES and os.pread(file.fileno(), BLANK_BYTES, end - BLANK_BYTES) == bytes(BLANK_BYTES)
+
+
+def unfinished_error(name: str) -> InputError:
+    return InputError(f"{name} ends in zeros, as an unfinished download or copy does.")
 
 
 def truncated_error(name: str) -> InputError:

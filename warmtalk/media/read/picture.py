@@ -19,7 +19,15 @@ from warmtalk.config.limits import Limits
 from warmtalk.errors import InputError
 from warmtalk.media.read import color
 from warmtalk.media.read.display import Crop, container_crop
-from warmtalk.media.read.files import check_pixels, damaged_error, main_stream, open_media
+from warmtalk.media.read.files import (
+    BLANK_BYTES,
+    check_pixels,
+    damaged_error,
+    is_blank,
+    main_stream,
+    open_media,
+    unfinished_error,
+)
 from warmtalk.media.read.framing import resize_and_crop
 from warmtalk.media.read.jpeg import load_jpeg
 from warmtalk.media.read.segments import Segment
@@ -63,6 +71,8 @@ def read_picture(path: Path, name: str, limits: Limits) -> Picture | None:
                 notes.append(f"{name} is animated, and only its first frame is used.")
             if image.format in ("JPEG", "MPO"):
                 image = load_jpeg(image, file)
+            if image.format in ("WEBP", "AVIF", "HEIF") and _is_unfinished(image, path):
+                raise unfinished_error(name)
             codes, crop = _display_metadata(image, path, name)
             image.load()
             transpose = _TRANSPOSES.get(_orientation(image))
@@ -95,6 +105,19 @@ def _open(file: BinaryIO, name: str) -> Image.Image | None:
     if openers:
         raise damaged_error(name)
     return None
+
+
+def _is_unfinished(image: Image.Image, path: Path) -> bool:
+    """These formats' decoders take zeros for pixels. Only padding in the EXIF, which may come last, is meant so."""
+    with path.open("rb") as file:
+        head = file.read(2**16)
+    if image.format == "WEBP":
+        end = 8 + int.from_bytes(head[4:8], "little")
+    else:
+        box = head.find(b"mdat") - 4
+        end = box + int.from_bytes(head[box : box + 4]) if box > 0 else 0
+    exif = image.info.get("exif") or b""
+    return is_blank(path, end) and not (exif.endswith(bytes(BLANK_BYTES)) and any(exif[6:]))
 
 
 def _orientation(image: Image.Image) -> int:

@@ -15,6 +15,8 @@ _HEADERS = (
 )
 _TAGS = rb"ID3[\x02-\x04]\0.[\0-\x7f]{4}|APETAGEX..\0\0.{20}|TAG[^\x01-\x08]{90}[\0 \d]{4}.{31}"
 _APE_HEADER = 0x20  # the flag that tells an APE tag's header from its footer
+_OGG_LAST_PAGE = 4
+_NOT_ZERO = re.compile(rb"[^\0]")
 _BARE_FRAME = rb"\xff[\xe0-\xff]|\x0b\x77"  # of MP3, AAC or AC-3
 _BOUNDARY = re.compile(_HEADERS + b"|" + _TAGS + rb"|LIST..\0\0INFO|id3 ....ID3", re.S)
 # Ogg, Matroska, AVI and ASF can hold any of the above, so only another header of their own kind ends them.
@@ -54,10 +56,10 @@ def find_segments(data: mmap) -> Iterator[Segment]:
             end = yield from _pcm_segment(data, start, *field)
         else:
             audio = has_header or re.match(_BARE_FRAME, head)
-            end = _find(_BOUNDARY, data, start + 1) if start or audio else len(data)
+            end = _find(_BOUNDARY, data, _flac_frames(data, start)) if start or audio else len(data)
             is_part_of_tag = end - start <= _SLACK or data[end : end + 8] == b"APETAGEX"  # its padding, or its items
             if audio or not is_part_of_tag:
-                yield Segment(start, end, has_header)
+                yield Segment(start, _without_mp3_padding(data, start, end), has_header)
         start = end
 
 
@@ -67,6 +69,21 @@ def _find(pattern: re.Pattern[bytes], data: mmap, start: int) -> int:
     ape_items = found.end() - int.from_bytes(found[0][12:16], "little")  # a tag may have a footer and no header
     is_footer = found[0].startswith(b"APE") and not found[0][23] & _APE_HEADER
     return ape_items if is_footer and ape_items >= start else found.start()
+
+
+def _flac_frames(data: mmap, start: int) -> int:
+    """Past a FLAC's metadata, which may hold the header of its original WAV. In any other file, past the signature."""
+    offset, is_last = start + 4, data[start : start + 4] != b"fLaC"
+    while not is_last and offset < len(data):
+        offset, is_last = offset + 4 + int.from_bytes(data[offset + 1 : offset + 4]), data[offset] >= 0x80
+    return offset
+
+
+def _without_mp3_padding(data: mmap, start: int, end: int) -> int:
+    """Given more bytes than a Xing header counts, FFmpeg reckons the length from them, and finds the file short."""
+    counts = re.search(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", data[start : start + 64], re.S)
+    stated = start + int.from_bytes(counts[1]) if counts else end
+    return stated if start < stated < end and not _NOT_ZERO.search(data, stated, end) else end
 
 
 def _stated_end(data: mmap, base: int, length: int) -> int:
@@ -101,9 +118,9 @@ def _pcm_segment(data: mmap, start: int, field: int, number: str, base: int) -> 
     signature, empty = data[start : start + 4], base + 32  # an empty chunk may count a header of its own
     stated = _stated_end(data, base, *struct.unpack_from(number, data, field))
     end = _find(_BOUNDARY, data, stated)
-    after, tail = data[stated : stated + _SLACK], data[end - _SLACK : end]
+    after = data[stated : stated + _SLACK]
     is_chunk = signature == b"riff" or re.match(rb"\0?(ID3|[ -~]{4}(...)?\0)", after, re.S)
-    if stated > empty and (end - stated <= _SLACK or is_chunk or not any(after + tail)):
+    if stated > empty and (end - stated <= _SLACK or is_chunk or not _NOT_ZERO.search(data, stated, end)):
         yield Segment(start, end)
     elif end > empty:  # the length is unknown, or samples follow it, as when a recorder crashed
         outer = {b"FORM": (start + 4, struct.pack(">I", end - start - 8)), b"riff": (start + 16, b"\xff" * 8)}
@@ -129,8 +146,10 @@ def _mp4_end(data: mmap, start: int) -> int:
 def _wrapper_end(data: mmap, start: int) -> int:
     """The earliest offset at which the next file could begin."""
     if data[start : start + 4] == b"OggS":
-        page = data[-65_536:].rpartition(b"OggS\0")[2]  # the last: after its header, a table of lengths, and the data
+        page = data[data.rfind(b"OggS\0") + 5 :]  # the last: after its header, a table of lengths, and the data
         if len(page) < 22 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]):
+            raise EOFError
+        if not page[0] & _OGG_LAST_PAGE and not any(page[-_SLACK:]):  # the space that a download had set aside
             raise EOFError
         return max(data.find(b"OggS\0\0", start, start + 4096), start + 1)  # each stream has an opening page
     if data[start : start + 4] == b"RIFF":

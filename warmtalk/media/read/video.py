@@ -22,7 +22,15 @@ from warmtalk.config.limits import Limits
 from warmtalk.config.settings import FPS
 from warmtalk.errors import InputError
 from warmtalk.media.read.display import Display
-from warmtalk.media.read.files import check_pixels, damaged_error, list_segments, main_stream, open_media, packets
+from warmtalk.media.read.files import (
+    check_pixels,
+    damaged_error,
+    list_segments,
+    main_stream,
+    open_media,
+    packets,
+    unfinished_error,
+)
 from warmtalk.media.read.framing import resize_and_crop
 
 _KIND = "a picture or a video"
@@ -149,7 +157,7 @@ def _numbered_packets(
     with open_file() as container:
         stream = _video_stream(container, name)
         decoder = _decoder(stream)
-        for number, packet in enumerate(_monotonic_packets(container, stream)):
+        for number, packet in enumerate(_monotonic_packets(container, stream, name)):
             yield number, packet, decoder
 
 
@@ -163,10 +171,10 @@ def _decoder(stream: av.VideoStream) -> av.VideoCodecContext:
     return decoder
 
 
-def _monotonic_packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+def _monotonic_packets(container: InputContainer, stream: av.VideoStream, name: str) -> Iterator[av.Packet]:
     """MPEG streams can be joined end to end, and the clock then starts again with each."""
     shift, latest, step = 0, None, 0
-    for packet in packets(container, stream):
+    for packet in packets(container, stream, name):
         if container.format.name in ("mpegts", "mpeg") and packet.dts is not None and packet.pts is not None:
             if latest is not None and packet.dts + shift < latest:
                 shift = latest + step - packet.dts
@@ -179,7 +187,7 @@ def _index_packets(container: InputContainer, stream: av.VideoStream, name: str)
     keyframes: list[tuple[float, int]] = []
     end, tick, frame_seconds = -math.inf, float(stream.time_base or 0), float(1 / (stream.guessed_rate or FPS))
     number, last = 0, None
-    for number, packet in enumerate(_monotonic_packets(container, stream)):
+    for number, packet in enumerate(_monotonic_packets(container, stream, name)):
         last = packet if packet.size else last
         if packet.pts is not None and not packet.is_discard:
             time = packet.pts * tick
@@ -187,7 +195,7 @@ def _index_packets(container: InputContainer, stream: av.VideoStream, name: str)
             if packet.is_keyframe and (not keyframes or time > keyframes[-1][0]):
                 keyframes.append((time, number))
     if last is not None and not stream.codec_context.codec.intra_only and not any(bytes(last)):
-        raise InputError(f"{name} ends in zeros, as an unfinished download or copy does.")
+        raise unfinished_error(name)
     return _PacketIndex(
         keyframes, end if math.isfinite(end) else number * frame_seconds, frame_seconds, container.format.name == "avi"
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -74,6 +75,17 @@ def test_the_wrong_kind_of_media(path):
 def test_truncated_pictures(path, format):
     Image.effect_noise(SIZE, 50).save(path, format)
     assert_refused(read_source, cut(path), "truncated|incomplete")
+
+
+@pytest.mark.parametrize("format", ["WEBP", "AVIF", "HEIF"])
+def test_a_picture_whose_download_did_not_finish(path, format):
+    pillow_heif.register_heif_opener()
+    Image.effect_noise(SIZE, 50).save(path, format)
+    whole = path.read_bytes()
+    path.write_bytes(whole + bytes(1000))
+    assert read_source(path).size == SIZE
+    path.write_bytes(whole[:-1000] + bytes(1000))
+    assert_refused(read_source, path, "unfinished download")
 
 
 @pytest.mark.parametrize(

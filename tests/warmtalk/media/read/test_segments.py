@@ -158,3 +158,27 @@ def test_joined_videos_are_refused_by_name(path, format):
     path.write_bytes(2 * write_video(path, format=format).read_bytes())
     with pytest.raises(InputError, match="several video files joined"):
         read_source(path)
+
+
+def test_silence_around_the_sentences_that_follow_a_stale_header(path):
+    sentence = np.pad(voice(0.6), 4800)
+    first = encoded(path, "wav", sentence)
+    assert len(read(path, first + 2 * first[-2 * len(sentence) :]).speech) == 3 * len(sentence)
+
+
+@pytest.mark.parametrize("format", ["flac", "mp3", "m4a", "opus", "webm"])
+def test_zeros_after_a_file_are_padding_and_zeros_within_it_are_an_unfinished_download(path, format):
+    data = encoded(path, format, voice(3), options={"movflags": "faststart"} if format == "m4a" else None)
+    assert read(path, data + bytes(4096)).frames == 75
+    with pytest.raises(InputError, match=r"truncated|incomplete|unfinished"):
+        read(path, data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
+def test_a_flac_may_keep_the_header_of_its_wav(path):
+    header, flac = b"riff" + encoded(path, "wav")[:44], encoded(path, "flac")
+    assert read(path, flac[:42] + b"\x02" + len(header).to_bytes(3) + header + flac[42:]).frames == 25
+
+
+def test_a_fault_in_the_demuxer_is_one_sentence(path):
+    with pytest.raises(InputError, match=r"truncated|incomplete"):
+        read(path, write_audio(path, voice(9, 48_000), 48_000, "wavpack", "wv").read_bytes()[:-3000])
