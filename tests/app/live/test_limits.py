@@ -81,3 +81,14 @@ def test_after_a_kill_a_job_resumes_to_the_same_frames_and_a_sessions_recording_
                 recording.write(b"\0\0\1\0moof, cut short")
         server.start()
         assert np.array_equal(pixels(server.video(job_id)), pixels(live.stream))
+
+
+def test_a_session_on_two_ranks_can_be_left_and_another_started(tmp_path, tiny_folder):
+    with Server(tmp_path, weights=str(tiny_folder), gpus=2, **FLASHTALK | {"sizes": ["32x32"]}) as server:
+        with session(server.ready()) as left:
+            left.socket.send(speech_for(10))
+            left.next("window")
+        server.until(lambda: not server.status()["unfinished"], "the session to end")
+        with session(server) as live:
+            live.socket.send(speech_for(1))
+            assert np.array_equal(pixels(server.video(live.end())), pixels(left.stream)[:WINDOW_FRAMES])

@@ -1,17 +1,21 @@
 """Live sessions through the real WebSocket."""
 
+import errno
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from websockets.exceptions import InvalidStatus
 
 from app.cli.profile_file import read_profile
+from app.server.jobs import recording
+from app.server.jobs.folder import JobFolder
 from app.server.workers.warmup import judge_real_time
 from tests.support.live import (
     START,
@@ -41,9 +45,9 @@ def test_with_idle_off_it_gives_the_frames_of_generate_and_keeps_them(server, ti
     inputs = read_inputs(PICTURE, write_wav(tmp_path / "speech.wav", speech, 24_000), settings, pipeline.profile)
     generate(pipeline, inputs, tmp_path / "generated.mp4")
     expected = pixels((tmp_path / "generated.mp4").read_bytes())
-    (recording := tmp_path / "recording.mp4").write_bytes(server.video(ready["id"]))
-    assert np.array_equal(pixels(live.stream), expected) and np.array_equal(pixels(recording.read_bytes()), expected)
-    (sound,), rate = sound_of(recording)
+    (kept := tmp_path / "recording.mp4").write_bytes(server.video(ready["id"]))
+    assert np.array_equal(pixels(live.stream), expected) and np.array_equal(pixels(kept.read_bytes()), expected)
+    (sound,), rate = sound_of(kept)
     assert rate == 24_000 and likeness(sound[:60_000], voice(2.8, rate)[:60_000]) > 0.95
 
     assert (ready["size"], ready["fps"], ready["window_seconds"]) == ("16x16", 25, WINDOW_SECONDS)
@@ -181,6 +185,17 @@ def test_cancelling_its_job_ends_a_session_and_keeps_the_recording(server):
         assert len(pixels(server.video(live.next("ended")["id"]))) == WINDOW_FRAMES
 
 
+def test_with_no_room_for_a_copy_the_stream_itself_is_kept(server, tmp_path, monkeypatch):
+    with session(server) as live:
+        live.socket.send(speech_for(1))
+        job = JobFolder(server.jobs / live.end()).read_record()
+    (folder := JobFolder(tmp_path)).recording.write_bytes(live.stream)
+    monkeypatch.setattr(recording, "cut_stream_to_mp4", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    fields = recording.assemble_recording(job, folder)
+    assert fields["frames"] == len(pixels(folder.video.read_bytes())) == WINDOW_FRAMES
+    assert "the disk is full" in fields["notes"][-1]
+
+
 def test_warming_says_whether_it_keeps_real_time(server):
     assert "A live session at 16x16 and 2 steps" in server.log and "a window of 1.12 s takes" in server.log
     profile = read_profile(ROOT / "profiles/live-h100.yaml", {})
@@ -209,8 +224,8 @@ def test_if_the_worker_dies_the_client_is_told_and_the_recording_kept_and_a_job_
         os.kill(server.worker(), signal.SIGKILL)
         error = live.next("error")
         assert error["code"] == "worker_died" and "SIGKILL" in error["message"]
-        recording = pixels(server.video(live.next("ended")["id"]))
-    assert len(recording) == 2 * WINDOW_FRAMES and np.array_equal(recording, pixels(live.stream))
+        kept = pixels(server.video(live.next("ended")["id"]))
+    assert len(kept) == 2 * WINDOW_FRAMES and np.array_equal(kept, pixels(live.stream))
     server.until(lambda: not server.status()["workers"], "the death to be noticed")
     with session(server) as live:
         assert live.next("error")["code"] == "no_worker"
