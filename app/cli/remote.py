@@ -31,8 +31,7 @@ class BatchVideo(NamedTuple):
 def run_job(server: Server, job: Job, outputs: list[Path]) -> None:
     """`outputs` has a path for each take, or none for a job that is detached."""
     with Client(server.url) as client:
-        with progress_bar("") as show:
-            show(0, "Uploading")
+        with progress_bar("Uploading"):
             queued = _submit(client, job)
         job_ids = queued.get("takes", [queued["id"]])  # which an older server does not list
         if server.detach:
