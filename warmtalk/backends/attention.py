@@ -14,8 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warmtalk.errors import UnavailableError
 from warmtalk.kernels.attention import hopper
+from warmtalk.kernels.attention.norm_rope import NormRope
 from warmtalk.model.block import Attend
-from warmtalk.model.layers import HEAD_WIDTH, attend, relative_error
+from warmtalk.model.layers import HEAD_WIDTH, attend, relative_error, rope_table
 from warmtalk.model.speakers import coverage
 
 log = logging.getLogger(__name__)
@@ -105,12 +106,14 @@ def fastest_attention(device: torch.device, eight_bit: bool) -> AttentionKernel:
 def _known_answer_error(kernel: AttentionKernel, device: torch.device) -> float:
     qkv = torch.randn(3, 700, 2, HEAD_WIDTH, generator=torch.Generator().manual_seed(0))
     q, k, v = qkv.to(device, torch.bfloat16)
-    expected = attend(q, k, v)
-    errors = [relative_error(kernel(q, k, v), expected)]
+    errors = [relative_error(kernel(q, k, v), attend(q, k, v))]
     if kernel.fused:
         masks = (v[:200, 0, :3].T > 1).float()
-        out, covered = kernel.fused(q, k, v, None, masks)
+        weight = torch.linspace(0.5, 1.2, 2 * HEAD_WIDTH, device=device)
+        norm_rope = NormRope(weight, weight.flip(0), rope_table(v[:, 1, : HEAD_WIDTH // 2].float()))
+        out, covered = kernel.fused(q, k, v, norm_rope, masks)
+        q, k = (x.bfloat16() for x in norm_rope.apply(q, k))
         assert covered is not None
-        errors.append(relative_error(out, expected))
+        errors.append(relative_error(out, attend(q, k, v)))
         errors.append(relative_error(covered, coverage(q, k, masks)))
     return torch.stack(errors).max().item()

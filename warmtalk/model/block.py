@@ -113,9 +113,7 @@ class Block(nn.Module):
         q = split_heads(rms_norm(cross.q(x), cross.norm_q.weight))
         return cross.o((attend(q, *text) + attend(q, *image)).flatten(1))
 
-    def audio_attention(
-        self, x: Tensor, audio: KV, speakers: Tensor | None, apply_rope: Callable[..., Tensor] = apply_rope
-    ) -> Tensor:
+    def audio_attention(self, x: Tensor, audio: KV, speakers: Tensor | None) -> Tensor:
         """Attention to the audio. With two speakers, the RoPE table `speakers` draws each token to its own speaker."""
         q = self.audio_cross_attn.q_linear(x)
         q = split_heads(q) if speakers is None else apply_rope(q, speakers)

@@ -17,8 +17,8 @@ from warmtalk.backends.tensorrt import quantisation
 from warmtalk.config.engine_spec import timesteps
 from warmtalk.config.models import ModelSpec
 from warmtalk.config.settings import PRESETS
-from warmtalk.kernels.fused.rows import plain_quantise
-from warmtalk.kernels.gemm.plain import emulated_linear
+from warmtalk.kernels.fused.rows import plain_quantise, plain_quantise_by, row_norms
+from warmtalk.kernels.gemm.plain import emulated_linear, output_scale_terms
 from warmtalk.model.block import Attend
 from warmtalk.model.layers import HEAD_WIDTH, relative_error
 from warmtalk.pipeline.conditioning import Conditioning
@@ -155,7 +155,12 @@ class Observer:
 
     def _on_linear(self, name: str, linear: nn.Linear, arguments: tuple[Tensor], output: Tensor) -> None:
         (x,) = arguments
-        rounded = emulated_linear(plain_quantise(_sampled(x)), plain_quantise(linear.weight), linear.bias)
+        sample, weight = _sampled(x), plain_quantise(linear.weight)
+        if name.endswith("ffn.0"):  # its epilogue quantises the next layer's input by a bound, which may be loose
+            slope, offset = output_scale_terms(weight, linear.bias)
+            self._gelu_scale = slope * row_norms(sample) + offset
+        quantised = plain_quantise_by(sample, self._gelu_scale) if name.endswith("ffn.2") else plain_quantise(sample)
+        rounded = emulated_linear(quantised, weight, linear.bias)
         _keep_largest(self._ranges, name, torch.linalg.vector_norm(x, torch.inf))
         _keep_largest(self._linear_errors, name, relative_error(rounded, _sampled(output)))
         self._kept.setdefault(name, (linear, []))[1].append(_sampled(x, KEPT_TOKENS).to("cpu", copy=True))

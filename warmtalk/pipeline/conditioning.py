@@ -50,7 +50,8 @@ class Conditioning:
         self.times = [dit.stem.embed_time(1000 * sigma) for sigma in sigmas[:-1]]
         self._text_kv = lru_cache(2)(lambda prompt: dit.text_kv(encoders.text(prompt)))  # a prompt, and the negative
         if inputs.live_spans:  # so that its first window is as quick as the rest
-            self._text_kv(settings.prompt)
+            for branch in guidance_branches(settings):
+                self._text_kv(branch.prompt)
         whole_recordings = () if inputs.streams_audio else inputs.waveforms
         self._audio_features = [encoders.audio(torch.from_numpy(each), after_chunk) for each in whole_recordings]
         self._masks = None if inputs.masks is None else torch.from_numpy(inputs.masks).to(device).flatten(1).float()
@@ -95,7 +96,8 @@ class Conditioning:
         settings = self._inputs.settings
         following = Span(span.start + span.length - settings.motion_frames, settings.window, span.new)
         frames = () if span.last else self._inputs.source_frames(following)
-        self._prefetched = {frame: self._reader.submit(self._inputs.picture, frame) for frame in frames}
+        # Windows overlap, and going back in a video means reading it again from its start.
+        self._prefetched = {frame: self._prefetched.get(frame) or self._read(frame) for frame in frames}
 
     def source_latent(self, span: Span) -> Tensor | None:
         """The source video's own frames in that window, if some of their motion is to be kept."""
@@ -108,8 +110,12 @@ class Conditioning:
         return self._encode(self._upload(self._inputs.kept.motion)) if self._inputs.kept else None
 
     def _picture(self, frame: int) -> Tensor:
-        array = self._prefetched[frame].result() if frame in self._prefetched else self._inputs.picture(frame)
-        return self._upload(array[None])
+        if frame not in self._prefetched:
+            self._prefetched[frame] = self._read(frame)
+        return self._upload(self._prefetched[frame].result()[None])
+
+    def _read(self, frame: int) -> Future[np.ndarray]:
+        return self._reader.submit(self._inputs.picture, frame)
 
     def _upload(self, frames: np.ndarray) -> Tensor:
         return (torch.tensor(frames, device=self._device).permute(3, 0, 1, 2) / 255 - 0.5) * 2

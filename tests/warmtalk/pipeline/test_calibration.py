@@ -1,13 +1,17 @@
 """The calibration catches faults in an attention that one norm over all heads would hide, and passes our kernel."""
 
+from copy import deepcopy
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests.support.activations import trained_activations, widened
+from tests.support.engines import random_inputs
 from tests.support.reference import PORTRAIT, relative_error
 from warmtalk.kernels.attention import hopper
 from warmtalk.model.layers import attend
-from warmtalk.pipeline.calibration import attention_error
+from warmtalk.pipeline.calibration import attention_error, calibrate
 from warmtalk.weights.derived.calibration import MAX_LAYER_ERROR
 
 
@@ -54,3 +58,13 @@ def test_our_attention_passes_on_trained_activations(ours):
         pytest.skip("needs the Hugging Face hub")
     errors = [attention_error(ours, *widened(layer)).item() for layer in layers]
     assert len(errors) == 12 and max(errors) < MAX_LAYER_ERROR / 2, errors
+
+
+def test_a_feed_forward_whose_bound_is_loose_is_kept_in_16_bits(tiny_pipeline):
+    def error(loosen):
+        pipeline = replace(tiny_pipeline(), dit=deepcopy(tiny_pipeline().dit))
+        pipeline.dit.blocks[1].ffn[0].bias[0] -= loosen  # which GELU turns to zero, so no true maximum changes
+        inputs = random_inputs(pipeline.profile, size="32x32", window=13, steps=1)
+        return calibrate(pipeline, inputs, lambda *_: None).measurements.linear_errors["blocks.1.ffn.2"]
+
+    assert error(10) < MAX_LAYER_ERROR < error(1e6)

@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warmtalk.kernels.vae.epilogue import Epilogue, apply_to_tile
 
-SHARED_BYTES = 192 * 1024
+SHARED_BYTES = 192 * 1024  # for the pipeline of loads, on a GPU that has them
 
 
 def convolve_plain(x: Tensor, weight: Tensor, upsample: bool = False) -> Tensor:
@@ -44,11 +44,14 @@ def pack(weight: Tensor, upsample: bool = False) -> Tensor:
     return torch.stack(phases).contiguous()
 
 
-def _tiling(lanes: int, inputs: int, size: int) -> tuple[int, int, int, int, int]:
-    """A patch's rows and columns, the input channels of a step, warps and stages, for elements of `size` bytes."""
+def _tiling(lanes: int, inputs: int, x: Tensor) -> tuple[int, int, int, int, int]:
+    """A patch's rows and columns, the input channels of a step, warps and stages."""
+    size, shared = x.element_size(), SHARED_BYTES
+    if x.is_cuda:  # Ada has 99 KB
+        shared = min(shared, torch.cuda.get_device_properties(x.device).shared_memory_per_block_optin - 2048)
     rows, columns = (16 if lanes <= 128 else 8), 16  # At most 128 sums in each thread's registers.
     depth = math.gcd(inputs, 128 // size)
-    return rows, columns, depth, 8, min(6, SHARED_BYTES // ((lanes + rows * columns) * depth * size))
+    return rows, columns, depth, 8, min(6, shared // ((lanes + rows * columns) * depth * size))
 
 
 def convolve(x: Tensor, packed: Tensor, epilogue: Epilogue) -> None:
@@ -56,7 +59,7 @@ def convolve(x: Tensor, packed: Tensor, epilogue: Epilogue) -> None:
     phases, span, side, _, outputs, inputs = packed.shape
     frames, height, width = len(x) - span + 1, x.shape[1], x.shape[2]
     lanes = max(64, triton.next_power_of_2(outputs))
-    rows, columns, depth, warps, stages = _tiling(lanes, inputs, x.element_size())
+    rows, columns, depth, warps, stages = _tiling(lanes, inputs, x)
     # Frames vary fastest, so that the programs that read the same patch run together and share it in the L2 cache.
     grid = (frames * phases, triton.cdiv(width, columns), triton.cdiv(height, rows))
     _convolve[grid](
