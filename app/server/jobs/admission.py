@@ -15,7 +15,7 @@ from app.server.jobs.submission import ConflictError, Submission
 from warmtalk import speech
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
-from warmtalk.errors import InputError
+from warmtalk.errors import InputError, QueueFullError
 from warmtalk.pipeline.request import count_speakers
 from warmtalk.system.digests import sha256_of
 
@@ -62,8 +62,11 @@ class Admission:
 
     def check_room(self, idempotency_key: str | None) -> None:
         """Before an upload. A request that is repeated needs no room."""
-        if not self._job_of_key(idempotency_key):
+        try:
             self._queue.check_room()
+        except QueueFullError:
+            if not self._job_of_key(idempotency_key):  # last, since its own twin may just have filled the queue
+                raise
 
     def choose_voices(self, settings: Settings, text: str) -> list[speech.Voice]:
         if settings.voice and not text:

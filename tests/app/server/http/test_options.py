@@ -82,9 +82,10 @@ def test_a_key_queues_once_even_at_once_with_a_full_queue_or_after_a_restart(tmp
     def send(**fields):
         return post(http, **{"seed": "random", "takes": 2} | fields)
 
-    with closing(open_service(tmp_path, queue=2)) as service, ThreadPoolExecutor(4) as pool:
-        (http := api_client(service)).headers["Idempotency-Key"] = "order 17"
-        (job_id,) = set(pool.map(lambda _: send().json()["id"], range(4)))
+    with closing(open_service(tmp_path, queue=2)) as service, api_client(service) as http:  # so, one event loop
+        http.headers["Idempotency-Key"] = "order 17"
+        with ThreadPoolExecutor(4) as pool:
+            (job_id,) = set(pool.map(lambda _: send().json()["id"], range(4)))
     with closing(open_service(tmp_path, queue=2)) as service:
         (http := api_client(service)).headers["Idempotency-Key"] = "order 17"
         assert send().json()["id"] == job_id
