@@ -117,7 +117,7 @@ class Settings(Validated):
         metavar="SECONDS",
     )
     keep_motion: float = _editing(
-        0.0, "When dubbing, how much of the source's own motion to keep; 1 changes nothing.", minimum=0, maximum=1
+        0.0, "When dubbing, how much of the source's own motion to keep; 1 gives the source back.", minimum=0, maximum=1
     )
 
     speaking: Speaking | None = _speakers(

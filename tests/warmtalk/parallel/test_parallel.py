@@ -28,6 +28,7 @@ from tests.support.reference import (
 from warmtalk import GenerationError, InputError, Profile, Settings, WeightsError
 from warmtalk.parallel import processes
 from warmtalk.parallel.pipeline import ParallelPipeline
+from warmtalk.weights.derived.artifacts import Artifacts
 
 LONG = "three_windows"
 USUAL = [name for name, case in CASES.items() if case["lora_scale"] == 1]
@@ -181,7 +182,7 @@ def test_one_gpu_imports_none_of_it():
 def test_nccl_on_every_gpu_here(backend, decibels):
     """Held to what each backend must reach with no ranks. One GPU makes one rank, which exchanges with itself."""
     gpus = 2 ** min(3, torch.cuda.device_count().bit_length() - 1)
-    pipeline = ParallelPipeline(Profile(tiny=True, backend=backend, gpus=gpus))
+    pipeline = ParallelPipeline(Profile(tiny=True, backend=backend, gpus=gpus), Artifacts())
     alone = warmtalk.load(Profile(tiny=True, backend=backend))
     found = {name: (case_psnr(pipeline, name), case_psnr(alone, name)) for name in (LONG, "two_speakers_boxes")}
     print(pipeline.describe(), found)

@@ -48,7 +48,8 @@ def _tiling(lanes: int, inputs: int, x: Tensor) -> tuple[int, int, int, int, int
     """A patch's rows and columns, the input channels of a step, warps and stages."""
     size, shared = x.element_size(), SHARED_BYTES
     if x.is_cuda:  # Ada has 99 KB
-        shared = min(shared, torch.cuda.get_device_properties(x.device).shared_memory_per_block_optin - 2048)
+        available = torch.cuda.get_device_properties(x.device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+        shared = min(shared, available - 2048)
     rows, columns = (16 if lanes <= 128 else 8), 16  # At most 128 sums in each thread's registers.
     depth = math.gcd(inputs, 128 // size)
     return rows, columns, depth, 8, min(6, shared // ((lanes + rows * columns) * depth * size))
