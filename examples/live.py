@@ -1,4 +1,4 @@
-"""Drive a live session: python examples/live.py PICTURE SPEECH.wav OUTPUT.mp4 [--say TEXT] [--url ws://HOST:PORT]
+"""Drive a live session: python examples/live.py PICTURE SPEECH.wav OUTPUT.mp4 [--say TEXT] [--url http://HOST:PORT]
 
 It sends the recording as a microphone would, then the text, and writes the video while it is being made.
 """
@@ -8,6 +8,7 @@ import asyncio
 import base64
 import json
 import os
+import re
 import sys
 import wave
 from pathlib import Path
@@ -28,7 +29,7 @@ async def talk(session: ClientConnection, speech: wave.Wave_read, text: str | No
 
 async def run(url: str, picture: Path, speech: wave.Wave_read, output: Path, text: str | None) -> None:
     headers = {"Authorization": f"Bearer {os.environ.get('WARMTALK_TOKEN', '')}".strip()}
-    async with connect(f"{url}/v1/live", additional_headers=headers, max_size=None) as session:
+    async with connect(f"{re.sub('^http', 'ws', url)}/v1/live", additional_headers=headers, max_size=None) as session:
         image = base64.b64encode(picture.read_bytes()).decode()
         start = {"type": "start", "image": image, "sample_rate": speech.getframerate(), "idle": False}
         await session.send(json.dumps(start))
@@ -40,7 +41,7 @@ async def run(url: str, picture: Path, speech: wave.Wave_read, output: Path, tex
                 match message := json.loads(frame):
                     case {"type": "ready"}:
                         talking = asyncio.create_task(talk(session, speech, text))
-                    case {"type": "error"}:
+                    case {"type": "error", "code": code} if code != "text_failed":
                         sys.exit(message["message"])
                 print(message)
         await talking
@@ -52,7 +53,7 @@ if __name__ == "__main__":
     parser.add_argument("speech", type=wave.open, help="a 16-bit mono WAV file")
     parser.add_argument("output", type=Path)
     parser.add_argument("--say", help="a text for the server's voice, after the recording")
-    parser.add_argument("--url", default="ws://localhost:7860")
+    parser.add_argument("--url", default="http://localhost:7860")
     arguments = parser.parse_args()
     if (arguments.speech.getnchannels(), arguments.speech.getsampwidth()) != (1, 2):
         parser.error("the speech must be 16-bit mono")

@@ -139,7 +139,8 @@ class Client:
             ):
                 file.writelines(_raise_for_error(response).iter_bytes())
         except (OSError, httpx.TransportError) as error:
-            message = f"{output} could not be written ({error}). The server keeps it as {job_id}."
+            cause = getattr(error, "strerror", None) or error
+            message = f"{output} could not be written ({cause}). The server keeps it as {job_id}."
             raise GenerationError(message) from error
 
     @contextmanager
@@ -169,6 +170,8 @@ class Client:
         with ExitStack() as stack:
             given = {_FILE_FIELDS[role]: Path(path) for role, path in paths.items() if path is not None}
             files = {field: stack.enter_context(_open_upload(path)) for field, path in given.items()}
+            if files and (emptied := [name for name, value in fields.items() if value in ([], ())]):
+                raise InputError(f"{emptied[0]} cannot be emptied in a request that sends a file.", emptied[0])
             limits = self._limits()  # so that a wrong token or address, or a file too large, shows before the upload
             for file in files.values():
                 check_size(os.fstat(file.fileno()).st_size, Path(file.name).name, limits)

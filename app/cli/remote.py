@@ -47,12 +47,12 @@ def run_job(server: Server, job: Job, outputs: list[Path]) -> None:
 
 
 def fetch(client: Client, job_id: str, output: Path) -> None:
-    start = time.perf_counter()
     with progress_bar("") as show:
-        seed = client.wait(job_id, show)["settings"]["seed"]
+        job = client.wait(job_id, show)
         show(1, "Downloading")
         client.download(job_id, output)
-    console.print(f"Wrote {output} with seed {seed}, in {time.perf_counter() - start:.1f} s on {client.url}.")
+    seed, seconds = job["settings"]["seed"], job["run_seconds"] or 0
+    console.print(f"Wrote {output} with seed {seed}, in {seconds:.1f} s on {client.url}.")
 
 
 def run_batch(server: Server, videos: list[BatchVideo], reporting: Callable[[str], AbstractContextManager]) -> None:

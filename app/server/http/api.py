@@ -1,6 +1,7 @@
 """The HTTP API's routes. Their docstrings are part of the OpenAPI schema."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -21,6 +22,7 @@ from app.server.jobs.estimates import QueueForecast
 from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
 from app.server.jobs.submission import Submission, remix
 from app.server.service import Service
+from app.server.workers.messages import MODEL_NAME
 from warmtalk.config.settings import FPS, Settings, parse_settings
 from warmtalk.errors import InputError
 
@@ -239,7 +241,9 @@ def _intact_file(service: Service, job: JobRecord, variant: str) -> Path:
 
 
 def _stem(job: JobRecord) -> str:
-    """What a job's downloads are called: its picture's name."""
+    """What a job's downloads are called: its picture's name. A live session's picture has none."""
+    if job.live:
+        return time.strftime("live-%Y-%m-%d-%H%M", time.localtime(job.created_at))
     return PurePosixPath(job.names.get("source", "")).stem.strip(". ") or job.id
 
 
@@ -249,7 +253,7 @@ def _describe(service: Service, job: JobRecord, forecast: QueueForecast | None) 
     error = JobError(code="generation_failed", message=job.error or "", param=http_param(job.error_field))
     return Video(
         id=job.id,
-        model=(job.model or {}).get("the model", service.profile.model),
+        model=(job.model or {}).get(MODEL_NAME, service.profile.model),
         status=job.status,
         progress=100 if job.status == "completed" else min(99, int(100 * service.queue.progress(job))),
         created_at=int(job.created_at),

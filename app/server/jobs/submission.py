@@ -11,6 +11,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.script import TimedPrompt
 from warmtalk.config.settings import Settings, override_settings
 from warmtalk.errors import InputError
+from warmtalk.media.read.source import read_source
 
 
 class ConflictError(InputError):
@@ -35,6 +36,8 @@ def remix(
 
     `locate` finds the job's file of a role, or its "video". What is inherited is copied into the folder of `changes`.
     """
+    if job.live and not (changes.text or "audio" in changes.names):
+        raise InputError("A live session keeps no speech to remix: send audio, or a text.", "audio")
     given = {name for name, value in fields.items() if value not in ("", None)}
     text = changes.text or ("" if "audio" in changes.names else job.text or "")
     speaks_anew = bool(changes.text or changes.names.keys() & {"audio", *job.spoken_roles} or "voice" in given)
@@ -42,7 +45,7 @@ def remix(
     inherited = {role: (role, name) for role, name in job.names.items() if role not in outdated}  # its file, and name
 
     continues = "at" in given or "continue_from" in changes.names or job.is_cut_short
-    before = requested_settings(job, profile)
+    before = replace(requested_settings(job, profile), seed=job.settings.seed)  # a random one has been drawn
     before = replace(before, voice=before.voice if text else None, at=None if continues else before.at)
     settings = override_settings(before, fields)
     if settings.at == 0 and "continue_from" not in changes.names:
@@ -50,13 +53,16 @@ def remix(
         inherited.pop("continue_from", None)
     elif continues:
         inherited["continue_from"] = "video", f"{job.id}.mp4"
-    if settings.at and "prompt" in given and "prompt_at" not in given:  # or an earlier one would outlast the new prompt
-        later = tuple(line for line in settings.prompt_at if TimedPrompt.parse(line).seconds > settings.at)
-        settings = replace(settings, prompt_at=later)
 
     for role in inherited.keys() - changes.names.keys():
         shutil.copyfile(locate(inherited[role][0]), changes.folder / role)
     names = {role: name for role, (_, name) in inherited.items()} | changes.names
+    if continues and "continue_from" in names and "prompt" in given and "prompt_at" not in given:
+        # An earlier timed prompt would outlast the new prompt.
+        video = changes.folder / "continue_from"
+        kept = settings.at or read_source(video, profile.limits, names["continue_from"]).seconds or 0
+        later = tuple(line for line in settings.prompt_at if TimedPrompt.parse(line).seconds > kept)
+        settings = replace(settings, prompt_at=later)
     spoken = bool(text) and not speaks_anew and not job.needs_speech  # a voice need not say it the same way twice
     return replace(changes, names=names, settings=settings, text=text, spoken=spoken)
 

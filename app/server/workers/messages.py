@@ -8,6 +8,8 @@ from typing import Literal, Protocol
 from warmtalk.config.settings import ResolvedSettings, Settings
 from warmtalk.errors import WarmtalkError
 
+MODEL_NAME = "the model"  # the key of a `ModelReport` that the API shows
+
 
 @dataclass(frozen=True)
 class WorkRequest:

@@ -6,7 +6,7 @@ from pathlib import Path
 import av
 import torch
 
-from app.server.workers.messages import Emit, WorkerProgress, WorkRequest
+from app.server.workers.messages import MODEL_NAME, Emit, WorkerProgress, WorkRequest
 from warmtalk.pipeline.core import Pipeline
 from warmtalk.pipeline.request import count_speakers
 from warmtalk.system.digests import Digests
@@ -24,7 +24,7 @@ class ModelIdentity:
         self._pipeline, profile = pipeline, pipeline.profile
         inventory = Inventory(profile, Digests(profile.home, remember=os.access(profile.home, os.W_OK)), on_hash)
         self._parts = {
-            "the model": profile.model,
+            MODEL_NAME: profile.model,
             "the device, backend or attention": pipeline.describe(),
             "the compiled kernels": profile.compile,
             "PyTorch": torch.__version__,

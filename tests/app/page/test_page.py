@@ -299,6 +299,8 @@ def test_a_cancelled_job_plays_and_is_retaken_from_the_players_position(page, se
         expect(page.locator("#timing")).to_contain_text("of 8 windows are kept")
     page.click("#retake")
     page.wait_for_function("player.src.endsWith('content') && player.readyState >= 2")
+    page.evaluate("player.currentTime = player.duration")
+    expect(page.locator("#retake-plan")).to_contain_text("Keeps what was made")
     page.evaluate("player.currentTime = 0.04")
     page.click("#start-retake")
     expect(page.locator("#action-problem")).to_contain_text("Not queued. At least 0.2 s")

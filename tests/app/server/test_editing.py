@@ -129,7 +129,9 @@ def test_a_remix_keeps_the_video_up_to_its_time(server, client):
 
 def test_a_cancelled_job_keeps_its_windows_and_is_finished_by_a_remix(server, client, command):
     with server.paused() as reaches:
-        job_id = client.submit(PICTURE, "long.wav", replace(QUICK, steps=4))["id"]
+        job_id = client.submit(PICTURE, "long.wav", replace(QUICK, steps=4, seed="random", prompt_at=["0.5 Old."]))[
+            "id"
+        ]
         reaches(job_id, lambda job: job["windows_done"] >= 2)
         command(f"jobs cancel {job_id}")
     assert "before it was cancelled" in command(f"jobs get {job_id} -o start.mp4").err
@@ -139,7 +141,10 @@ def test_a_cancelled_job_keeps_its_windows_and_is_finished_by_a_remix(server, cl
     with pytest.raises(GenerationError, match="cancelled"):
         list(client.stream(job_id))
 
-    rescue = client.remix(job_id, steps=1)
+    with pytest.raises(InputError, match="prompt_at cannot be emptied"):
+        client.remix(job_id, prompt_at=[], audio="long.wav")
+    rescue = client.remix(job_id, steps=1, prompt="New.")
+    assert (rescue["settings"]["seed"], rescue["settings"]["prompt_at"]) == (job["settings"]["seed"], [])
     whole = server.video(rescue["id"])
     assert (rescue["windows"], len(pixels(whole)), sound_seconds(whole)) == (8 - job["windows_done"], 101, 4.04)
     assert np.array_equal(pixels(whole)[:frames], pixels(start))
