@@ -54,12 +54,12 @@ def test_one_huge_token_makes_a_layer_too_sensitive_for_a_static_scale_alone(tin
     def unspike(_, arguments, output):
         return torch.cat([output[:1], output[1:2] / 1e6, output[2:]])
 
-    pipeline, layer = tiny_pipeline(), "blocks.1.ffn.2"
+    pipeline, layers = tiny_pipeline(), ["blocks.1.ffn.0", "blocks.1.ffn.2"]
     block = pipeline.dit.blocks[1]
-    with block.ffn[2].register_forward_pre_hook(spike), block.ffn.register_forward_hook(unspike):
+    with block.ffn.register_forward_pre_hook(spike), block.ffn.register_forward_hook(unspike):
         found = measure(pipeline, Profile(tiny=True, window=5, motion_frames=1))
-    assert [name for name, error in found["static_errors"].items() if error > 0.1] == [layer]
-    assert found["linear_errors"][layer] < 0.1
+    assert [name for name, error in found["static_errors"].items() if error > 0.1] == layers
+    assert max(found["linear_errors"][layer] for layer in layers) < 0.1
     assert found["per_matrix_errors"].keys() == found["static_errors"].keys()
     assert found["per_matrix_errors"] != found["static_errors"]
     assert found["timesteps"] == EngineSpec.of(ENGINES).timesteps
