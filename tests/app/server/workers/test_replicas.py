@@ -1,5 +1,6 @@
 """Two real Ray Serve replicas on the CPU. The server sees none of their workspace, and they see none of its."""
 
+import hashlib
 import os
 import shutil
 import signal
@@ -96,8 +97,10 @@ def test_neither_side_sees_the_others_disk_and_the_replicas_say_that_two_may_spe
 def test_a_file_larger_than_the_object_store_arrives_whole(server):
     wav, size = speech(2), 3 * STORE_BYTES
     padded = b"RIFF" + struct.pack("<I", len(wav) + size) + wav[8:36] + b"JUNK" + struct.pack("<I", size)
-    large = server.submit(seed=1, files={"audio": ("large.wav", padded + bytes(size) + wav[36:])})
-    assert server.video(large) == server.video(server.submit(seed=1, windows=2))
+    padded += bytes(size) + wav[36:]
+    video = server.video(server.submit(seed=1, files={"audio": ("large.wav", padded)}))
+    assert hashlib.sha256(padded).hexdigest().encode() in video  # the replica records what it read
+    assert np.array_equal(pixels(video), pixels(server.video(server.submit(seed=1, windows=2))))
 
 
 def test_jobs_wait_as_queued_and_cancelling_frees_a_replica_within_its_window(server, cluster):
