@@ -46,6 +46,7 @@ from warmtalk.weights.tensors import Weights, WeightsFolder, fill
 log = logging.getLogger(__name__)
 
 LARGEST_VAE_ERROR = 0.05  # bf16 costs about a fifth of this
+LARGEST_FP16_ERROR = 0.01  # of the encoder, which is usually off by a tenth of this
 
 Coder = Callable[..., Tensor]
 
@@ -228,7 +229,7 @@ def vae_functions(vae: Vae, fast: bool) -> tuple[Coder, Coder]:
     """The encoder and the decoder."""
     if fast:
         try:
-            return _checked(vae, fast_vae.fast_encoder(vae), fast_vae.fast_decoder(vae))
+            return _checked_fast_functions(vae)
         except Exception as error:  # whatever Triton raises on a GPU that the kernels were not written for
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             log.warning(
@@ -238,14 +239,19 @@ def vae_functions(vae: Vae, fast: bool) -> tuple[Coder, Coder]:
 
 
 @torch.no_grad()
-def _checked(vae: Vae, encode: Coder, decode: Coder) -> tuple[Coder, Coder]:
+def _checked_fast_functions(vae: Vae) -> tuple[Coder, Coder]:
     """Compare both, and the colour correction, with the plain ones on a small clip, which compiles every kernel."""
     latent = torch.randn(LATENT_CHANNELS, 2, 6, 6, generator=torch.Generator().manual_seed(0)).to(
         vae.conv1.weight.device
     )
     frames = vae.decode(latent)
+    encoded, encode, decode = vae.encode(frames), fast_vae.fast_encoder(vae), fast_vae.fast_decoder(vae)
+    # Apart from `encode`, which would take a broken kernel's NaN for an overflow, and hide it.
+    if not relative_error(fast_vae.encoder_in(vae, torch.float16)(frames), encoded) <= LARGEST_FP16_ERROR:
+        log.warning("The VAE's encoder misses its known answer in fp16. Falling back to fp32, which is slower.")
+        encode = fast_vae.encoder_in(vae, torch.float32)
     corrected = [correct(frames, frames[:, :1], 1.0) for correct in (fast_color.correct_color, correct_color)]
-    for actual, expected in (decode(latent), frames), (encode(frames), vae.encode(frames)), corrected:
+    for actual, expected in (decode(latent), frames), (encode(frames), encoded), corrected:
         if not (error := relative_error(actual, expected).item()) <= LARGEST_VAE_ERROR:
             raise UnavailableError(f"their answer is {error:.0%} off")
     return encode, decode

@@ -11,6 +11,7 @@ from warmtalk.backends.vae import encoder_in, fast_decoder, fast_encoder
 from warmtalk.kernels.vae.convolution import convolve_plain
 from warmtalk.kernels.vae.epilogue import apply_epilogue_plain
 from warmtalk.model.vae import HALO, Vae
+from warmtalk.pipeline import loading
 
 
 @pytest.fixture(autouse=True)
@@ -113,6 +114,19 @@ def test_an_overflow_falls_back_to_fp32_and_says_so(cpu_vae, caplog, layer):
     cpu_vae.encoder.get_submodule(layer).bias[0] = 1e5
     assert error(fast_encoder(cpu_vae)(frames), cpu_vae.encode(frames)) < 1e-5
     assert "overflowed in fp16" in caplog.text
+
+
+@pytest.mark.parametrize("gain", [1, 1.1, torch.nan])
+def test_an_fp16_kernel_that_is_wrong_is_found_at_load(cpu_vae, monkeypatch, caplog, gain):
+    def choose(weight, dtype, upsample):
+        return backend._cudnn_kernel(weight * gain if dtype == torch.float16 else weight, upsample)
+
+    monkeypatch.setattr(backend, "_choose_kernel", choose)
+    monkeypatch.setattr(loading.fast_color, "correct_color", loading.correct_color)
+    encode, decode = loading.vae_functions(cpu_vae, fast=True)
+    frames, broken = torch.rand(3, 5, 16, 16), gain != 1
+    assert decode != cpu_vae.decode and (error(encode(frames), cpu_vae.encode(frames)) < 1e-5) == broken
+    assert ["known answer in fp16" in message for message in caplog.messages] == [True] * broken
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
