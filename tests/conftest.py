@@ -38,3 +38,12 @@ def tiny_pipeline(tiny_folder, tmp_path_factory):
             return warmtalk.load(warmtalk.Profile(weights=tiny_folder, tiny=True, **profile))
 
     return load
+
+
+@pytest.fixture
+def hopper_gpu():
+    import torch
+
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return "cuda"

@@ -137,6 +137,15 @@ def test_keeping_the_folded_audio_changes_no_frame(name, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("hopper_gpu")
+@pytest.mark.parametrize("name", ["audio_guidance", "two_speakers_boxes"])
+def test_on_hopper_no_product_goes_through_pytorchs_fp8_gemm(name, monkeypatch):
+    pipeline = on_gpu()
+    monkeypatch.delattr(torch, "_scaled_mm")
+    assert pipeline.dit.backend == "fp8" and all_frames(pipeline.windows(case_inputs(name))).std() > 0
+
+
+@pytest.mark.gpu
 def test_the_host_never_waits_before_a_window_is_decoded():
     def encode(*arguments):
         torch.cuda.set_sync_debug_mode(0)

@@ -1,4 +1,4 @@
-"""compute-sanitizer on the CUDA kernels. As a script, this file is what it watches."""
+"""compute-sanitizer on the CUDA and Triton kernels. As a script, this file is what it watches."""
 
 import os
 import shutil
@@ -14,22 +14,26 @@ from bootstrap.install.pins import ROOT
 from tests.warmtalk.kernels.attention.test_hopper import SAME, error, inputs, random_norm_rope
 from tests.warmtalk.kernels.fused.test_cross_attention import assert_close_to_exact
 from tests.warmtalk.kernels.gemm.test_hopper import assert_every_epilogue_is_right
-from tests.warmtalk.kernels.vae.test_kernels import assert_hopper_convolution_is_right
+from tests.warmtalk.kernels.vae.test_kernels import assert_hopper_convolution_is_right, epilogues, operands
+from warmtalk.kernels import ops
 from warmtalk.kernels.attention import hopper
-from warmtalk.kernels.fused import hopper_cross_attention
+from warmtalk.kernels.fused import hopper_cross_attention, rows
 from warmtalk.kernels.gemm import hopper as hopper_gemm
-from warmtalk.kernels.vae import hopper_convolution
+from warmtalk.kernels.vae import color, convolution, hopper_convolution
+from warmtalk.kernels.vae.epilogue import apply_epilogue
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper_gpu")
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "initcheck", "synccheck", "racecheck"])
-def test_it_finds_nothing(tool):
+@pytest.mark.parametrize("language", ["cuda", "triton"])
+def test_it_finds_nothing(tool, language):
     # cuda.bindings asks the driver for functions that it may lack, which would count as errors.
     command = ["compute-sanitizer", f"--tool={tool}", "--report-api-errors=no", "--error-exitcode=1"]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or a read past a tensor lands in the pool
-    ran = subprocess.run([*command, sys.executable, "-m", __name__], cwd=ROOT, env=environment, capture_output=True)
+    command += [sys.executable, "-m", __name__, language]
+    ran = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True)
     assert ran.returncode == 0, (ran.stdout + ran.stderr).decode()
 
 
@@ -51,7 +55,7 @@ def convolve_on_gpu(x, packed, epilogue):
             each.copy_(copy)
 
 
-if __name__ == "__main__":
+def run_cuda_kernels():
     for tokens, heads in (1, 1), (63, 2), (129, 3), (769, 1), (1200, 1):  # the last two go round the ring of stages
         qkv, norm_rope = inputs(tokens, heads), random_norm_rope(tokens, heads)
         assert error(on_gpu(hopper.attend)(*qkv, norm_rope), hopper.simulate(*qkv, norm_rope)) <= SAME
@@ -66,3 +70,22 @@ if __name__ == "__main__":
     for kind in hopper_convolution.KERNELS:
         assert_hopper_convolution_is_right(convolve_on_gpu, *kind, 32, 1, 9, 17, "cpu")
     assert_hopper_convolution_is_right(convolve_on_gpu, torch.bfloat16, 3, 32, 133, 1, 1, "cpu")  # a block takes two
+
+
+def run_triton_kernels():
+    for name, arguments in ops.sample_calls(384, 640, 70, torch.device("cpu")):
+        if "linear" not in name:  # those are PyTorch's GEMM, and then `add` or `gelu`
+            on_gpu(getattr(ops.COMPILED, name))(*arguments)
+    on_gpu(rows.gelu)(torch.randn(70, 640).bfloat16(), torch.ones(70, 1))
+
+    for upsample in False, True:
+        x, weight = operands(32, 48, upsample, torch.bfloat16)
+        y = convolution.convolve_plain(x.float().cpu(), weight.cpu(), upsample).cuda()
+        after_convolving, alone = epilogues(y, x.dtype)
+        convolution.convolve(x, convolution.pack(weight, upsample).to(x.dtype), after_convolving)
+        apply_epilogue(y, alone)
+    on_gpu(color.correct_color)(*torch.rand(3, 6, 37, 45).split(5, dim=1), 1)
+
+
+if __name__ == "__main__":
+    {"cuda": run_cuda_kernels, "triton": run_triton_kernels}[sys.argv[1]]()
