@@ -3,11 +3,10 @@
 import gc
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -26,13 +25,13 @@ from warmtalk.backends.probe import Probe
 from warmtalk.backends.tensorrt.running import EngineDit, engine_dit
 from warmtalk.config.profile import GPU_COUNTS, Profile
 from warmtalk.config.residency import ALL_RESIDENT
-from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, Settings, Size
+from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, ResolvedSettings, Size
 from warmtalk.config.windows import latent_frames
 from warmtalk.model.block import BlockSizes
 from warmtalk.model.layers import HEAD_WIDTH, relative_error
 from warmtalk.model.stem import CONDITION_CHANNELS, LATENT_CHANNELS
 from warmtalk.pipeline.conditioning import Encoders
-from warmtalk.pipeline.core import DevicePipeline
+from warmtalk.pipeline.core import DevicePipeline, Window
 from warmtalk.pipeline.inputs import Inputs
 from warmtalk.pipeline.loading import (
     load_dit,
@@ -52,18 +51,19 @@ from warmtalk.weights.derived.recipe import Recipe, installed_tensorrt
 FORMAT = 1
 FP8_RATE = 1350e12  # about the best FP8 matrix rate of an H100, in FLOP/s
 CROSS_KEYS = 512 + 257 + 32  # the prompt's, the picture's and a frame's audio
+WARM_UP = 3  # windows: the first has the job's one-off work, and two whole ones pin host memory and record any graph
 
 
 def bench(
     profile: Profile,
-    settings: Settings,
+    settings: ResolvedSettings,
     windows: int,
     with_baselines: bool,
     announce: Callable[[str], None],
     engines: Path | None = None,
     with_shares: bool = False,
 ) -> dict:
-    """The figures of one run. Our backends are timed over `windows` later windows, and each other over one.
+    """The figures of one run. The chosen backend is timed over `windows` later windows, and each other over one.
 
     `engines` is a restore's folder of that name, built from the same weights.
     """
@@ -71,12 +71,14 @@ def bench(
     chosen = select_runtime(profile, device, Artifacts(engines=engines if profile.backend == "tensorrt" else None))
     weights = open_weights(profile, device)
     checkpoint = open_profile_checkpoint(weights, profile)
-    inputs = random_inputs(profile, settings, windows + 2)  # beside the timed: one to record a graph, one to profile
+    inputs = random_inputs(profile, settings, WARM_UP + windows + 1)  # the last is for the profiler
     slow = Runtime("reference", chosen.attention)
     slow, chosen = (replace(each, budget=measure_budget(profile, each, device)) for each in (slow, chosen))
     for_slow, for_chosen = (
         it.budget.residency(inputs.workload) if it.budget else ALL_RESIDENT for it in (slow, chosen)
     )
+    if for_chosen != ALL_RESIDENT:
+        announce(f"The GPU has no room for the whole model, so {for_chosen}.")
     announce("Loading")
     encoders, vae = load_encoders(weights, device), load_vae(weights, device)
     probe = _probe(inputs, encoders, device)
@@ -86,6 +88,7 @@ def bench(
         dtype, attention = compute_dtype(device, torch.bfloat16), fastest_attention(device, False)
         return reference_dit(checkpoint, device, dtype, attention, offloaded=for_slow.blocks)
 
+    announce("Running the reference forward that errors are measured against")
     answer, _ = probe.run(plain())
     contenders: list[tuple[Callable[[], Dit], Runtime]] = []
     if with_baselines and for_slow.blocks:
@@ -120,7 +123,8 @@ def bench(
         running = replace(runtime, fast_vae=decode != vae.decode)
         pipeline = DevicePipeline(own, device, encoders, dit, encode, decode, lambda _: checkpoint, runtime=running)
         job = whole if dit.backend == "tensorrt" else inputs
-        rows.append(_measure(pipeline, job, windows if runtime is chosen else 1, probe, answer, floor))
+        warm_up, timed = (WARM_UP, windows) if runtime is chosen else (1, 1)
+        rows.append(_measure(pipeline, job, warm_up, timed, probe, answer, floor))
         if with_shares and runtime is chosen and dit.backend != "tensorrt":
             announce("Timing one rank's share")
             shares = [project(pipeline, whole, gpus) for gpus in GPU_COUNTS[1:]]
@@ -130,6 +134,7 @@ def bench(
     return {
         "format": FORMAT,
         "machine": _machine(device) | ({"engines by": str(installed_tensorrt())} if engines else {}),
+        "model": profile.model,
         "weights": "tiny" if profile.tiny else "stand-in" if profile.stand_in else str(profile.weights_folder),
         "size": inputs.settings.size,
         "window": inputs.settings.window,
@@ -137,6 +142,8 @@ def bench(
         "preset": inputs.settings.preset,
         "video_seconds_a_window": (inputs.settings.window - inputs.settings.motion_frames) / FPS,
         "tokens": tokens,
+        "cuda_graphs": profile.cuda_graphs,
+        "streamed_blocks": len(for_chosen.blocks),
         "floor_seconds": floor,
         "rows": rows,
         "shares": shares,
@@ -145,7 +152,13 @@ def bench(
 
 
 def _measure(
-    pipeline: DevicePipeline, inputs: Inputs, windows: int, probe: Probe, answer: torch.Tensor, floor: float
+    pipeline: DevicePipeline,
+    inputs: Inputs,
+    warm_up: int,
+    windows: int,
+    probe: Probe,
+    answer: torch.Tensor,
+    floor: float,
 ) -> dict[str, Any]:
     on_gpu = pipeline.device.type == "cuda"
     if on_gpu:
@@ -154,13 +167,7 @@ def _measure(
     error = relative_error(probe.run(pipeline.dit)[0], answer).item()
 
     results = pipeline.windows(inputs)
-    next(results)  # a short first window: it holds the job's one-off work, and compiles the VAE's kernels
-    if pipeline.profile.cuda_graphs:
-        next(results)  # records the graph
-    start = time.perf_counter()
-    stages = [window.seconds for window in islice(results, windows)]
-    window = (time.perf_counter() - start) / windows
-    by_stage = {stage: fmean(seconds[stage] for seconds in stages) for stage in stages[0]}
+    window, by_stage = time_windows(results, warm_up, windows)
     forwards = inputs.settings.steps * len(guidance_branches(inputs.settings))
     forward = by_stage["denoise"] / forwards
     outside = pipeline.dit.bytes if isinstance(pipeline.dit, EngineDit) else 0
@@ -185,16 +192,26 @@ def _measure(
     }
 
 
-def random_inputs(profile: Profile, asked: Settings, windows: int) -> Inputs:
-    """A job of random pixels and noise: a short first window, and then `windows` that each have another after them."""
-    settings = asked.resolved(profile, profile.default_sizes[0])
-    settings = replace(settings, first_window=settings.motion_frames + 4)
-    frames = settings.first_window + (windows + 1) * (settings.window - settings.motion_frames)
+def time_windows(windows: Iterator[Window], warm_up: int, count: int) -> tuple[float, dict[str, float]]:
+    """The mean wall time of `count` windows in a row, and the mean seconds of each stage."""
+    for _ in range(warm_up):
+        next(windows)
+    start = time.perf_counter()
+    stages = [next(windows).seconds for _ in range(count)]
+    seconds = (time.perf_counter() - start) / count
+    return seconds, {stage: fmean(each[stage] for each in stages) for stage in stages[0]}
+
+
+def random_inputs(profile: Profile, settings: ResolvedSettings, windows: int) -> Inputs:
+    """A job of random pixels and noise, in which that many `windows` have another after them. The first is short."""
+    if not profile.model_spec.has_fixed_window:
+        settings = replace(settings, first_window=settings.motion_frames + 4)
+    frames = settings.first_window + windows * (settings.window - settings.motion_frames)
     width, height = Size.parse(settings.size)
     random = np.random.default_rng(0)
     picture = random.integers(0, 256, (height, width, 3), dtype=np.uint8)
     speech = 0.1 * random.standard_normal(frames * SAMPLES_PER_FRAME, dtype=np.float32)
-    return Inputs(settings, frames, lambda _: picture, (speech,))
+    return Inputs(settings, frames, lambda _: picture, (speech,), model=profile.model_spec)
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from app.cli.terminal import console
 from bootstrap.restore.step import StepContext
 from bootstrap.steps import engines
 from warmtalk.config.profile import Profile, check_weights_folder
-from warmtalk.config.settings import Preset, Settings
+from warmtalk.config.settings import PRESETS, Preset, Settings
 from warmtalk.errors import InputError
 from warmtalk.system.digests import Digests
 
@@ -20,17 +20,17 @@ from warmtalk.system.digests import Digests
 @with_profile
 def bench(
     profile: Profile,
-    size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT. By default the profile's first.")] = None,
-    window: Annotated[int | None, typer.Option(help="Frames in a window. By default the profile's.")] = None,
-    motion_frames: Annotated[int | None, typer.Option(help="Frames that it takes from the one before.")] = None,
-    preset: Annotated[Preset, typer.Option(help="Sets the forward passes of a window.")] = "standard",
-    windows: Annotated[int, typer.Option(min=1, max=100, help="How many to time on the fastest backend.")] = 4,
-    baselines: Annotated[bool, typer.Option(help="Time the eager and the compiled baseline too.")] = True,
-    shares: Annotated[bool, typer.Option(help="Time one rank's share too, and project 2, 4 and 8 GPUs.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    size: Annotated[str | None, typer.Option(metavar="WxH", help="By default the profile's first.")] = None,
+    window: Annotated[int | None, typer.Option(metavar="N", help="Frames in a window.")] = None,
+    motion_frames: Annotated[int | None, typer.Option(metavar="N", help="Frames kept from the window before.")] = None,
+    preset: Annotated[Preset, typer.Option(metavar="NAME", help=f"One of {', '.join(PRESETS)}.")] = "standard",
+    windows: Annotated[int, typer.Option(min=1, max=100, metavar="N", help="How many windows to time.")] = 4,
+    baselines: Annotated[bool, typer.Option(metavar="", help="Time the eager and the compiled baseline too.")] = True,
+    shares: Annotated[bool, typer.Option(metavar="", help="Project 2, 4 and 8 GPUs from one rank's share.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Time this machine, on stand-in weights unless --weights names others."""
-    settings = Settings(size=size, window=window, motion_frames=motion_frames, preset=preset)
+    asked = Settings(size=size, window=window, motion_frames=motion_frames, preset=preset)
     if profile.gpus > 1:
         raise InputError("bench times one GPU: --shares projects more, and `generate --stand-in --gpus N` times them.")
     if shares and (profile.backend == "tensorrt" or profile.cuda_graphs):
@@ -39,7 +39,12 @@ def bench(
         console.print("bench times one speaker, whatever two_speakers says.")
     if not profile.tiny and profile.weights is None:
         profile = replace(profile, stand_in=True)
+    settings = asked.resolved(profile, profile.default_sizes[0])
     check_weights_folder(profile)
+    if profile.weights:
+        console.print(
+            "bench applies no calibration or proof. `warmtalk restore --check` has the served forward's time."
+        )
     from app.bench import measure
 
     figures = measure.bench(profile, settings, windows, baselines, console.print, _engines(profile), shares)
@@ -75,8 +80,10 @@ def as_text(figures: dict[str, Any]) -> str:
     ]
     lines = [
         f"{machine.pop('device')}; " + ", ".join(f"{name} {version}" for name, version in machine.items()),
-        f"{figures['weights']} weights; {figures['preset']} preset; {figures['window']} frames of {figures['size']}, "
-        f"{figures['motion_frames']} of them motion frames; {figures['tokens']:,} tokens"
+        f"{figures['model']}, {figures['weights']} weights; {figures['preset']} preset; {figures['window']} frames of "
+        f"{figures['size']}, {figures['motion_frames']} of them motion frames; {figures['tokens']:,} tokens"
+        + "; CUDA graphs" * figures["cuda_graphs"]
+        + (f"; {figures['streamed_blocks']} blocks streamed" if figures["streamed_blocks"] else "")
         + (f"; an H100's floor is {figures['floor_seconds']:.3g} s a forward" if rows[0]["over_floor"] else ""),
         "",
     ]

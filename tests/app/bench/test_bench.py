@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from app.bench.kernels import kernel_flop, kernel_table
 from app.cli.bench import as_text
 from bootstrap.install.pins import ROOT
@@ -17,10 +19,12 @@ main()
 """
 
 
-def test_bench():
-    flags = ["bench", "--tiny", "--size", "16x16", "--windows", "1", "--shares", "--json"]
+@pytest.mark.parametrize("model", ["infinitetalk", "flashtalk"])
+def test_bench(model):
+    flags = ["bench", "--tiny", "--model", model, "--size", "16x16", "--windows", "1", "--shares", "--json"]
     flags += ["--window", "33", "--motion-frames", "5", "--preset", "fast"]
-    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_COMPILED_EXTRAS, *flags], cwd=ROOT)
+    program = ["-m", "app"] if model == "flashtalk" else ["-c", WITHOUT_COMPILED_EXTRAS]  # FlashTalk reads loudness
+    printed = subprocess.check_output([sys.executable, *program, *flags], cwd=ROOT)
     figures = json.loads(printed)
     rows = {row["name"]: row for row in figures["rows"]}
     assert figures["tokens"] == 9 and {"eager baseline", "reference"} <= rows.keys()
@@ -32,7 +36,7 @@ def test_bench():
     most, exchanged = figures["shares"][-1], 6 * 4 * 9 * 7 * 128 * (2 if rows["reference"]["peak_gb"] else 4)
     gathered = 7 * 4 * (2 * 9 * 64 + 3 * 33 * 16 * 8)  # in fp32: each forward's velocity, and a strip of the frames
     assert most["sent_bytes"] == exchanged + gathered and most["projected_seconds"] > most["share_seconds"]
-    assert "a later window" in as_text(figures) and "8: projected" in as_text(figures)
+    assert all(words in as_text(figures) for words in (f"{model}, tiny weights", "a later window", "8: projected"))
 
     kernels = {"linear_gelu": (0.004, 1), "attend": (0.016, 1), "a copy": (0.001, 7), "a small one": (1e-5, 1)}
     figures["rows"][0]["kernels"] = kernel_table(kernels, kernel_flop(BlockSizes(5120, 13824, 768), 30_576, 300))

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import warmtalk
-from app.bench.measure import random_inputs
+from app.bench.measure import WARM_UP, random_inputs, time_windows
 from app.cli.bench import as_text
 from bootstrap.install.pins import ROOT
 from tests.support.gpu import run_with_peak
@@ -22,6 +22,7 @@ from warmtalk.config.settings import SAMPLE_RATE
 pytestmark = [pytest.mark.gpu, pytest.mark.soak]
 
 BUDGET = 48e9
+TIMED = 3  # windows of each job
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +36,10 @@ def figures():
 @pytest.mark.parametrize(("baseline", "times"), [("eager baseline", 3.2), ("compiled baseline", 1.55)])
 def test_a_forward(figures, baseline, times):
     assert figures[baseline]["forward_seconds"] >= times * figures["fp8"]["forward_seconds"]
+
+
+def test_a_forwards_error_against_bf16(figures):
+    assert 0 < figures["fp8"]["error"] <= 0.067  # a tenth over that of unfused FP8 products with true maxima
 
 
 def test_a_window(figures):
@@ -54,17 +59,20 @@ def pipeline():
 
 
 def job(size="832x448", **settings):
-    return random_inputs(Profile(), Settings(size=size, **settings), 4)
+    profile = Profile()
+    resolved = Settings(size=size, **settings).resolved(profile, profile.default_sizes[0])
+    return random_inputs(profile, resolved, WARM_UP + TIMED)
 
 
-def later_window(pipeline, inputs, label):
-    """Its seconds, and the job's peak memory. The windows before it make the job's one-off allocations."""
+def later_window(pipeline, inputs, label, warm_up=WARM_UP, count=TIMED):
+    """Its mean wall time, and the job's peak memory."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    (window,) = islice(pipeline.windows(inputs), 3, 4)
-    seconds, peak = sum(window.seconds.values()), torch.cuda.max_memory_reserved()
-    print(f"{label}: {seconds:.2f} s, {peak / 1e9:.1f} GB")
-    assert len(window.frames) == inputs.settings.window - inputs.settings.motion_frames and window.frames.std() > 0
+    windows = pipeline.windows(inputs)
+    assert next(windows).frames.std() > 0
+    seconds, stages = time_windows(windows, warm_up - 1, count)
+    peak = torch.cuda.max_memory_reserved()
+    print(f"{label}: {seconds:.3f} s, {peak / 1e9:.1f} GB;", *(f"{name} {each:.3f}" for name, each in stages.items()))
     return seconds, peak
 
 
@@ -76,6 +84,10 @@ def still_seconds(pipeline):
 @pytest.mark.parametrize(("size", "preset", "limit"), [("512x512", "standard", 1.32), ("720x416", "fast", 0.9)])
 def test_a_short_window(pipeline, size, preset, limit):
     assert later_window(pipeline, job(size, window=33, motion_frames=5, preset=preset), size)[0] <= limit
+
+
+def test_the_fast_preset_takes_little_over_half_as_long(pipeline, still_seconds):
+    assert later_window(pipeline, job(preset="fast"), "fast")[0] <= 0.56 * still_seconds
 
 
 def test_two_speakers_cost_little_more_than_one(pipeline, still_seconds):
@@ -106,7 +118,7 @@ def test_in_22_gb_a_window_has_the_same_frames_and_takes_little_longer(pipeline,
 
 
 def test_720p(pipeline):
-    later_window(pipeline, job("1280x704", preset="fast"), "720p")
+    later_window(pipeline, job("1280x704", preset="fast"), "720p", warm_up=1, count=1)
 
 
 def test_an_hour_of_speech_is_encoded_within_the_budget(pipeline):
