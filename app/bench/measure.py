@@ -25,7 +25,7 @@ from warmtalk.backends.probe import Probe
 from warmtalk.backends.tensorrt.running import EngineDit, engine_dit
 from warmtalk.config.profile import GPU_COUNTS, Profile
 from warmtalk.config.residency import ALL_RESIDENT
-from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, ResolvedSettings, Size
+from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, Settings, Size
 from warmtalk.config.windows import latent_frames
 from warmtalk.model.block import BlockSizes
 from warmtalk.model.layers import HEAD_WIDTH, relative_error
@@ -56,7 +56,7 @@ WARM_UP = 3  # windows: the first has the job's one-off work, and two whole ones
 
 def bench(
     profile: Profile,
-    settings: ResolvedSettings,
+    settings: Settings,
     windows: int,
     with_baselines: bool,
     announce: Callable[[str], None],
@@ -202,8 +202,9 @@ def time_windows(windows: Iterator[Window], warm_up: int, count: int) -> tuple[f
     return seconds, {stage: fmean(each[stage] for each in stages) for stage in stages[0]}
 
 
-def random_inputs(profile: Profile, settings: ResolvedSettings, windows: int) -> Inputs:
+def random_inputs(profile: Profile, asked: Settings, windows: int) -> Inputs:
     """A job of random pixels and noise, in which that many `windows` have another after them. The first is short."""
+    settings = asked.resolved(profile, profile.default_sizes[0])
     if not profile.model_spec.has_fixed_window:
         settings = replace(settings, first_window=settings.motion_frames + 4)
     frames = settings.first_window + windows * (settings.window - settings.motion_frames)

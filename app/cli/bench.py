@@ -30,7 +30,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Time this machine, on stand-in weights unless --weights names others."""
-    asked = Settings(size=size, window=window, motion_frames=motion_frames, preset=preset)
+    settings = Settings(size=size, window=window, motion_frames=motion_frames, preset=preset)
     if profile.gpus > 1:
         raise InputError("bench times one GPU: --shares projects more, and `generate --stand-in --gpus N` times them.")
     if shares and (profile.backend == "tensorrt" or profile.cuda_graphs):
@@ -39,7 +39,7 @@ def bench(
         console.print("bench times one speaker, whatever two_speakers says.")
     if not profile.tiny and profile.weights is None:
         profile = replace(profile, stand_in=True)
-    settings = asked.resolved(profile, profile.default_sizes[0])
+    settings.resolved(profile, profile.default_sizes[0])  # refuses a bad window before torch's slow import
     check_weights_folder(profile)
     if profile.weights:
         console.print(

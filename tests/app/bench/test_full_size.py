@@ -59,9 +59,7 @@ def pipeline():
 
 
 def job(size="832x448", **settings):
-    profile = Profile()
-    resolved = Settings(size=size, **settings).resolved(profile, profile.default_sizes[0])
-    return random_inputs(profile, resolved, WARM_UP + TIMED)
+    return random_inputs(Profile(), Settings(size=size, **settings), WARM_UP + TIMED)
 
 
 def later_window(pipeline, inputs, label, warm_up=WARM_UP, count=TIMED):
