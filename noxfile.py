@@ -20,6 +20,9 @@ nox.options.sessions = ["lint", "types", "tests"]
 PYTHON = str(ROOT / ".venv/bin/python")
 WARMTALK = str(ROOT / ".venv/bin/warmtalk")
 
+# Many tests start a process that imports torch, which takes three times as long if no bytecode may be kept.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 
 def install_extras(session: nox.Session, *extras: str) -> None:
     """Nothing to do under `python3 -m bootstrap test`; it lets a nox from anywhere else work as well."""
@@ -51,8 +54,7 @@ def tests(session: nox.Session) -> None:
     ensure_program(session, "chromium", package="chromium")
     # On a GPU the tests take turns, as each may want most of its memory.
     workers = 0 if shutil.which("nvidia-smi") else min(4, os.cpu_count() or 1)
-    # Many tests start a process that imports torch, which takes three times as long if no bytecode may be kept.
-    env = {"PYTHONDONTWRITEBYTECODE": ""} | ({"OMP_NUM_THREADS": "1"} if workers else {})
+    env = {"OMP_NUM_THREADS": "1"} if workers else {}
     run_tool(session, "pytest", f"--numprocesses={workers}", "--dist=loadfile", *session.posargs, env=env)
 
 
@@ -122,7 +124,7 @@ def ray(session: nox.Session) -> None:
         # Left to itself, Ray asks cloud metadata services where it is, and a public DNS address who it is.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         env = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        env |= {"PYTHONDONTWRITEBYTECODE": "", "OMP_NUM_THREADS": "1"}
+        env |= {"OMP_NUM_THREADS": "1"}
         isolated = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
         session.run(*isolated, PYTHON, "-m", "pytest", "-m", "ray", *session.posargs, env=env)
 
