@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from warmtalk.loading import load
     from warmtalk.pipeline.core import Pipeline
     from warmtalk.pipeline.generation import generate
-    from warmtalk.pipeline.inputs import Inputs, read_inputs
-    from warmtalk.pipeline.job_file import Job, read_job
     from warmtalk.pipeline.live import LiveSession
+    from warmtalk.request.inputs import Inputs, read_inputs
+    from warmtalk.request.job_file import Job, read_job
 
 __all__ = [
     "GenerationError",
@@ -49,13 +49,13 @@ _MODULES = {
     "Profile": "config.profile",
     "Settings": "config.settings",
     "generate": "pipeline.generation",
-    "Inputs": "pipeline.inputs",
-    "read_inputs": "pipeline.inputs",
+    "Inputs": "request.inputs",
+    "read_inputs": "request.inputs",
     "load": "loading",
     "Pipeline": "pipeline.core",
     "LiveSession": "pipeline.live",
-    "Job": "pipeline.job_file",
-    "read_job": "pipeline.job_file",
+    "Job": "request.job_file",
+    "read_job": "request.job_file",
 }
 
 

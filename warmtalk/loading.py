@@ -6,7 +6,7 @@ from pathlib import Path
 from warmtalk.backends.build import OnBlock
 from warmtalk.config.profile import Profile
 from warmtalk.pipeline.core import Pipeline
-from warmtalk.pipeline.loading import load_on_device
+from warmtalk.runtime.load import load_on_device
 from warmtalk.weights.derived.artifacts import find_artifacts, is_restored, kernel_cache_variables, named_artifacts
 
 

@@ -32,8 +32,11 @@ from warmtalk.model.layers import HEAD_WIDTH, relative_error
 from warmtalk.model.stem import CONDITION_CHANNELS, LATENT_CHANNELS
 from warmtalk.pipeline.conditioning import Encoders
 from warmtalk.pipeline.core import DevicePipeline, Window
-from warmtalk.pipeline.inputs import Inputs
-from warmtalk.pipeline.loading import (
+from warmtalk.pipeline.memory import apply_residency, measure_budget
+from warmtalk.pipeline.runtime import Runtime
+from warmtalk.pipeline.sampler import guidance_branches
+from warmtalk.request.inputs import Inputs
+from warmtalk.runtime.load import (
     load_dit,
     load_encoders,
     load_vae,
@@ -41,12 +44,10 @@ from warmtalk.pipeline.loading import (
     open_weights,
     vae_functions,
 )
-from warmtalk.pipeline.memory import apply_residency, measure_budget
-from warmtalk.pipeline.runtime import Runtime, choose_device, compute_dtype, select_runtime
-from warmtalk.pipeline.sampler import guidance_branches
+from warmtalk.runtime.select import choose_device, compute_dtype, select_runtime
 from warmtalk.system.machine import FIRST_WITH_FP8
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.recipe import Recipe, installed_tensorrt
+from warmtalk.weights.derived.engine_build import EngineBuildConfig, installed_tensorrt
 
 FORMAT = 1
 FP8_RATE = 1350e12  # about the best FP8 matrix rate of an H100, in FLOP/s
@@ -103,10 +104,10 @@ def bench(
         contenders.append((partial(load_dit, chosen, checkpoint, device, offloaded=for_chosen.blocks), chosen))
     whole = replace(inputs, settings=replace(inputs.settings, first_window=inputs.settings.window))  # as engines need
     if engines:
-        fit = Recipe.read(engines).spec
+        fit = EngineBuildConfig.read(engines).spec
         if chosen.backend == "tensorrt":
             fit.require(whole.settings, 1)
-        if why := fit.misfit(whole.settings, 1):
+        if why := fit.why_unsupported(whole.settings, 1):
             announce(f"Leaving out tensorrt: the engines {why}.")
         else:
             attention = attention_named(chosen.attention, device)

@@ -9,7 +9,7 @@ from torch import Tensor
 from warmtalk.parallel.group import RankGroup
 from warmtalk.parallel.split import split
 from warmtalk.pipeline.core import DevicePipeline
-from warmtalk.pipeline.inputs import Inputs
+from warmtalk.request.inputs import Inputs
 
 # Both are assumptions. An H100 SXM's NVLink is rated at 450 GB/s each way.
 LINK_RATE = 300e9

@@ -18,9 +18,9 @@ from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.config.settings import Settings, format_settings, take_paths
 from warmtalk.errors import GenerationError, InputError, WeightsError, abbreviate
 from warmtalk.media.write.mp4 import check_output
-from warmtalk.pipeline.job_file import Job, read_job
-from warmtalk.pipeline.job_table import read_table
-from warmtalk.pipeline.provenance import was_made_from
+from warmtalk.request.job_file import Job, read_job
+from warmtalk.request.job_table import read_table
+from warmtalk.request.provenance import was_made_from
 from warmtalk.speech import Voice
 from warmtalk.system.digests import sha256_of
 

@@ -74,7 +74,7 @@ def generate(
     from app.cli.remote import Server
     from app.cli.running import run_job
     from warmtalk.media.write.mp4 import check_output
-    from warmtalk.pipeline.job_file import Job, read_job
+    from warmtalk.request.job_file import Job, read_job
 
     remote, path = Server(server, detach) if server else None, None if output is None else Path(output)
     if job and path and is_batch:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from app.cli.terminal import console, progress_bar
 from warmtalk.client import Client, JobJson
 from warmtalk.errors import QueueFullError
-from warmtalk.pipeline.job_file import Job
+from warmtalk.request.job_file import Job
 
 ROOM_POLL_SECONDS = 1
 

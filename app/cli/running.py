@@ -20,9 +20,9 @@ from warmtalk.config.residency import expected_budget
 from warmtalk.config.settings import FPS, take_paths
 from warmtalk.errors import WeightsError
 from warmtalk.media.write.mp4 import check_output
-from warmtalk.pipeline.inputs import Inputs
-from warmtalk.pipeline.job_file import Job
-from warmtalk.pipeline.request import check_request
+from warmtalk.request.inputs import Inputs
+from warmtalk.request.job_file import Job
+from warmtalk.request.validate import check_request
 from warmtalk.speech import Voice, check_text, estimate_seconds, speak_turns, with_text_hash
 from warmtalk.system.machine import Gpu, find_gpu
 

@@ -24,7 +24,7 @@ from warmtalk.errors import InputError
 from warmtalk.media.read.framing import framing, output_crop, resize_and_crop
 from warmtalk.media.read.recording import Recording, read_recording
 from warmtalk.media.read.source import read_source
-from warmtalk.pipeline.request import CheckedRequest, check_request
+from warmtalk.request.validate import CheckedRequest, check_request
 from warmtalk.speech import check_text, estimate_seconds
 
 THUMBNAIL_SIDE = 480

@@ -6,7 +6,7 @@ from bootstrap.restore.step import StepContext
 from warmtalk.config.profile import Profile
 from warmtalk.system.machine import GB, gigabytes
 from warmtalk.weights import layout, manifest
-from warmtalk.weights.derived.needs import needed_files
+from warmtalk.weights.derived.required_files import required_files
 from warmtalk.weights.manifest import PublishedFile
 
 
@@ -28,7 +28,7 @@ def prepared_size(profile: Profile) -> int:
 def explain_full_disk(context: StepContext) -> str:
     """A network volume reports its whole cluster as free, so the `host` step cannot foresee a quota."""
     profile = context.profile
-    total = sum(file_size(profile, file) for file in needed_files(context.inventory)) + prepared_size(profile)
+    total = sum(file_size(profile, file) for file in required_files(context.workspace_state)) + prepared_size(profile)
     return (
         f"The disk or its quota is full. The published and prepared weights need {gigabytes(total)} in all, and "
         "engines and jobs come on top; on a network volume, df may show more than you can use."

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 from warmtalk.config.profile import Profile
 from warmtalk.system.digests import Digests
 from warmtalk.system.machine import Gpu, find_gpu
-from warmtalk.weights.derived.inventory import Inventory
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 Status = Literal["waiting", "running", "ok", "done", "skipped", "needed", "failed"]
 
@@ -76,17 +76,17 @@ class StepContext:
         self.on_event(Note(self.step, text, warning=True))
 
     @cached_property
-    def inventory(self) -> Inventory:
+    def workspace_state(self) -> WorkspaceState:
         def on_hash(path: Path, done: int, total: int) -> None:
             self.progress(f"hash {path.name}", done, total, "bytes")
 
-        return Inventory(self.profile, self.digests, on_hash, self.calibrate_with, self.gpu)
+        return WorkspaceState(self.profile, self.digests, on_hash, self.calibrate_with, self.gpu)
 
     def sha256(self, *paths: Path) -> list[str | None]:
-        return self.inventory.sha256(*paths)
+        return self.workspace_state.sha256(*paths)
 
     def fingerprints(self, *names: str) -> dict[str, str | None]:
-        return self.inventory.fingerprints(*names)
+        return self.workspace_state.fingerprints(*names)
 
 
 class Step(Protocol):

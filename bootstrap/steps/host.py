@@ -17,7 +17,7 @@ from warmtalk.system.machine import GB, gigabytes
 from warmtalk.system.toolchain import toolchain_problems
 from warmtalk.weights.derived.calibration import calibrated_shape
 from warmtalk.weights.derived.folder import RECORD
-from warmtalk.weights.derived.needs import will_calibrate
+from warmtalk.weights.derived.required_files import will_calibrate
 
 RAM, TINY_RAM = 30 * GB, 2 * GB  # a machine sold as 32 GB reports a little less
 RAM_PER_RANK = 13 * GB  # most of it the text encoder's file, which is mapped while it loads
@@ -71,7 +71,7 @@ def _budgets(context: StepContext, gpu: machine.Gpu) -> dict[str, MemoryBudget]:
     """Of each stage that is still to come, the hungriest first. RAM is left to `_ram_problems`."""
     profile = context.profile
     calibrating, serving = expected_calibration_budget(profile, gpu), expected_budget(profile, gpu)
-    budgets = {"calibrating": calibrating} if will_calibrate(context.inventory) else {}
+    budgets = {"calibrating": calibrating} if will_calibrate(context.workspace_state) else {}
     budgets |= {"proving": replace(serving.for_proving(), ranks=1), "serving": serving}
     return {stage: replace(budget, host=math.inf) for stage, budget in budgets.items()}
 
@@ -97,7 +97,7 @@ def _bytes_to_write(context: StepContext) -> dict[Path, int]:
     """What the later steps have yet to write, and where. Engines are left out: `auto` serves without them."""
     profile, prepared = context.profile, context.profile.paths.prepared
     to_prepare = 0
-    if not (context.inventory.lacks_fp8 or any(prepared.rglob(RECORD))):
+    if not (context.workspace_state.lacks_fp8 or any(prepared.rglob(RECORD))):
         written = sum(map(machine.bytes_under, (prepared, *profile.home.glob(f".{prepared.name}.*"))))
         to_prepare = max(0, prepared_size(profile) - written)
     return weights.bytes_to_write(context) | {prepared: to_prepare}
@@ -112,7 +112,7 @@ def _ram_problems(
         residency = budget.choose(budget.usual)
         if (needed := budget.ram_bytes(residency)) > working:
             working, cause = needed, f" While {stage} on this GPU, {residency}."
-            if stage == "calibrating" and not context.inventory.lacks_fp8:
+            if stage == "calibrating" and not context.workspace_state.lacks_fp8:
                 cause += " With --from, a backup from another machine spares that step."
     files = sum(size + machine.bytes_under(folder) for folder, size in to_write.items() if machine.is_in_memory(folder))
     if ram >= working + files:

@@ -8,11 +8,11 @@ import torch
 from safetensors import safe_open
 
 from tests.support.reference import CASES, VALUES
-from tests.support.restore import inventory_of
+from tests.support.restore import workspace_state_of
 from warmtalk import Inputs, Settings
 from warmtalk.backends.tensorrt import quantisation
 from warmtalk.config.settings import SAMPLES_PER_FRAME, ResolvedSettings
-from warmtalk.pipeline import calibration
+from warmtalk.runtime import calibrate as calibration
 from warmtalk.weights.derived.calibration import REPORT, new_folder
 
 ONE_SPEAKER = [name for name, case in CASES.items() if case["adapter"] == "single"]
@@ -44,7 +44,7 @@ def measure(pipeline, profile):
 
 def write_calibration(profile, measured):
     """As much of the `calibrate` step's folder as the engines are built from."""
-    with new_folder(inventory_of(profile)).building() as folder:
+    with new_folder(workspace_state_of(profile)).building() as folder:
         (folder / REPORT).write_text(json.dumps(measured))
 
 
@@ -56,11 +56,13 @@ def scales_for(pipeline, inputs):
     return observer.measurements([]).static_scales
 
 
-def simulated(pipeline, recipe):
+def simulated(pipeline, build_config):
     """A `reference` pipeline, with the engines' rounding in plain PyTorch."""
     checkpoint, blocks = pipeline.checkpoint_for(1), []
-    for index in range(recipe.blocks):
-        scales = recipe.scales_of(index)
-        state = quantisation.quantise_block(checkpoint.read_block(index, pipeline.device), scales, recipe.per_channel)
+    for index in range(build_config.blocks):
+        scales = build_config.scales_of(index)
+        state = quantisation.quantise_block(
+            checkpoint.read_block(index, pipeline.device), scales, build_config.per_channel
+        )
         blocks.append(quantisation.make_simulated_block(checkpoint.block_sizes, state, scales))
     return replace(pipeline, dit=replace(pipeline.dit, backend="simulated", blocks=blocks, dtype=torch.bfloat16))

@@ -8,8 +8,8 @@ from bootstrap.restore.runner import restore
 from bootstrap.restore.step import Note, StepContext
 from warmtalk import Profile
 from warmtalk.system.digests import Digests
-from warmtalk.weights.derived.inventory import Inventory
 from warmtalk.weights.derived.proof import read_verdict
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 H100 = "0, GPU-5a1c9d2e-77b0-4c1f-9e52-0d6f3b8a41c7, NVIDIA H100 80GB HBM3, 580.95.05, 81559, 0, 9.0"
 RTX_4090 = "0, GPU-7c2e41a9-0d53-4b86-a1f7-93e5b6d02c48, NVIDIA GeForce RTX 4090, 580.95.05, 24564, 0, 8.9"
@@ -76,8 +76,8 @@ def context_of(profile):
     return StepContext("test", profile, Digests(profile.home, remember=False))
 
 
-def inventory_of(profile, **options):
-    return Inventory(profile, Digests(profile.home, remember=False), **options)
+def workspace_state_of(profile, **options):
+    return WorkspaceState(profile, Digests(profile.home, remember=False), **options)
 
 
 def plant(tmp_path, monkeypatch, file, right, wrong):

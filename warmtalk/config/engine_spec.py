@@ -34,7 +34,7 @@ class EngineSpec:
     def tokens(self) -> int:
         return latent_frames(self.window) * self.frame_tokens
 
-    def misfit(self, settings: ResolvedSettings, speakers: int) -> str | None:
+    def why_unsupported(self, settings: ResolvedSettings, speakers: int) -> str | None:
         """Why the engines cannot serve a request, as what follows "the engines"."""
         return self._beyond_rebuilding(settings, speakers) or self._other_shape(settings)
 

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 
-class Span(NamedTuple):
+class WindowSpec(NamedTuple):
     start: int  # the window's first frame in the video
     length: int
     new: slice  # the frames of the window that the video takes from it
@@ -16,27 +16,27 @@ class Span(NamedTuple):
     speech: "np.ndarray | None" = None  # streamed audio: what this window hears, up to its own end
 
 
-def plan_windows(frames: int, settings: ResolvedSettings, streamed: bool = False, kept: int = 0) -> list[Span]:
+def plan_windows(frames: int, settings: ResolvedSettings, streamed: bool = False, kept: int = 0) -> list[WindowSpec]:
     """Each window after the first starts on the last `motion_frames` of the one before, or of the `kept` frames.
 
     With `streamed` audio, the first too drops that many, so that every window adds as many frames as it hears anew.
     """
-    first = Span(0, settings.first_window, slice(0, min(settings.first_window, frames)))
-    spans = [span_from(kept, frames - kept, settings) if streamed or kept else first]
-    while (made := spans[-1].start + spans[-1].length) < frames:
-        spans.append(span_from(made, frames - made, settings))
-    return [*spans[:-1], spans[-1]._replace(last=True)]
+    first = WindowSpec(0, settings.first_window, slice(0, min(settings.first_window, frames)))
+    window_specs = [window_from(kept, frames - kept, settings) if streamed or kept else first]
+    while (made := window_specs[-1].start + window_specs[-1].length) < frames:
+        window_specs.append(window_from(made, frames - made, settings))
+    return [*window_specs[:-1], window_specs[-1]._replace(last=True)]
 
 
-def span_from(frame: int, frames: int, settings: ResolvedSettings) -> Span:
+def window_from(frame: int, frames: int, settings: ResolvedSettings) -> WindowSpec:
     """The window that adds up to `frames` frames, from `frame` on."""
     overlap = settings.motion_frames
-    return Span(frame - overlap, settings.window, slice(overlap, min(settings.window, overlap + frames)))
+    return WindowSpec(frame - overlap, settings.window, slice(overlap, min(settings.window, overlap + frames)))
 
 
-def prompt_of(span: Span, settings: ResolvedSettings) -> str:
+def prompt_of(window_spec: WindowSpec, settings: ResolvedSettings) -> str:
     """For the viewer, a window starts with its first new frame."""
-    start = (span.start + span.new.start) / FPS
+    start = (window_spec.start + window_spec.new.start) / FPS
     return [settings.prompt, *(text for seconds, text in settings.timed_prompts if seconds <= start)][-1]
 
 

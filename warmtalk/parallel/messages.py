@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmtalk.pipeline.core import Carry
-from warmtalk.pipeline.inputs import Inputs
+from warmtalk.pipeline.core import WindowState
 from warmtalk.pipeline.runtime import Runtime
+from warmtalk.request.inputs import Inputs
 
 
 class BlocksLoaded(NamedTuple):
@@ -21,8 +21,8 @@ class RankReady(NamedTuple):
 
 class RankJob(NamedTuple):
     inputs: Inputs  # with only its first picture: the others come with each `NextWindow`
-    resume: Carry | None
-    live: bool = False  # the ranks then ask for each window's `Span`, and are sent no `NextWindow`
+    resume: WindowState | None
+    live: bool = False  # the ranks then ask for each window's `WindowSpec`, and are sent no `NextWindow`
 
 
 class SpanWanted(NamedTuple):

@@ -11,12 +11,12 @@ import torch
 
 from warmtalk.backends.build import OnBlock
 from warmtalk.config.profile import Profile
-from warmtalk.config.windows import Span
+from warmtalk.config.windows import WindowSpec
 from warmtalk.errors import GenerationError, UnavailableError, WarmtalkError
 from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankJob, RankReady, SpanWanted
 from warmtalk.parallel.processes import RankProcesses
-from warmtalk.pipeline.core import Carry, Pipeline, Progress, Window
-from warmtalk.pipeline.inputs import Inputs
+from warmtalk.pipeline.core import Pipeline, Progress, Window, WindowState
+from warmtalk.request.inputs import Inputs
 from warmtalk.weights.derived.artifacts import Artifacts
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class ParallelPipeline(Pipeline):
         return self.ranks.alive()
 
     def windows(
-        self, inputs: Inputs, resume: Carry | None = None, on_progress: OnProgress = lambda _: None
+        self, inputs: Inputs, resume: WindowState | None = None, on_progress: OnProgress = lambda _: None
     ) -> Iterator[Window]:
         if self._busy:
             raise GenerationError("This pipeline is in the middle of another job: finish or close that one first.")
@@ -53,31 +53,33 @@ class ParallelPipeline(Pipeline):
             self.runtime.budget.residency(inputs.workload)
         self._busy = True
         try:
-            if inputs.live_spans:
-                yield from self._live_windows(inputs, inputs.live_spans, on_progress)
+            if inputs.live_windows:
+                yield from self._live_windows(inputs, inputs.live_windows, on_progress)
             else:
                 yield from self._planned_windows(inputs, resume, on_progress)
         finally:
             self._busy = False
             self._end_job()
 
-    def _planned_windows(self, inputs: Inputs, resume: Carry | None, on_progress: OnProgress) -> Iterator[Window]:
-        spans = inputs.known_spans()[resume.windows_done if resume else 0 :]
-        requests = _window_requests(inputs, spans)
+    def _planned_windows(self, inputs: Inputs, resume: WindowState | None, on_progress: OnProgress) -> Iterator[Window]:
+        window_specs = inputs.planned_windows()[resume.windows_done if resume else 0 :]
+        requests = _window_requests(inputs, window_specs)
         self.ranks.broadcast(RankJob(_for_ranks(inputs), resume))
         for request in islice(requests, 2):  # one ahead, so that the GPUs work while a window is on its way here
             self.ranks.broadcast(request)
-        for _ in spans:
+        for _ in window_specs:
             window = self._receive(Window, on_progress)
             for request in islice(requests, 1):
                 self.ranks.broadcast(request)
             yield window
 
-    def _live_windows(self, inputs: Inputs, spans: Iterator[Span], on_progress: OnProgress) -> Iterator[Window]:
+    def _live_windows(
+        self, inputs: Inputs, window_specs: Iterator[WindowSpec], on_progress: OnProgress
+    ) -> Iterator[Window]:
         self.ranks.broadcast(RankJob(_for_ranks(inputs), None, live=True))
         self._receive(SpanWanted, on_progress)
-        for span in spans:
-            self.ranks.broadcast(span)
+        for window_spec in window_specs:
+            self.ranks.broadcast(window_spec)
             yield self._receive(Window, on_progress)
             self._receive(SpanWanted, on_progress)
 
@@ -111,12 +113,14 @@ class ParallelPipeline(Pipeline):
 
 def _for_ranks(inputs: Inputs) -> Inputs:
     """Without what cannot be sent to another process."""
-    return replace(inputs, picture={0: inputs.picture(0)}.__getitem__, recordings=(), live_spans=None)
+    return replace(inputs, picture={0: inputs.picture(0)}.__getitem__, recordings=(), live_windows=None)
 
 
-def _window_requests(inputs: Inputs, spans: list[Span]) -> Iterator[NextWindow]:
+def _window_requests(inputs: Inputs, window_specs: list[WindowSpec]) -> Iterator[NextWindow]:
     """The source is read here, once for all ranks. A window needs its own picture, and prefetches the next one's."""
     first_picture, picture = inputs.picture(0), lru_cache(inputs.settings.window)(inputs.picture)
-    for index in range(len(spans)):
-        frames = [frame for span in spans[index : index + 2] for frame in inputs.source_frames(span)]
+    for index in range(len(window_specs)):
+        frames = [
+            frame for window_spec in window_specs[index : index + 2] for frame in inputs.source_frames(window_spec)
+        ]
         yield NextWindow({frame: picture(frame) for frame in frames if frame} | {0: first_picture})

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 
 from warmtalk.config.profile import Profile
-from warmtalk.config.windows import Span
+from warmtalk.config.windows import WindowSpec
 from warmtalk.errors import WarmtalkError, describe
 from warmtalk.parallel.group import RankGroup
 from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankFailure, RankJob, RankReady, SpanWanted
 from warmtalk.parallel.split import split
 from warmtalk.pipeline.core import Pipeline, Progress
-from warmtalk.pipeline.loading import load_on_device
+from warmtalk.runtime.load import load_on_device
 from warmtalk.system.process import Parent
 from warmtalk.weights.derived.artifacts import Artifacts
 
@@ -75,9 +75,9 @@ def _run_job(pipeline: Pipeline, group: RankGroup, inbox: _RankInbox, report: Ca
             raise _JobEndedError
         report(progress)
 
-    def live_spans() -> Iterator[Span]:
+    def live_windows() -> Iterator[WindowSpec]:
         report(SpanWanted())
-        while isinstance(message := inbox.messages.get(), Span):
+        while isinstance(message := inbox.messages.get(), WindowSpec):
             yield message
             report(SpanWanted())
         inbox.messages.put(message)  # the `EndJob`, for the loop below
@@ -85,7 +85,7 @@ def _run_job(pipeline: Pipeline, group: RankGroup, inbox: _RankInbox, report: Ca
     job: RankJob = inbox.messages.get()
     if job.live:
         with suppress(_JobEndedError):
-            for window in pipeline.windows(replace(job.inputs, live_spans=live_spans()), None, on_progress):
+            for window in pipeline.windows(replace(job.inputs, live_windows=live_windows()), None, on_progress):
                 report(window)
         while not isinstance(inbox.messages.get(), EndJob):
             pass

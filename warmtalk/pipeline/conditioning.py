@@ -12,13 +12,13 @@ from torch import Tensor
 from warmtalk.backends.dit import Dit, PerBlock
 from warmtalk.backends.fp8 import fold_audio_if_it_fits
 from warmtalk.config.schedule import noise_levels
-from warmtalk.config.windows import Span, latent_frames, prompt_of
+from warmtalk.config.windows import WindowSpec, latent_frames, prompt_of
 from warmtalk.model.audio import AudioEncoder
 from warmtalk.model.block import KV, BlockContext
 from warmtalk.model.image import ImageEncoder
 from warmtalk.model.text import TextEncoder
-from warmtalk.pipeline.inputs import Inputs
 from warmtalk.pipeline.sampler import GuidanceBranch, guidance_branches
+from warmtalk.request.inputs import Inputs
 
 MASK_CHANNELS = 4
 
@@ -49,7 +49,7 @@ class Conditioning:
         sigmas = noise_levels(settings.schedule, settings.steps, settings.shift, settings.keep_motion)
         self.times = [dit.stem.embed_time(1000 * sigma) for sigma in sigmas[:-1]]
         self._text_kv = lru_cache(2)(lambda prompt: dit.text_kv(encoders.text(prompt)))  # a prompt, and the negative
-        if inputs.live_spans:  # so that its first window is as quick as the rest
+        if inputs.live_windows:  # so that its first window is as quick as the rest
             for branch in guidance_branches(settings):
                 self._text_kv(branch.prompt)
         whole_recordings = () if inputs.streams_audio else inputs.waveforms
@@ -59,18 +59,18 @@ class Conditioning:
         self._encoded_still = self._encode_picture(self.first_picture) if inputs.still else None
         self._no_audio_kv: Sequence[KV] = []
 
-    def window(self, span: Span, fold_audio: bool = False) -> tuple[Tensor, list[PerBlock[BlockContext]]]:
+    def window(self, window_spec: WindowSpec, fold_audio: bool = False) -> tuple[Tensor, list[PerBlock[BlockContext]]]:
         """The latent that the DiT takes beside the noisy one, and for each guidance branch, each block's context."""
-        count, settings = latent_frames(span.length), self._inputs.settings
-        branches = guidance_branches(settings, prompt_of(span, settings))
-        condition, image_kv = self._encoded_still or self._encode_picture(self._picture(span.start))
-        features, start = self.audio_features(span)
+        count, settings = latent_frames(window_spec.length), self._inputs.settings
+        branches = guidance_branches(settings, prompt_of(window_spec, settings))
+        condition, image_kv = self._encoded_still or self._encode_picture(self._picture(window_spec.start))
+        features, start = self.audio_features(window_spec)
         audio_kv = self._dit.audio_kv(features, start, count)
         if not self._no_audio_kv and not all(branch.with_audio for branch in branches):
             # "No audio" is features of zero, which is not the sound of silence.
             zeros = torch.zeros_like(features[0][:1])
             self._no_audio_kv = self._dit.audio_kv([zeros], 0, latent_frames(settings.window))
-        if fold_audio and span.length == settings.window:  # an odd short window must not raise the peak
+        if fold_audio and window_spec.length == settings.window:  # an odd short window must not raise the peak
             audio_kv = fold_audio_if_it_fits(self._dit.blocks, audio_kv)
         text_kv = {branch.prompt: self._text_kv(branch.prompt) for branch in branches}
 
@@ -83,27 +83,31 @@ class Conditioning:
         contexts = [PerBlock(partial(context, branch), len(image_kv)) for branch in branches]
         return condition[:, :count], contexts  # the VAE is causal, so a shorter window's is the start of a longer's
 
-    def audio_features(self, span: Span) -> tuple[list[Tensor], int]:
+    def audio_features(self, window_spec: WindowSpec) -> tuple[list[Tensor], int]:
         """Each speaker's features, and the row at which the window starts."""
-        if span.speech is None:
-            return self._audio_features, span.start
-        rows = self._encoders.audio(torch.from_numpy(span.speech))
+        if window_spec.speech is None:
+            return self._audio_features, window_spec.start
+        rows = self._encoders.audio(torch.from_numpy(window_spec.speech))
         # A frame also hears the two after it. Nothing is known of those past the buffer, so its last row is repeated.
-        return [torch.cat([rows, rows[-1:], rows[-1:]])], len(rows) - span.length
+        return [torch.cat([rows, rows[-1:], rows[-1:]])], len(rows) - window_spec.length
 
-    def prefetch_after(self, span: Span) -> None:
+    def prefetch_after(self, window_spec: WindowSpec) -> None:
         """When dubbing, start to decode the source up to the next window, so that the GPU need not wait for it."""
         settings = self._inputs.settings
-        following = Span(span.start + span.length - settings.motion_frames, settings.window, span.new)
-        frames = () if span.last else self._inputs.source_frames(following)
+        following = WindowSpec(
+            window_spec.start + window_spec.length - settings.motion_frames, settings.window, window_spec.new
+        )
+        frames = () if window_spec.last else self._inputs.source_frames(following)
         # Windows overlap, and going back in a video means reading it again from its start.
         self._prefetched = {frame: self._prefetched.get(frame) or self._read(frame) for frame in frames}
 
-    def source_latent(self, span: Span) -> Tensor | None:
+    def source_latent(self, window_spec: WindowSpec) -> Tensor | None:
         """The source video's own frames in that window, if some of their motion is to be kept."""
         if not self._inputs.settings.keep_motion:
             return None
-        return self._encode(torch.cat([self._picture(frame) for frame in self._inputs.source_frames(span)], dim=1))
+        return self._encode(
+            torch.cat([self._picture(frame) for frame in self._inputs.source_frames(window_spec)], dim=1)
+        )
 
     def kept_motion(self) -> Tensor | None:
         """The last frames of a video that is continued, encoded."""

@@ -16,28 +16,28 @@ from warmtalk.backends.cuda_graphs import graphed
 from warmtalk.backends.dit import Dit
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import ResolvedSettings
-from warmtalk.config.windows import Span, latent_frames
+from warmtalk.config.windows import WindowSpec, latent_frames
 from warmtalk.errors import GenerationError, InputError
 from warmtalk.kernels.vae import color as fast_color
 from warmtalk.model.block import BlockContext
 from warmtalk.model.color import correct_color
 from warmtalk.model.stem import TimeEmbedding, grid_rope
 from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning, Encoders
-from warmtalk.pipeline.inputs import Inputs
 from warmtalk.pipeline.memory import apply_residency
 from warmtalk.pipeline.runtime import Runtime
 from warmtalk.pipeline.sampler import Noise, denoise
+from warmtalk.request.inputs import Inputs
 from warmtalk.system.timing import Stopwatch, nvtx
 from warmtalk.weights.checkpoint import Checkpoint
 from warmtalk.weights.prepared import Prepared
 
 log = logging.getLogger(__name__)
 
-CARRY_FORMAT = 1
+WINDOW_STATE_FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Carry:
+class WindowState:
     """All that one window hands to the next, and so all that a resumed job needs."""
 
     windows_done: int
@@ -45,15 +45,17 @@ class Carry:
     noise: Tensor  # the random generator's state
 
     def to_bytes(self) -> bytes:
-        counts = torch.tensor([CARRY_FORMAT, self.windows_done])
+        counts = torch.tensor([WINDOW_STATE_FORMAT, self.windows_done])
         return save({"counts": counts, "motion": self.motion.contiguous(), "noise": self.noise})
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Carry":
+    def from_bytes(cls, data: bytes) -> "WindowState":
         stored = load(data)
         version, windows_done = stored["counts"].tolist()
-        if version != CARRY_FORMAT:
-            raise GenerationError(f"The job was saved in format {version}, and this release reads {CARRY_FORMAT}.")
+        if version != WINDOW_STATE_FORMAT:
+            raise GenerationError(
+                f"The job was saved in format {version}, and this release reads {WINDOW_STATE_FORMAT}."
+            )
         return cls(windows_done, stored["motion"].clone(), stored["noise"].clone())
 
 
@@ -70,7 +72,7 @@ class Window:
     index: int
     frames: np.ndarray  # the new ones: uint8, [frames, height, width, RGB]
     latent: Tensor
-    carry: Carry | None  # None after the last window
+    window_state: WindowState | None  # None after the last window
     seconds: dict[str, float]  # by stage
     memory: Memory | None  # None on a CPU
 
@@ -93,7 +95,10 @@ class Pipeline(ABC):
 
     @abstractmethod
     def windows(
-        self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
+        self,
+        inputs: Inputs,
+        resume: WindowState | None = None,
+        on_progress: Callable[[Progress], None] = lambda _: None,
     ) -> Iterator[Window]:
         """Each window as it is made. `on_progress` is called often, and may raise to stop the job."""
 
@@ -129,7 +134,10 @@ class DevicePipeline(Pipeline):
 
     @torch.no_grad()
     def windows(
-        self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
+        self,
+        inputs: Inputs,
+        resume: WindowState | None = None,
+        on_progress: Callable[[Progress], None] = lambda _: None,
     ) -> Iterator[Window]:
         settings, stopwatch = inputs.settings, Stopwatch(self.device)
         if inputs.model != self.profile.model_spec:
@@ -138,7 +146,7 @@ class DevicePipeline(Pipeline):
             )
         if settings.takes > 1:
             raise InputError("A run of windows is one take: run each of inputs.takes() in turn.", "takes")
-        planned = len(inputs.known_spans())
+        planned = len(inputs.planned_windows())
         first = resume.windows_done if resume else 0
         noise = Noise(settings.seed, self.device)
         if resume:
@@ -161,45 +169,49 @@ class DevicePipeline(Pipeline):
             motion = resume.motion.to(self.device) if resume else conditioning.kept_motion()
             torch.cuda.empty_cache()  # or the DiT's memory comes on top of what encoding the picture left cached
 
-        for index, span in enumerate(inputs.spans(first), first):
-            latent = self._denoise(inputs, conditioning, span, motion, noise, stopwatch, partial(report, index))
+        for index, window_spec in enumerate(inputs.window_specs(first), first):
+            latent = self._denoise(inputs, conditioning, window_spec, motion, noise, stopwatch, partial(report, index))
             noise_state = noise.generator.get_state()
             noise.prefetch((len(latent), latent_frames(settings.window), *latent.shape[2:]))
-            conditioning.prefetch_after(span)
+            conditioning.prefetch_after(window_spec)
             with stopwatch.stage("decode"):
-                frames = self.decode(latent[:, : latent_frames(span.new.stop)])  # the last window may need only some
+                frames = self.decode(
+                    latent[:, : latent_frames(window_spec.new.stop)]
+                )  # the last window may need only some
             with stopwatch.stage("color"):
                 correct = fast_color.correct_color if self.runtime.fast_vae else correct_color
                 frames = correct(frames, conditioning.first_picture, settings.color_correction)
             with stopwatch.stage("encode"):  # up to here, the host has only queued work
-                motion = None if span.last else self.encode(frames[:, -settings.motion_frames :])
+                motion = None if window_spec.last else self.encode(frames[:, -settings.motion_frames :])
             with stopwatch.stage("download"):
                 finite = latent.isfinite().all() & frames.sum().isfinite()
                 latent = latent.to("cpu", non_blocking=True)  # has arrived once the pixels have
-                pixels = _download(frames[:, span.new])
+                pixels = _download(frames[:, window_spec.new])
                 del frames
             if not finite:
                 raise GenerationError(
                     f"Window {index + 1} of {planned or 'the session'} came out with values that are not finite "
                     f"({self.describe()}), so no video was made."
                 )
-            carry = None if motion is None else Carry(index + 1, motion.cpu(), noise_state)
-            yield Window(index, pixels, latent, carry, stopwatch.read(), _gpu_memory(self.device))
+            window_state = None if motion is None else WindowState(index + 1, motion.cpu(), noise_state)
+            yield Window(index, pixels, latent, window_state, stopwatch.read(), _gpu_memory(self.device))
 
     def _denoise(
         self,
         inputs: Inputs,
         conditioning: Conditioning,
-        span: Span,
+        window_spec: WindowSpec,
         motion: Tensor | None,
         noise: Noise,
         stopwatch: Stopwatch,
         report: Callable[[float], None],
     ) -> Tensor:
         with stopwatch.stage("condition"):
-            condition, branches = conditioning.window(span, fold_audio=self._replay is None)  # a graph would copy it
+            condition, branches = conditioning.window(
+                window_spec, fold_audio=self._replay is None
+            )  # a graph would copy it
             prefix = condition[MASK_CHANNELS:, :1] if motion is None else motion
-            source = conditioning.source_latent(span)
+            source = conditioning.source_latent(window_spec)
             shape = torch.Size([len(prefix), *condition.shape[1:]])
             rope = grid_rope(shape, self.device)
         done, total = 0, inputs.settings.steps * len(branches) * len(self.dit.blocks)

@@ -12,8 +12,8 @@ from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.mp4 import check_output, mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack
 from warmtalk.pipeline.core import Pipeline, Progress, Window
-from warmtalk.pipeline.inputs import Inputs, StrPath
-from warmtalk.pipeline.provenance import provenance
+from warmtalk.request.inputs import Inputs, StrPath
+from warmtalk.request.provenance import provenance
 
 MAX_PENDING_WINDOWS = 3  # not yet encoded, before the pipeline is made to wait: each is 80 MB
 
@@ -49,14 +49,14 @@ def _generate_take(
 def fragment_encoder(
     inputs: Inputs, profile: Profile, windows_done: int = 0, after_audio_block: Callable[[], None] = lambda: None
 ) -> FragmentEncoder:
-    settings, span = inputs.settings, inputs.known_spans()[windows_done]
+    settings, window_spec = inputs.settings, inputs.planned_windows()[windows_done]
     soundtrack = Soundtrack(inputs.recordings, inputs.frames, settings.speaking == "in-turn", after_audio_block)
     return FragmentEncoder(
         settings.video_size,
         soundtrack,
         settings.crf,
         stand_in_notice(profile),
-        first_frame=span.start + span.new.start if windows_done else 0,
+        first_frame=window_spec.start + window_spec.new.start if windows_done else 0,
         provenance=provenance(inputs, profile),
         crop=inputs.crop,
         kept=inputs.kept,
@@ -80,7 +80,7 @@ def encode_windows(
         if previous:
             previous.result()
         start = time.perf_counter()
-        fragment = encoder.encode(window.frames, last=window.carry is None)
+        fragment = encoder.encode(window.frames, last=window.window_state is None)
         on_fragment(window, fragment, time.perf_counter() - start)
 
     pending: deque[Future[None]] = deque()

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from warmtalk.config.settings import FPS, SAMPLE_RATE, Settings
-from warmtalk.config.windows import Span, span_from
+from warmtalk.config.windows import WindowSpec, window_from
 from warmtalk.media.speech_queue import SpeechChunk, SpeechQueue
 from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.soundtrack import LiveSoundtrack
 from warmtalk.pipeline.core import Pipeline, Progress, Window
 from warmtalk.pipeline.generation import encode_windows, stand_in_notice
-from warmtalk.pipeline.inputs import StrPath, read_live_inputs
-from warmtalk.pipeline.rolling_buffer import buffer_samples, with_speech
+from warmtalk.request.inputs import StrPath, read_live_inputs
+from warmtalk.request.rolling_buffer import buffer_samples, with_speech
 
 
 @dataclass(frozen=True)
@@ -99,17 +99,17 @@ class LiveSession:
         on_progress: Callable[[Progress], None],
         on_sound: Callable[[np.ndarray], None],
     ) -> Iterator[Window]:
-        def spans() -> Iterator[Span]:
+        def window_specs() -> Iterator[WindowSpec]:
             on_ready()
             frame, heard = 0, np.zeros(0, np.float32)
             for chunk in self._queue:
                 self._unfinished.append(chunk)
                 on_sound(chunk.sound)
                 heard = np.concatenate([heard, chunk.speech])[-buffer_samples(self.settings.window) :]
-                yield with_speech(span_from(frame, chunk.frames, self.settings)._replace(last=chunk.last), heard)
+                yield with_speech(window_from(frame, chunk.frames, self.settings)._replace(last=chunk.last), heard)
                 frame += chunk.frames
 
-        return self._pipeline.windows(replace(self._inputs, live_spans=spans()), on_progress=on_progress)
+        return self._pipeline.windows(replace(self._inputs, live_windows=window_specs()), on_progress=on_progress)
 
     def _describe(self, window: Window) -> LiveWindow:
         chunk = self._unfinished.popleft()

@@ -26,7 +26,7 @@ from app.server.workers.messages import MODEL_NAME
 from warmtalk.config.settings import FPS, Settings, parse_settings
 from warmtalk.errors import InputError
 
-Variant = Literal["video", "thumbnail", "source", "audio", "second_audio", "soundtrack", "continue_from"]
+Download = Literal["video", "thumbnail", "source", "audio", "second_audio", "soundtrack", "continue_from"]
 IdempotencyKey = Annotated[
     str | None, Header(max_length=255, description="A request that is sent again with the same key is queued once.")
 ]
@@ -95,7 +95,7 @@ def get_video(service: ServiceDep, video_id: str) -> Video:
 
 @_also_head("/v1/videos/{video_id}/content")
 @router.get("/v1/videos/{video_id}/content", **sends("video/mp4", "image/jpeg", "application/octet-stream"))
-def download_video(service: ServiceDep, job: JobDep, variant: Variant = "video") -> Response:
+def download_video(service: ServiceDep, job: JobDep, variant: Download = "video") -> Response:
     """The MP4, or as much as a cancelled job had made, with ranges. A variant is the thumbnail, or an input."""
     path = _intact_file(service, job, variant)
     if variant in ("video", "thumbnail"):

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from app.server.jobs.intake import display_name
 from warmtalk.config.settings import FORM_OPTIONS
 from warmtalk.errors import InputError
-from warmtalk.pipeline.request import ROLES
+from warmtalk.request.validate import ROLES
 
 FILE_ROLES = {"input_reference" if role == "source" else role: role for role in ROLES}
 TEXT_FIELDS = {"text", "model", "seconds", *FORM_OPTIONS}  # which a client may send from a file

@@ -8,7 +8,7 @@ intake, speech              from a request's files to a job's record, and from i
 queue                       a job's state transitions
 runner                      one attempt at a job on one worker
 session, commands           a live session on one worker, and what its client has sent
-recording                   from a session's stream to its video
+session_video               from a session's stream to its video
 dispatch, fleet_dispatch    keep the local worker, or the Ray replicas, busy
 estimates, disk             how long jobs will take; checksums and disk errors
 """

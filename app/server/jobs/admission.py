@@ -17,7 +17,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.residency import MemoryBudget, Workload
 from warmtalk.config.settings import ResolvedSettings, Settings
 from warmtalk.errors import InputError, QueueFullError
-from warmtalk.pipeline.request import count_speakers
+from warmtalk.request.validate import count_speakers
 from warmtalk.system.digests import sha256_of
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from app.server.workers.messages import Command
-from app.server.workers.speaker import Speaker
+from app.server.workers.tts_process import TtsProcess
 from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.speech import Voice, check_text, estimate_seconds
 
@@ -59,9 +59,9 @@ class CommandQueue:
             self._changed.notify()
 
     def __iter__(self) -> Iterator[Command]:
-        with closing(Speaker(self._voice, self._sample_rate)) as speaker:
+        with closing(TtsProcess(self._voice, self._sample_rate)) as tts:
             while (command := self._next()) is not None:
-                yield from self._speak(speaker, command.text) if isinstance(command, Text) else [command]
+                yield from self._speak(tts, command.text) if isinstance(command, Text) else [command]
 
     def _next(self) -> Command | Text | None:
         with self._changed:
@@ -74,11 +74,11 @@ class CommandQueue:
             self._waiting_seconds -= self._seconds(self._waiting[0])
             return self._waiting.popleft()
 
-    def _speak(self, speaker: Speaker, text: str) -> Iterator[Command]:
+    def _speak(self, tts: TtsProcess, text: str) -> Iterator[Command]:
         held, wanted = b"", 2 * self._sample_rate * self._window_seconds * FIRST_PIECE_WINDOWS
         try:
             check_text(text, self._voice)
-            for piece in speaker.speak(text, self._is_cut_off):
+            for piece in tts.speak(text, self._is_cut_off):
                 if len(held := held + piece) >= wanted:
                     yield held
                     held, wanted = b"", 0

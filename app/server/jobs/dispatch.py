@@ -11,10 +11,10 @@ from app.server.metrics import Metrics
 from app.server.status import ServerStatus
 from app.server.workers.local import LocalWorker
 from app.server.workers.messages import (
-    Host,
     MemoryReport,
     Render,
     Report,
+    RunSession,
     WorkerDiedError,
     WorkerProgress,
     WorkerWarning,
@@ -43,9 +43,9 @@ class Dispatcher(ABC):
     def close(self) -> None:
         self._closing.set()
 
-    def _run_on_worker(self, run: JobRun, render: Render, host: Host) -> None:
+    def _run_on_worker(self, run: JobRun, render: Render, run_session: RunSession) -> None:
         if run.session:
-            run.session(host)
+            run.session(run_session)
         else:
             self._runner.run(run, render)
 
@@ -70,7 +70,7 @@ class LocalDispatcher(Dispatcher):
                     self._metrics.restarts.inc()
                     self._start_worker()
                 elif run := self._queue.take(IDLE_POLL_SECONDS):
-                    self._run_on_worker(run, self._worker.render, self._worker.host)
+                    self._run_on_worker(run, self._worker.render, self._worker.run_session)
         finally:
             self._worker.kill()
 

@@ -39,7 +39,7 @@ class Estimator:
         attention = (1 + pixels / nearest) / 2  # about half of a forward pass, and quadratic in the pixels
         per_pixel = rates[nearest].forward_pass * attention * forward_passes(settings) + rates[nearest].other_stages
         windows = plan_windows(frames, settings, kept=kept_frames)
-        return per_pixel * _area(settings) * sum(span.length for span in windows)
+        return per_pixel * _area(settings) * sum(window_spec.length for window_spec in windows)
 
 
 class QueueForecast(NamedTuple):

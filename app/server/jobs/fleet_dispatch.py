@@ -38,7 +38,7 @@ class FleetDispatcher(Dispatcher):
                     if not self._refresh_status():
                         self._closing.wait(IDLE_POLL_SECONDS)
                     elif run := self._queue.offer(IDLE_POLL_SECONDS):
-                        runs.add(threads.submit(self._run_on_worker, run, self._fleet.render, self._fleet.host))
+                        runs.add(threads.submit(self._run_on_worker, run, self._fleet.render, self._fleet.run_session))
                     ended, runs = wait(runs, timeout=0)
                     for each in ended:
                         each.result()

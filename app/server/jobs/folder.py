@@ -29,7 +29,7 @@ class JobFolder:
         return self.path / "stream.mp4"
 
     @property
-    def recording(self) -> Path:
+    def session_video(self) -> Path:
         """A live session's windows so far. It has no `stream`."""
         return self.path / "recording.mp4"
 
@@ -40,7 +40,7 @@ class JobFolder:
     def input(self, role: str) -> Path:
         return self.path / role
 
-    def carry(self, windows_done: int) -> Path:
+    def window_state(self, windows_done: int) -> Path:
         return self.path / f"carry-{windows_done}.safetensors"
 
     def write_record(self, job: JobRecord) -> None:
@@ -58,19 +58,21 @@ class JobFolder:
 
     def work_request(self, job: JobRecord) -> WorkRequest:
         files = {role: self.input(role) for role in job.names}
-        carry, model = (self.carry(job.windows_done).read_bytes(), job.model) if job.windows_done else (None, None)
-        return WorkRequest(job.settings, files, job.names, carry, model, job.requested, job.hashes)
+        window_state, model = (
+            (self.window_state(job.windows_done).read_bytes(), job.model) if job.windows_done else (None, None)
+        )
+        return WorkRequest(job.settings, files, job.names, window_state, model, job.requested, job.hashes)
 
     def write_window(self, window: EncodedWindow, offset: int) -> ResumePoint:
         """Touches nothing before `offset`, so the job's earlier points survive a crash in here."""
         with self.stream.open("ab") as stream:
             stream.truncate(offset)
             stream.write(window.fragment)
-        if window.carry:
-            self.carry(window.index + 1).write_bytes(window.carry)
-            fsync(self.carry(window.index + 1), self.path)
+        if window.window_state:
+            self.window_state(window.index + 1).write_bytes(window.window_state)
+            fsync(self.window_state(window.index + 1), self.path)
         fsync(self.stream)
-        carry_checksum = zlib.crc32(window.carry) if window.carry else None
+        carry_checksum = zlib.crc32(window.window_state) if window.window_state else None
         return ResumePoint(window.index + 1, offset + len(window.fragment), zlib.crc32(window.fragment), carry_checksum)
 
     def intact_points(self, job: JobRecord) -> list[ResumePoint]:
@@ -79,7 +81,7 @@ class JobFolder:
         with suppress(FileNotFoundError), self.stream.open("rb") as stream:
             while len(points) < len(job.resume_points) and read_fragment(stream, job, len(points)):
                 points.append(job.resume_points[len(points)])
-        while points and file_checksum(self.carry(points[-1].windows_done)) != points[-1].carry_checksum:
+        while points and file_checksum(self.window_state(points[-1].windows_done)) != points[-1].carry_checksum:
             points.pop()
         return points
 
@@ -101,7 +103,7 @@ class JobFolder:
 
     def remove_partial_files(self, job: JobRecord) -> None:
         """Whoever has the stream open can still read it to its end."""
-        for path in (self.recording, *self.path.glob("carry-*")):
+        for path in (self.session_video, *self.path.glob("carry-*")):
             path.unlink(missing_ok=True)
         if not job.is_cut_short or self.video.name in job.checksums:
             self.stream.unlink(missing_ok=True)

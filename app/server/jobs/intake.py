@@ -19,7 +19,7 @@ from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
 from warmtalk.media.read.framing import output_crop
-from warmtalk.pipeline.request import check_request
+from warmtalk.request.validate import check_request
 from warmtalk.speech import estimate_seconds
 
 THUMBNAIL_SIDE = 640

@@ -13,7 +13,7 @@ from app.server.jobs.folder import JobFolder
 from app.server.jobs.folders import JobFolders
 from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
 from app.server.jobs.store import JobStore
-from app.server.workers.messages import Host
+from app.server.workers.messages import RunSession
 from warmtalk.errors import QueueFullError, UnavailableError
 from warmtalk.system.atomic import fsync
 
@@ -34,7 +34,7 @@ class JobRun:
     fraction: float = 0
     stop: threading.Event = field(default_factory=threading.Event)
     counted_until: float = 0  # the monotonic time up to which `job.run_seconds` counts
-    session: Callable[[Host], None] | None = None  # runs a live session on a worker, and releases the run
+    session: Callable[[RunSession], None] | None = None  # runs a live session on a worker, and releases the run
 
     @property
     def offered(self) -> bool:

@@ -14,14 +14,14 @@ from app.server.jobs.folder import JobFolder
 from app.server.jobs.folders import JobFolders
 from app.server.jobs.queue import JobQueue
 from app.server.jobs.record import JobRecord, ResumePoint
-from app.server.jobs.recording import finish_session
+from app.server.jobs.session_video import finish_session
 from app.server.jobs.store import JobStore
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
 from warmtalk.config.workspace import Workspace
 from warmtalk.errors import UnavailableError
-from warmtalk.pipeline.request import ROLES
+from warmtalk.request.validate import ROLES
 
 
 def open_queue(
@@ -69,8 +69,8 @@ def _from_format_1(job: JobRecord, folder: JobFolder) -> JobRecord:
     with suppress(FileNotFoundError, safetensors.SafetensorError), folder.stream.open("rb") as stream:
         windows, carry_checksum = stream.read(job.stream_bytes), None
         if job.windows_done < job.windows:
-            safetensors.deserialize(carry := folder.carry(job.windows_done).read_bytes())
-            carry_checksum = zlib.crc32(carry)
+            safetensors.deserialize(window_state := folder.window_state(job.windows_done).read_bytes())
+            carry_checksum = zlib.crc32(window_state)
         if len(windows) == job.stream_bytes:
             point = ResumePoint(job.windows_done, job.stream_bytes, zlib.crc32(windows), carry_checksum)
             return replace(job, resume_points=[point])

@@ -21,7 +21,7 @@ from app.server.workers.messages import (
 )
 from warmtalk.errors import GenerationError, WarmtalkError, abbreviate
 from warmtalk.media.write.mp4 import stream_to_mp4
-from warmtalk.pipeline.request import count_speakers
+from warmtalk.request.validate import count_speakers
 
 MAX_ASSEMBLIES = 3  # of a job whose stored windows keep being damaged
 
@@ -108,7 +108,7 @@ class JobRunner:
             deaths_here=0,
         )
         self._metrics.record_window(window.seconds)
-        if window.carry:
+        if window.window_state:
             self._queue.yield_to_session(run)
         if 0 < window.index < job.windows - 1 and count_speakers(job.names, job.settings) == 1:  # a typical window
             self._estimator.record(job.settings, window.seconds)

@@ -14,13 +14,13 @@ from app.server.jobs.folder import JobFolder
 from app.server.jobs.intake import create_job
 from app.server.jobs.queue import JobQueue, JobRun
 from app.server.jobs.record import JobRecord
-from app.server.jobs.recording import finish_session
+from app.server.jobs.session_video import finish_session
 from app.server.metrics import Metrics
-from app.server.workers.messages import Host, Report, SessionReady, SessionRequest, SessionWindow, WorkerDiedError
+from app.server.workers.messages import Report, RunSession, SessionReady, SessionRequest, SessionWindow, WorkerDiedError
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, Settings
 from warmtalk.errors import InputError, WarmtalkError
-from warmtalk.pipeline.inputs import read_live_inputs
+from warmtalk.request.inputs import read_live_inputs
 from warmtalk.speech import Voice
 
 PICTURE_NAME = "the picture"
@@ -87,7 +87,7 @@ class Session:
         if self._queue.withdraw_session(self._run):
             self._finish()
 
-    def _run_on(self, host: Host) -> None:
+    def _run_on(self, run_session: RunSession) -> None:
         recorder = ThreadPoolExecutor(1, "warmtalk-recorder")  # so that no window waits for the disk
 
         def on_report(report: Report) -> None:
@@ -97,7 +97,7 @@ class Session:
 
         try:
             with recorder:
-                host(self._request, on_report, self._run.stop.is_set, self.commands)
+                run_session(self._request, on_report, self._run.stop.is_set, self.commands)
         except WorkerDiedError as cause:
             self._error = self._error or SessionError("worker_died", f"The worker died: {cause}.")
         except WarmtalkError as error:
@@ -112,8 +112,8 @@ class Session:
         try:
             if isinstance(report, SessionReady):
                 return self._queue.begin(self._run)
-            with self._queue.folders[self.job.id].recording.open("ab") as recording:
-                recording.write(report.fragment)
+            with self._queue.folders[self.job.id].session_video.open("ab") as session_video:
+                session_video.write(report.fragment)
             if report.frames:
                 self._metrics.record_window(report.seconds)
                 self._queue.update(self._run, **_after_window(self._run.job, report))

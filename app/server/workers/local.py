@@ -36,7 +36,7 @@ GRAPH_REPLAY_SECONDS = 30  # allowed for each forward pass under `cuda_graphs`, 
 
 
 class LocalWorker:
-    """`start`, `render` and `host` are called from one thread. The other methods are thread-safe."""
+    """`start`, `render` and `run_session` are called from one thread. The other methods are thread-safe."""
 
     def __init__(self, profile: Profile, serving: ServerConfig) -> None:
         self._profile, self._serving = profile, serving
@@ -73,7 +73,7 @@ class LocalWorker:
         self._send(request)
         self._conclude(self._await_answer(emit, stopped, self._serving.stall_seconds + replays * GRAPH_REPLAY_SECONDS))
 
-    def host(self, request: SessionRequest, emit: Emit, stopped: Callable[[], bool], commands: Commands) -> None:
+    def run_session(self, request: SessionRequest, emit: Emit, stopped: Callable[[], bool], commands: Commands) -> None:
         def forward() -> None:
             for command in commands:
                 self._send(command)

@@ -17,7 +17,7 @@ class WorkRequest:
     settings: ResolvedSettings
     files: dict[str, Path]  # by role
     names: dict[str, str]  # what the user calls them
-    carry: bytes | None = None  # to resume: that of the last stored window
+    window_state: bytes | None = None  # to resume: that of the last stored window
     model: dict[str, str] | None = None  # what generated the stored windows, if that is known
     requested: Settings | None = None  # this and the inputs' `hashes` are for the video's own record
     hashes: dict[str, str] | None = None
@@ -72,7 +72,7 @@ class ModelReport:
 class EncodedWindow:
     index: int
     fragment: bytes  # the stream's next bytes
-    carry: bytes | None  # None after the last window
+    window_state: bytes | None  # None after the last window
     seconds: dict[str, float]  # by stage
 
 
@@ -121,7 +121,7 @@ Emit = Callable[[Report], None]
 # Raises `WorkerDiedError`, or a `WarmtalkError` if another attempt would not help.
 Render = Callable[[WorkRequest, Emit, Callable[[], bool]], None]
 # The same for a live session, whose commands it passes on, and closes at the end.
-Host = Callable[[SessionRequest, Emit, Callable[[], bool], Commands], None]
+RunSession = Callable[[SessionRequest, Emit, Callable[[], bool], Commands], None]
 
 
 class WorkerDiedError(Exception):

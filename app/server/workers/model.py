@@ -8,9 +8,9 @@ import torch
 
 from app.server.workers.messages import MODEL_NAME, Emit, WorkerProgress, WorkRequest
 from warmtalk.pipeline.core import Pipeline
-from warmtalk.pipeline.request import count_speakers
+from warmtalk.request.validate import count_speakers
 from warmtalk.system.digests import Digests
-from warmtalk.weights.derived.inventory import Inventory
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 from warmtalk.weights.layout import MULTI_ADAPTER, SINGLE_ADAPTER
 
 
@@ -22,15 +22,17 @@ class ModelIdentity:
             emit(WorkerProgress(done / total, "Hashing the weights"))
 
         self._pipeline, profile = pipeline, pipeline.profile
-        inventory = Inventory(profile, Digests(profile.home, remember=os.access(profile.home, os.W_OK)), on_hash)
+        workspace_state = WorkspaceState(
+            profile, Digests(profile.home, remember=os.access(profile.home, os.W_OK)), on_hash
+        )
         self._parts = {
             MODEL_NAME: profile.model,
             "the device, backend or attention": pipeline.describe(),
             "the compiled kernels": profile.compile,
             "PyTorch": torch.__version__,
             "the video encoder": av.__version__,
-            **inventory.model_sources(),
-            **inventory.fingerprints(MULTI_ADAPTER),
+            **workspace_state.model_sources(),
+            **workspace_state.fingerprints(MULTI_ADAPTER),
         }
 
     def for_request(self, request: WorkRequest) -> dict[str, str]:

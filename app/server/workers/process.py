@@ -65,7 +65,7 @@ def _run_job(pipeline: Pipeline, identity: ModelIdentity, request: WorkRequest, 
     model = identity.for_request(request)
     changes = [part for part, before in (request.model or {}).items() if model.get(part, before) != before]
     parent.send(ModelReport(model, changes))
-    render(pipeline, replace(request, carry=None) if changes else request, parent.send, stopped=parent.poll)
+    render(pipeline, replace(request, window_state=None) if changes else request, parent.send, stopped=parent.poll)
 
 
 def _host_session(pipeline: Pipeline, request: SessionRequest, parent: Parent) -> None:

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from app.server.workers.messages import Emit, EncodedWindow, MemoryReport, WorkerProgress, WorkRequest
-from warmtalk.pipeline.core import Carry, Pipeline, Progress, Window
+from warmtalk.pipeline.core import Pipeline, Progress, Window, WindowState
 from warmtalk.pipeline.generation import encode_windows, fragment_encoder
-from warmtalk.pipeline.inputs import read_inputs
+from warmtalk.request.inputs import read_inputs
 
 PROGRESS_SECONDS = 0.2  # between reports
 INTERRUPT_SECONDS = 0.1  # between checks for a cancellation, while the inputs are read
@@ -30,7 +30,7 @@ def _render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Calla
     with _interruptible(stopped):  # an hour of audio takes many seconds
         inputs = read_inputs(**request.files, settings=request.settings, profile=pipeline.profile, names=names)
     inputs = replace(inputs, requested=request.requested, hashes=request.hashes or inputs.hashes)
-    resume = Carry.from_bytes(request.carry) if request.carry else None
+    resume = WindowState.from_bytes(request.window_state) if request.window_state else None
     reported = 0.0
 
     def raise_if_cancelled() -> None:
@@ -47,8 +47,8 @@ def _render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Calla
     def on_fragment(window: Window, fragment: bytes, encode_seconds: float) -> None:
         if window.memory:
             emit(MemoryReport(*window.memory))
-        carry = window.carry.to_bytes() if window.carry else None
-        emit(EncodedWindow(window.index, fragment, carry, window.seconds | {"compress": encode_seconds}))
+        window_state = window.window_state.to_bytes() if window.window_state else None
+        emit(EncodedWindow(window.index, fragment, window_state, window.seconds | {"compress": encode_seconds}))
 
     encoder = fragment_encoder(inputs, pipeline.profile, resume.windows_done if resume else 0, raise_if_cancelled)
     encode_windows(pipeline.windows(inputs, resume, on_progress), encoder, on_fragment)

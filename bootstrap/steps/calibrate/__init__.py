@@ -14,17 +14,17 @@ from warmtalk.errors import abbreviate
 from warmtalk.system.machine import GB, Gpu
 from warmtalk.weights.derived import calibration, engines, prepared
 from warmtalk.weights.derived.calibration import MAX_LAYER_ERROR
-from warmtalk.weights.derived.inventory import Inventory
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 WORKER = "bootstrap.steps.calibrate.gpu"
 PRECOMPILING = 8 * GB  # of GPU memory, for three more processes
 
 
 def check(context: StepContext) -> CheckResult:
-    inventory = context.inventory
-    if why := inventory.cannot_run_model:
+    workspace_state = context.workspace_state
+    if why := workspace_state.cannot_run_model:
         return CheckResult("skipped", why)
-    if why := calibration.why_stale(inventory) or _why_outdated(inventory):
+    if why := calibration.why_stale(workspace_state) or _why_outdated(workspace_state):
         return CheckResult("needed", why)
     report = calibration.read_report(context.profile)
     plan = calibration.plan_from(report)
@@ -37,35 +37,35 @@ def check(context: StepContext) -> CheckResult:
 
 def run(context: StepContext) -> None:
     # A file that cannot be read must not cost the calibration that is there.
-    inventory = context.inventory
-    inventory.require_checkpoint()
+    workspace_state = context.workspace_state
+    workspace_state.require_checkpoint()
     sample = choose_sample(context)
-    has_fp8, to_prepare = not inventory.lacks_fp8, prepared.folder(inventory)
+    has_fp8, to_prepare = not workspace_state.lacks_fp8, prepared.folder(workspace_state)
     with ExitStack() as stack:
-        if has_fp8 and context.profile.compile and _has_room_to_precompile(inventory):
+        if has_fp8 and context.profile.compile and _has_room_to_precompile(workspace_state):
             for part in ("dit", "gemm", "vae"):  # their messages are never read
                 stack.enter_context(start_worker(context, f"{WORKER}:precompile", part))
         prepared_folder = stack.enter_context(to_prepare.building()) if has_fp8 and to_prepare.why_stale() else None
-        folder = stack.enter_context(calibration.new_folder(inventory).building())
+        folder = stack.enter_context(calibration.new_folder(workspace_state).building())
         sample.write(folder)
         (measured,) = run_worker(context, f"{WORKER}:calibrate_and_prepare", folder, prepared_folder)
         (folder / calibration.REPORT).write_text(json.dumps({"sample": sample.name} | measured, indent=1) + "\n")
 
 
-def _has_room_to_precompile(inventory: Inventory) -> bool:
-    if not isinstance(inventory.gpu, Gpu):
+def _has_room_to_precompile(workspace_state: WorkspaceState) -> bool:
+    if not isinstance(workspace_state.gpu, Gpu):
         return False
-    budget = expected_calibration_budget(inventory.profile, inventory.gpu)
-    return inventory.profile.tiny or budget.gpu >= budget.gpu_bytes(budget.usual, ALL_RESIDENT) + PRECOMPILING
+    budget = expected_calibration_budget(workspace_state.profile, workspace_state.gpu)
+    return workspace_state.profile.tiny or budget.gpu >= budget.gpu_bytes(budget.usual, ALL_RESIDENT) + PRECOMPILING
 
 
-def _why_outdated(inventory: Inventory) -> str | None:
+def _why_outdated(workspace_state: WorkspaceState) -> str | None:
     """Why a valid calibration is worth redoing. Only engines that were asked for by name are worth a download."""
-    profile, has_checkpoint = inventory.profile, not inventory.missing_checkpoint_files()
-    if has_checkpoint and calibration.folder(inventory).version != calibration.FORMAT:
+    profile, has_checkpoint = workspace_state.profile, not workspace_state.missing_checkpoint_files()
+    if has_checkpoint and calibration.folder(workspace_state).version != calibration.FORMAT:
         return "an earlier release made it, and this one judges attention head by head"
     wants_engines = profile.backend == "tensorrt" or (has_checkpoint and engines.were_built(profile))
-    can_have_engines = not (engines.not_applicable(inventory) or engines.why_unsupported(inventory))
+    can_have_engines = not (engines.not_applicable(workspace_state) or engines.why_unsupported(workspace_state))
     if wants_engines and can_have_engines and not calibration.fits_engines(profile):
         return "the size or window changed, and engines are calibrated for one"
     return None

@@ -13,11 +13,11 @@ from warmtalk.config.precision import ALL_EIGHT_BIT
 from warmtalk.config.profile import Profile
 from warmtalk.errors import GenerationError, WeightsError
 from warmtalk.kernels import ops
-from warmtalk.pipeline.calibration import calibrate
-from warmtalk.pipeline.judging import measure_errors, sample_inputs
-from warmtalk.pipeline.loading import assemble_pipeline, load_vae, open_profile_checkpoint, vae_functions
-from warmtalk.pipeline.preparation import apply_plan, preparing
-from warmtalk.pipeline.runtime import choose_device, select_runtime
+from warmtalk.runtime.calibrate import calibrate
+from warmtalk.runtime.load import assemble_pipeline, load_vae, open_profile_checkpoint, vae_functions
+from warmtalk.runtime.prepare import apply_plan, preparing
+from warmtalk.runtime.select import choose_device, select_runtime
+from warmtalk.runtime.verify import measure_errors, sample_inputs
 from warmtalk.system.process import Parent
 from warmtalk.weights import layout
 from warmtalk.weights.derived.calibration import ANSWER, FRAMES, PROBE, plan_from

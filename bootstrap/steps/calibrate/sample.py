@@ -47,7 +47,7 @@ def choose_sample(context: StepContext) -> Sample:
     """The one that the user names now or named last; else InfiniteTalk's; else a drawn one."""
     profile, own = context.profile, _own_folder(context)
     if named := context.calibrate_with:
-        from warmtalk.pipeline.inputs import read_inputs
+        from warmtalk.request.inputs import read_inputs
 
         read_inputs(*named, profile=profile)
         _save_own(context, Sample(" and ".join(path.name for path in named), *(path.read_bytes() for path in named)))
@@ -82,7 +82,7 @@ def preserve_own_sample(context: StepContext) -> None:
 
 def _own_folder(context: StepContext) -> DerivedFolder:
     """A copy of the user's own sample, which outlives the calibrations that are made on it."""
-    return DerivedFolder(context.inventory, context.profile.paths.calibration_sample, FORMAT, {})
+    return DerivedFolder(context.workspace_state, context.profile.paths.calibration_sample, FORMAT, {})
 
 
 def _save_own(context: StepContext, sample: Sample) -> None:

@@ -16,8 +16,8 @@ from warmtalk.system.atomic import write_atomically
 from warmtalk.system.machine import GB, bytes_under, gigabytes
 from warmtalk.system.process import ChildError
 from warmtalk.weights.derived import calibration, engines
+from warmtalk.weights.derived.engine_build import GRAPH, RECIPE, TIMING_CACHE, EngineBuildConfig, installed_tensorrt
 from warmtalk.weights.derived.engines import BlockTimes, EngineStore
-from warmtalk.weights.derived.recipe import GRAPH, RECIPE, TIMING_CACHE, Recipe, installed_tensorrt
 from warmtalk.weights.derived.verdict import is_transient
 
 WORKER = "bootstrap.steps.engines.gpu"
@@ -27,22 +27,22 @@ BUILD_ANYWAY = "`warmtalk restore --backend tensorrt` builds them"
 
 
 def check(context: StepContext) -> CheckResult:
-    inventory, optional = context.inventory, context.profile.backend == "auto"
-    if why := engines.not_applicable(inventory):
+    workspace_state, optional = context.workspace_state, context.profile.backend == "auto"
+    if why := engines.not_applicable(workspace_state):
         return CheckResult("skipped", why)
     if why := _why_unavailable(context):
         return CheckResult("skipped" if optional else "needed", why)
-    why, store = engines.why_unusable(inventory), EngineStore(inventory)
-    if why and optional and not calibration.why_stale(inventory) and (reason := _reason_to_skip(context, store)):
+    why, store = engines.why_unusable(workspace_state), EngineStore(workspace_state)
+    if why and optional and not calibration.why_stale(workspace_state) and (reason := _reason_to_skip(context, store)):
         return CheckResult("skipped", f"{reason.rstrip('.')}; {BUILD_ANYWAY}")
     if why:
         return CheckResult("needed", why)
-    recipe = store.recipe()
-    scales = "" if recipe.per_channel else ", with one scale for each weight matrix"
+    build_config = store.build_config()
+    scales = "" if build_config.per_channel else ", with one scale for each weight matrix"
     times = f"; {store.block_times}" if store.block_times else ""
     return CheckResult(
         "ok",
-        f"{recipe.blocks} engines for {recipe.spec.window} frames of {recipe.spec.size}, built by "
+        f"{build_config.blocks} engines for {build_config.spec.window} frames of {build_config.spec.size}, built by "
         f"{installed_tensorrt()}{scales}: {gigabytes(bytes_under(store.path))} in {store.path}{times}",
     )
 
@@ -50,13 +50,13 @@ def check(context: StepContext) -> CheckResult:
 def run(context: StepContext) -> CheckResult | None:
     if why := _why_unavailable(context):
         raise UnavailableError(f"No engines can be built, because {why}.")
-    store = EngineStore(context.inventory)
+    store = EngineStore(context.workspace_state)
     if not store.is_calibrated:
         raise WarmtalkError("engines needs calibrate to run first.")
     if short := _no_room(context, store):
         raise UnavailableError(short)
     if store.needs_building():
-        context.inventory.require_checkpoint()
+        context.workspace_state.require_checkpoint()
     if store.why_stale():
         store.clear()
     store.set_failure(None)
@@ -80,7 +80,7 @@ def run(context: StepContext) -> CheckResult | None:
 
 def _why_unavailable(context: StepContext) -> str | None:
     fault = stack.rejected(context).get("tensorrt")
-    return f"TensorRT does not work here ({fault})" if fault else engines.why_unsupported(context.inventory)
+    return f"TensorRT does not work here ({fault})" if fault else engines.why_unsupported(context.workspace_state)
 
 
 def _reason_to_skip(context: StepContext, store: EngineStore) -> str | None:
@@ -91,8 +91,8 @@ def _reason_to_skip(context: StepContext, store: EngineStore) -> str | None:
         if store.failure:
             return store.failure
         if (times := store.block_times) and not times.engine_wins and not engines.were_built(context.profile):
-            return f"{times}, so the other {store.recipe().blocks} were not built"
-    if store.needs_building() and context.inventory.missing_checkpoint_files():
+            return f"{times}, so the other {store.build_config().blocks} were not built"
+    if store.needs_building() and context.workspace_state.missing_checkpoint_files():
         return "they are not worth fetching the 16-bit model for"
     return _no_room(context, store)
 
@@ -121,7 +121,7 @@ def _complete(context: StepContext, store: EngineStore) -> None:
             store.discard(plan)
             return
         if times:
-            context.info(f"{str(times).capitalize()}, so the other {store.recipe().blocks} are built.")
+            context.info(f"{str(times).capitalize()}, so the other {store.build_config().blocks} are built.")
         _require_valid(context, store, [plan])
 
     bad = store.damaged()
@@ -131,7 +131,7 @@ def _complete(context: StepContext, store: EngineStore) -> None:
         bad.append(plan)
     build(context, store, sorted(bad))
     _require_valid(context, store, sorted(bad))
-    write_atomically(store.path / RECIPE, store.recipe().to_json())
+    write_atomically(store.path / RECIPE, store.build_config().to_json())
     if bad or not (store.path / "VERSIONS.txt").exists():
         versions = {"TensorRT": installed_tensorrt(), "GPU": store.gpu.name, "driver": store.gpu.driver}
         versions |= {"torch": metadata.version("torch"), "graph": str(GRAPH)}
@@ -140,15 +140,15 @@ def _complete(context: StepContext, store: EngineStore) -> None:
 
 def _build_trial(context: StepContext, store: EngineStore, timed: bool) -> tuple[int, BlockTimes | None]:
     """Before minutes go into the rest, build one plan, and find the weight scales with which it is all FP8."""
-    context.inventory.require_checkpoint()
+    context.workspace_state.require_checkpoint()
     # Engines that were asked for by name are built even if neither kind gives FP8.
     for per_channel, last_resort in [(True, False), (False, False), *[(True, True)] * (not timed)]:
-        recipe = store.recipe(per_channel)
-        plan = _trial_plan(recipe)
+        build_config = store.build_config(per_channel)
+        plan = _trial_plan(build_config)
         context.progress("try one engine", 0, 1, "plans")
         try:
             ((is_fp8, times),) = run_worker(
-                context, f"{WORKER}:build_trial", store.path, recipe, plan, timed, timeout=PLAN_TIMEOUT
+                context, f"{WORKER}:build_trial", store.path, build_config, plan, timed, timeout=PLAN_TIMEOUT
             )
         except (ChildError, UnavailableError) as error:
             if last_resort or is_transient(str(error)):
@@ -170,16 +170,16 @@ def _build_trial(context: StepContext, store: EngineStore, timed: bool) -> tuple
     raise UnavailableError(fault)
 
 
-def _trial_plan(recipe: Recipe) -> int:
+def _trial_plan(build_config: EngineBuildConfig) -> int:
     """The one that has the most in FP8, of those that span a whole block's work."""
-    return max(range(max(recipe.blocks - 1, 1)), key=lambda plan: len(recipe.scales_of(plan)))
+    return max(range(max(build_config.blocks - 1, 1)), key=lambda plan: len(build_config.scales_of(plan)))
 
 
 def build(context: StepContext, store: EngineStore, plans: list[int]) -> None:
     if plans:
-        context.inventory.require_checkpoint()
+        context.workspace_state.require_checkpoint()
         context.progress("build engines", 0, len(plans), "plans")
-        built = run_worker(context, f"{WORKER}:build", store.path, store.recipe(), plans, timeout=PLAN_TIMEOUT)
+        built = run_worker(context, f"{WORKER}:build", store.path, store.build_config(), plans, timeout=PLAN_TIMEOUT)
         for done, plan in enumerate(built, 1):
             store.mark_built(plan)
             context.progress("build engines", done, len(plans), "plans")
@@ -194,7 +194,7 @@ def _validate(context: StepContext, store: EngineStore, plans: list[int]) -> Ite
     """Yields those that fail. One worker runs them in order; when it dies, another takes the rest."""
     left = list(plans)
     while left:
-        faults = run_worker(context, f"{WORKER}:validate", store.path, store.recipe(), left, timeout=PLAN_TIMEOUT)
+        faults = run_worker(context, f"{WORKER}:validate", store.path, store.build_config(), left, timeout=PLAN_TIMEOUT)
         next(faults)  # a worker that cannot even start says nothing of any plan
         try:
             for fault in faults:

@@ -14,48 +14,50 @@ from warmtalk.backends.tensorrt.running import Engine, EngineResources
 from warmtalk.backends.tensorrt.timing import time_block
 from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError
-from warmtalk.pipeline.loading import fused_ops, open_profile_checkpoint, open_weights
-from warmtalk.pipeline.runtime import choose_device, select_runtime
+from warmtalk.runtime.load import fused_ops, open_profile_checkpoint, open_weights
+from warmtalk.runtime.select import choose_device, select_runtime
 from warmtalk.system.process import Parent
 from warmtalk.weights.checkpoint import Checkpoint
 from warmtalk.weights.derived import calibration, prepared
-from warmtalk.weights.derived.recipe import Recipe, answer_path, plan_path
+from warmtalk.weights.derived.engine_build import EngineBuildConfig, answer_path, plan_path
 from warmtalk.weights.derived.verdict import is_transient
 from warmtalk.weights.prepared import open_prepared
 
 
-def build(parent: Parent, profile: Profile, folder: Path, recipe: Recipe, plans: list[int]) -> None:
+def build(parent: Parent, profile: Profile, folder: Path, build_config: EngineBuildConfig, plans: list[int]) -> None:
     device = choose_device(profile)
-    for plan in build_plans(folder, _checkpoint(profile, device), recipe, plans, device):
+    for plan in build_plans(folder, _checkpoint(profile, device), build_config, plans, device):
         parent.send(plan)
 
 
-def build_trial(parent: Parent, profile: Profile, folder: Path, recipe: Recipe, plan: int, timed: bool) -> None:
+def build_trial(
+    parent: Parent, profile: Profile, folder: Path, build_config: EngineBuildConfig, plan: int, timed: bool
+) -> None:
     """Sends whether its large products are all in FP8 and, if `timed`, its `BlockTimes`."""
     device = choose_device(profile)
     resources, checkpoint = EngineResources(device), _checkpoint(profile, device)
-    list(build_plans(folder, checkpoint, recipe, [plan], device))
+    list(build_plans(folder, checkpoint, build_config, [plan], device))
     engine = Engine(plan_path(folder, plan), resources)
     (folder / "layers.json").write_text(layers := engine.layers())
-    is_fp8 = is_all_fp8(layers, recipe.spec.tokens, fp8_output_width(recipe, plan, checkpoint.block_sizes))
+    is_fp8 = is_all_fp8(layers, build_config.spec.tokens, fp8_output_width(build_config, plan, checkpoint.block_sizes))
     times = None
     if timed and is_fp8 is not False:
         runtime = select_runtime(replace(profile, backend="fp8"), device)
         sizes, linears = checkpoint.block_sizes, calibration.read_plan(profile).fp8_linears(plan)
         state = fp8.quantise_block(checkpoint.read_block(plan, device), linears)
         block = fp8.make_block(sizes, state, fused_ops(runtime, sizes, device))
-        inputs = KnownInput.draw(checkpoint.stem_sizes, recipe.spec, device).expanded()
+        inputs = KnownInput.draw(checkpoint.stem_sizes, build_config.spec, device).expanded()
         times = time_block(engine, block, attention_named(runtime.attention, device), inputs)
     parent.send((is_fp8, times))
 
 
-def validate(parent: Parent, profile: Profile, folder: Path, recipe: Recipe, plans: list[int]) -> None:
+def validate(parent: Parent, profile: Profile, folder: Path, build_config: EngineBuildConfig, plans: list[int]) -> None:
     """Sends None once it is set up, and then what is wrong with each plan, or None."""
     device, prepared_folder = choose_device(profile), profile.paths.prepared
     resources = EngineResources(device)
     is_prepared = (prepared_folder / prepared.MODEL).exists()
     sizes = (open_prepared(prepared_folder) if is_prepared else _checkpoint(profile, device)).stem_sizes
-    known = KnownInput.draw(sizes, recipe.spec, device)
+    known = KnownInput.draw(sizes, build_config.spec, device)
     inputs = known.expanded()
     parent.send(None)
     for plan in plans:

@@ -11,19 +11,19 @@ from warmtalk.weights.derived import calibration, prepared
 
 
 def check(context: StepContext) -> CheckResult:
-    inventory, folder = context.inventory, context.profile.paths.prepared
-    if why := inventory.cannot_run_model or inventory.lacks_fp8:
+    workspace_state, folder = context.workspace_state, context.profile.paths.prepared
+    if why := workspace_state.cannot_run_model or workspace_state.lacks_fp8:
         return CheckResult("skipped", why)
-    if calibration.why_stale(inventory):
+    if calibration.why_stale(workspace_state):
         return CheckResult("needed", "it follows calibrate, which has to run")
-    if why := prepared.why_stale(inventory):
+    if why := prepared.why_stale(workspace_state):
         return CheckResult("needed", why)
     return CheckResult("ok", f"the DiT, merged and in FP8: {gigabytes(bytes_under(folder))} in {folder}")
 
 
 def run(context: StepContext) -> None:
-    if why := calibration.why_stale(context.inventory):
+    if why := calibration.why_stale(context.workspace_state):
         raise WarmtalkError(f"prepare needs calibrate to run first: {why}.")
-    context.inventory.require_checkpoint()
-    with prepared.folder(context.inventory).building() as folder:
+    context.workspace_state.require_checkpoint()
+    with prepared.folder(context.workspace_state).building() as folder:
         list(run_worker(context, "bootstrap.steps.prepare.gpu:prepare", folder))

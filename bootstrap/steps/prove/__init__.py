@@ -12,7 +12,6 @@ from warmtalk.errors import UnavailableError, WarmtalkError, abbreviate
 from warmtalk.system.process import ChildError
 from warmtalk.weights.derived import calibration, engines, prepared, proof
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.inventory import Inventory
 from warmtalk.weights.derived.verdict import (
     Candidate,
     Capabilities,
@@ -26,19 +25,20 @@ from warmtalk.weights.derived.verdict import (
     is_transient,
     next_candidate,
 )
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 
 def check(context: StepContext) -> CheckResult:
     """Names what this profile will run on, and fails if that is nothing."""
-    inventory = context.inventory
-    if why := inventory.cannot_run_model:
+    workspace_state = context.workspace_state
+    if why := workspace_state.cannot_run_model:
         return CheckResult("skipped", why)
-    if stale := proof.stale_input(inventory):
+    if stale := proof.stale_input(workspace_state):
         return CheckResult("needed", f"it follows {stale[0]}, which has to run")
-    if why := proof.folder(inventory).why_stale():
+    if why := proof.folder(workspace_state).why_stale():
         return CheckResult("needed", why)
 
-    capabilities, verdict = proof.capabilities(inventory), proof.current_verdict(inventory)
+    capabilities, verdict = proof.capabilities(workspace_state), proof.current_verdict(workspace_state)
     profile = _effective_profile(context.profile, capabilities)
     if candidate := next_candidate(profile, capabilities, verdict):
         return CheckResult("needed", f"{candidate} has not been tried")
@@ -53,14 +53,14 @@ def check(context: StepContext) -> CheckResult:
 
 
 def run(context: StepContext) -> None:
-    inventory = context.inventory
-    if stale := proof.stale_input(inventory):
+    workspace_state = context.workspace_state
+    if stale := proof.stale_input(workspace_state):
         raise WarmtalkError(f"prove needs {stale[0]} to run first: {stale[1]}.")
-    folder, video = proof.folder(inventory), context.profile.paths.proof_video
+    folder, video = proof.folder(workspace_state), context.profile.paths.proof_video
     if folder.why_stale():
         with folder.building():
             pass
-    capabilities, verdict = proof.capabilities(inventory), proof.current_verdict(inventory)
+    capabilities, verdict = proof.capabilities(workspace_state), proof.current_verdict(workspace_state)
     profile = _effective_profile(context.profile, capabilities)
     if not video.exists():  # what passed is tried again, to make one
         verdict = {name: trial for name, trial in verdict.items() if trial.outcome != "passed"}
@@ -84,7 +84,7 @@ def run(context: StepContext) -> None:
 
 def _run_trials(context: StepContext, capabilities: Capabilities, verdict: Verdict) -> None:
     """One worker adds to `verdict` until nothing is left to try. If it dies, what it was trying is rejected."""
-    artifacts, path = _artifacts(context.inventory, verdict), context.profile.paths.proof
+    artifacts, path = _artifacts(context.workspace_state, verdict), context.profile.paths.proof
     candidate: Candidate | None = None
     try:
         for candidate, trial in run_worker(context, "bootstrap.steps.prove.gpu:run_trials", capabilities, artifacts):
@@ -104,11 +104,11 @@ def _run_trials(context: StepContext, capabilities: Capabilities, verdict: Verdi
         proof.write_verdict(path, verdict)
 
 
-def _artifacts(inventory: Inventory, verdict: Verdict) -> Artifacts:
-    profile, built = inventory.profile, engines.fingerprint(inventory)
+def _artifacts(workspace_state: WorkspaceState, verdict: Verdict) -> Artifacts:
+    profile, built = workspace_state.profile, engines.fingerprint(workspace_state)
     return Artifacts(
         plan=calibration.read_plan(profile),
-        prepared=None if prepared.why_stale(inventory) else profile.paths.prepared,
+        prepared=None if prepared.why_stale(workspace_state) else profile.paths.prepared,
         engines=profile.paths.engines if built else None,
         engines_fingerprint=built,
         verdict=verdict,

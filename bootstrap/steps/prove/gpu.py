@@ -11,9 +11,10 @@ from warmtalk.backends.attention import WrongAnswerError, attention_named, time_
 from warmtalk.backends.probe import Probe
 from warmtalk.config.profile import Profile
 from warmtalk.errors import GenerationError, UnavailableError
-from warmtalk.pipeline.judging import judge_dit, sample_inputs
-from warmtalk.pipeline.loading import load_pipeline, try_fast_vae
-from warmtalk.pipeline.runtime import Runtime, check_kernels, choose_device, dit_config
+from warmtalk.pipeline.runtime import Runtime
+from warmtalk.runtime.load import load_pipeline, try_fast_vae
+from warmtalk.runtime.select import check_kernels, choose_device, dit_config
+from warmtalk.runtime.verify import judge_dit, sample_inputs
 from warmtalk.system.process import ChildError, Parent
 from warmtalk.weights.derived import calibration
 from warmtalk.weights.derived.artifacts import Artifacts

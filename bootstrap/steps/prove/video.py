@@ -9,7 +9,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.mp4 import mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack
-from warmtalk.pipeline.inputs import Inputs
+from warmtalk.request.inputs import Inputs
 from warmtalk.weights.derived import calibration
 
 CAPTION_HEIGHT = 24

@@ -20,7 +20,7 @@ from warmtalk.system.atomic import rename_durably
 from warmtalk.system.machine import gigabytes
 from warmtalk.system.records import locked, read_record, write_record
 from warmtalk.weights import manifest
-from warmtalk.weights.derived.needs import needed_files
+from warmtalk.weights.derived.required_files import required_files
 from warmtalk.weights.manifest import PublishedFile
 
 FORMAT = 1
@@ -30,7 +30,7 @@ def check(context: StepContext) -> CheckResult:
     profile, folder = context.profile, context.profile.weights_folder
     if folder.is_file():
         raise WeightsError(f"{folder} is a file, and --weights must name a folder.")
-    files = needed_files(context.inventory)
+    files = required_files(context.workspace_state)
     if profile.tiny or profile.stand_in:
         return stand_ins.check(context, files)
     if (folder / stand_ins.MARKER).exists():
@@ -49,7 +49,7 @@ def check(context: StepContext) -> CheckResult:
 def run(context: StepContext) -> None:
     # Twice, because what has just arrived can make the calibration stale, and then the DiT is needed after all.
     for _ in range(2):
-        files = needed_files(context.inventory)
+        files = required_files(context.workspace_state)
         if context.profile.tiny or context.profile.stand_in:
             stand_ins.run(context, files)
         else:
@@ -59,7 +59,9 @@ def run(context: StepContext) -> None:
 def bytes_to_write(context: StepContext) -> dict[Path, int]:
     """Roughly what this step has yet to write, and where. It counts only the missing files."""
     profile = context.profile
-    missing = [file for file in needed_files(context.inventory) if not (profile.weights_folder / file.path).exists()]
+    missing = [
+        file for file in required_files(context.workspace_state) if not (profile.weights_folder / file.path).exists()
+    ]
     return _by_disk(profile, {file: file_size(profile, file) for file in missing})
 
 

@@ -109,9 +109,9 @@ class Chaos:
     def damage_stream(self):
         self._damage(self.server.jobs / self.running() / "stream.mp4", "windows")
 
-    def damage_carry(self):
-        for carry in (self.server.jobs / self.running()).glob("carry-*"):
-            self._damage(carry, "windows")
+    def damage_window_state(self):
+        for window_state in (self.server.jobs / self.running()).glob("carry-*"):
+            self._damage(window_state, "windows")
 
     def damage_input(self):
         role = self.rng.choice(["source", "audio"])

@@ -26,7 +26,9 @@ class DerivingStep:
         self.name, self.inputs, self.version, self.midway = name, inputs, 1, lambda: None
 
     def derived(self, context):
-        return DerivedFolder(context.inventory, context.profile.home / self.name, self.version, self.inputs(context))
+        return DerivedFolder(
+            context.workspace_state, context.profile.home / self.name, self.version, self.inputs(context)
+        )
 
     def check(self, context):
         why = self.derived(context).why_stale()

@@ -21,17 +21,24 @@ from tests.support.restore import (
     delete_checkpoint,
     fake_nvidia_smi,
     flip_a_byte,
-    inventory_of,
     run_step,
     small_profile,
     snapshot,
+    workspace_state_of,
 )
 from warmtalk import UnavailableError
 from warmtalk.system.machine import find_gpu
 from warmtalk.system.process import ChildError
 from warmtalk.weights import layout
+from warmtalk.weights.derived.engine_build import (
+    GRAPH,
+    RECIPE,
+    EngineBuildConfig,
+    answer_path,
+    installed_tensorrt,
+    plan_path,
+)
 from warmtalk.weights.derived.engines import BlockTimes, EngineStore, fingerprint
-from warmtalk.weights.derived.recipe import GRAPH, RECIPE, Recipe, answer_path, installed_tensorrt, plan_path
 
 PLANS = ["block0.plan", "block1.plan", "block2.plan", "entry.plan"]
 UNCHECKED = "entry.plan, block0.plan, block1.plan and 1 more not yet checked on this GPU and driver"
@@ -68,7 +75,7 @@ def built(_built_once, tmp_path):
 
 
 def store_of(profile):
-    return EngineStore(inventory_of(profile))
+    return EngineStore(workspace_state_of(profile))
 
 
 def build_the_damaged(profile):
@@ -91,12 +98,12 @@ def test_plans_that_were_never_run_here_are_not_accepted(built):
 
 @pytest.mark.parametrize(("old", "new"), [("GPU-5a1c", "GPU-77aa"), ("580.95.05", "590.1")], ids=["GPU", "driver"])
 def test_a_check_counts_on_one_machine_only(built, tmp_path, monkeypatch, old, new):
-    recipe = (store := store_of(built)).recipe()
-    for plan in recipe.plans:
+    build_config = (store := store_of(built)).build_config()
+    for plan in build_config.plans:
         store.mark_validated(plan)
     store.set_trial_result(True)
     assert why(built) == f"{RECIPE} missing or damaged"
-    (store.path / RECIPE).write_text(recipe.to_json())
+    (store.path / RECIPE).write_text(build_config.to_json())
     assert why(built, "ok").startswith("3 engines for 17 frames of 48x32, built by TensorRT-RTX")
     fake_nvidia_smi(tmp_path / "bin", monkeypatch, H100.replace(old, new))
     assert why(built) == UNCHECKED
@@ -191,7 +198,7 @@ def test_plans_that_do_not_load_stop_nothing_under_auto(built):
     assert "Trying one for each matrix" in warnings and "Carrying on without engines" in warnings
     before = snapshot(built.home / "engines")
     assert run_step("engines", built) == (state, "") and snapshot(built.home / "engines") == before
-    assert fingerprint(inventory_of(built)) is None
+    assert fingerprint(workspace_state_of(built)) is None
     why(replace(built, backend="tensorrt"), "needed")
 
 
@@ -214,7 +221,7 @@ def test_where_the_step_does_not_apply(built, tmp_path, monkeypatch):
     assert why(replace(built, backend="fp8"), "skipped") == "the fp8 backend uses no engines"
     assert "first_window" in why(replace(built, first_window=9), "skipped")
     with monkeypatch.context() as patch:
-        patch.setattr("warmtalk.weights.derived.recipe.DISTRIBUTIONS", {})
+        patch.setattr("warmtalk.weights.derived.engine_build.DISTRIBUTIONS", {})
         assert why(built, "skipped") == "TensorRT is not installed"
         state, _ = run_step("engines", replace(built, backend="tensorrt"))
         assert state.status == "failed" and "TensorRT is not installed" in state.detail
@@ -249,10 +256,10 @@ def fake_worker(monkeypatch, times=None, all_fp8=(True, False), fail_at=None, er
         built.append(plan)
         return plan
 
-    def run_worker(context, target, folder, recipe, plans, timed=False, timeout=None):
+    def run_worker(context, target, folder, build_config, plans, timed=False, timeout=None):
         if target.endswith(":build_trial"):
             write(folder, plans)
-            yield recipe.per_channel in all_fp8, times if timed else None
+            yield build_config.per_channel in all_fp8, times if timed else None
         elif target.endswith(":build"):
             yield from (write(folder, plan) for plan in plans)
         else:
@@ -283,11 +290,13 @@ def test_auto_builds_the_rest_only_if_the_first_engine_wins(unbuilt, tmp_path, m
 def test_scales_for_each_matrix_are_judged_by_their_own_error(unbuilt, measured, monkeypatch):
     errors = measured["per_matrix_errors"] | {"blocks.1.ffn.2": 0.5}
     write_calibration(unbuilt, measured | {"per_matrix_errors": errors})
-    assert "blocks.1.ffn.2" in store_of(unbuilt).recipe().scales
+    assert "blocks.1.ffn.2" in store_of(unbuilt).build_config().scales
     fake_worker(monkeypatch, BlockTimes(0.03, 0.04), all_fp8=[False])
     state, _ = run_step("engines", unbuilt)
     assert state.status == "done" and "one scale for each weight matrix" in state.detail
-    assert measured["static_scales"].keys() - Recipe.read(unbuilt.paths.engines).scales.keys() == {"blocks.1.ffn.2"}
+    assert measured["static_scales"].keys() - EngineBuildConfig.read(unbuilt.paths.engines).scales.keys() == {
+        "blocks.1.ffn.2"
+    }
 
 
 def test_engines_that_are_not_all_fp8_are_built_only_by_name(unbuilt, monkeypatch):

@@ -15,7 +15,7 @@ from warmtalk.system.digests import Digests
 from warmtalk.system.machine import GB
 from warmtalk.weights import manifest
 from warmtalk.weights.derived import calibration
-from warmtalk.weights.derived.inventory import Inventory
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 T4 = "1, GPU-0b7e11f4-3c55-4d0a-8f21-6a9c2e7d5b30, Tesla T4, 580.95.05, 15360, 0, 7.5"
 A100 = H100.replace("H100 80GB HBM3", "A100-SXM4-80GB").replace("9.0", "8.0")
@@ -103,7 +103,7 @@ def test_a_machine_that_is_not(host, differences, expected):
 
 
 def record_a_calibration(profile):
-    with calibration.new_folder(Inventory(profile, Digests(profile.home, remember=False))).building():
+    with calibration.new_folder(WorkspaceState(profile, Digests(profile.home, remember=False))).building():
         pass
 
 

@@ -10,8 +10,8 @@ from app.cli.bench import _engines
 from app.server.workers.warmup import warm_up
 from tests.support.restore import flip_a_byte, outcomes, plant, restore_tiny, run_step
 from warmtalk import Settings, UnavailableError
+from warmtalk.weights.derived.engine_build import installed_tensorrt
 from warmtalk.weights.derived.proof import read_verdict, write_verdict
-from warmtalk.weights.derived.recipe import installed_tensorrt
 
 pytestmark = pytest.mark.gpu
 needs_tensorrt = pytest.mark.skipif(not installed_tensorrt(), reason="needs TensorRT or TensorRT-RTX")

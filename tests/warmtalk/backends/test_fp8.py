@@ -28,7 +28,7 @@ from warmtalk.kernels.attention import hopper
 from warmtalk.model.block import BlockContext
 from warmtalk.model.layers import attend
 from warmtalk.model.stem import grid_rope
-from warmtalk.pipeline.loading import open_profile_checkpoint
+from warmtalk.runtime.load import open_profile_checkpoint
 from warmtalk.weights.stand_in import StandIn
 
 

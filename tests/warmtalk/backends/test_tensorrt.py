@@ -21,7 +21,7 @@ from warmtalk.backends.tensorrt.network import QuantisedBlock
 from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.config.settings import PRESETS, Size
 from warmtalk.model.block import BlockSizes
-from warmtalk.weights.derived.recipe import Recipe
+from warmtalk.weights.derived.engine_build import EngineBuildConfig
 
 ENGINES = Profile(backend="tensorrt")
 
@@ -38,8 +38,8 @@ def test_a_static_scale_has_headroom_and_then_saturates():
 def test_static_scales_lose_little_more_than_scales_by_token(tiny_pipeline):
     plain = tiny_pipeline()
     inputs = replace(random_inputs(plain.profile, size="96x64", window=17, steps=1), frames=1)  # decodes one frame
-    recipe = Recipe(EngineSpec.of(ENGINES), 3, scales_for(plain, inputs), [])
-    rounded = simulated(plain, recipe), simulated(plain, replace(recipe, per_channel=False))
+    build_config = EngineBuildConfig(EngineSpec.of(ENGINES), 3, scales_for(plain, inputs), [])
+    rounded = simulated(plain, build_config), simulated(plain, replace(build_config, per_channel=False))
     exact, by_token, *fixed = (
         next(pipeline.windows(inputs)).latent for pipeline in (plain, tiny_pipeline(backend="fp8"), *rounded)
     )
@@ -84,7 +84,7 @@ def test_a_known_answer_tells_one_block_from_another_and_sees_every_token(tiny_p
 @pytest.mark.parametrize("size", ["832x448", "448x832"])
 def test_every_preset_fits_either_way_up(preset, size):
     settings = Settings(preset=preset, size=size, text_guidance=3).resolved(ENGINES, Size(1, 1))
-    assert EngineSpec.of(ENGINES).misfit(settings, 1) is None
+    assert EngineSpec.of(ENGINES).why_unsupported(settings, 1) is None
 
 
 @pytest.mark.parametrize(
@@ -114,15 +114,15 @@ def test_with_no_gpu_the_backend_is_refused(tiny_pipeline):
 
 def test_a_plan_counts_as_fp8_only_if_all_its_large_products_are():
     scales = {f"blocks.{block}.{name}": 1.0 for block in (0, 1) for name in fp8.LINEARS}
-    recipe, sizes = Recipe(EngineSpec.of(ENGINES), 2, scales, []), BlockSizes(5120, 13824, 768)
-    tokens = recipe.spec.tokens
+    build_config, sizes = EngineBuildConfig(EngineSpec.of(ENGINES), 2, scales, []), BlockSizes(5120, 13824, 768)
+    tokens = build_config.spec.tokens
 
     def layer(datatype, *shape, kind="gemm", tactic=""):
         inputs, outputs = [{"Format/Datatype": datatype}], [{"Dimensions": shape}]
         return {"Name": "", "LayerType": kind, "Inputs": inputs, "Outputs": outputs, "TacticName": tactic}
 
     def judge(*layers):
-        return is_all_fp8(json.dumps({"Layers": layers}), tokens, fp8_output_width(recipe, 0, sizes))
+        return is_all_fp8(json.dumps({"Layers": layers}), tokens, fp8_output_width(build_config, 0, sizes))
 
     keys, audio = [layer("FP8", 512, 5120)] * 4, layer("BFloat16", 21, 1456, 5120)
     widening, fused_qkv = layer("FP8", tokens, 13824, kind="kgen"), layer("FP8", 3, tokens, 5120)
@@ -154,7 +154,8 @@ def test_an_engine_is_timed_beside_the_same_block_on_fp8(tiny_pipeline, monkeypa
 def test_a_check_imports_no_torch_and_only_an_engine_imports_tensorrt():
     code = (
         "import sys, bootstrap.steps.engines, bootstrap.steps.prove, bootstrap.steps.calibrate;"
-        "import warmtalk.weights.derived.needs; print('torch' in sys.modules); import bootstrap.steps.engines.gpu;"
+        "import warmtalk.weights.derived.required_files; print('torch' in sys.modules);"
+        "import bootstrap.steps.engines.gpu;"
         "print(any(name.startswith('tensorrt') for name in sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "False"]

@@ -37,9 +37,9 @@ from warmtalk.config.windows import latent_frames
 from warmtalk.model.block import BlockContext
 from warmtalk.model.layers import attend, split_heads
 from warmtalk.model.stem import grid_rope
-from warmtalk.pipeline.loading import open_profile_checkpoint
-from warmtalk.weights.derived.inventory import Inventory
-from warmtalk.weights.derived.recipe import RECIPE, Recipe, installed_tensorrt, plan_path
+from warmtalk.runtime.load import open_profile_checkpoint
+from warmtalk.weights.derived.engine_build import RECIPE, EngineBuildConfig, installed_tensorrt, plan_path
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 from warmtalk.weights.stand_in import StandIn
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not installed_tensorrt(), reason="needs TensorRT or TensorRT-RTX")]
@@ -75,14 +75,16 @@ def test_a_block(tmp_path, layout, size, window, per_channel):
     rounded = quantisation.make_simulated_block(sizes, quantisation.quantise_block(state, scales, per_channel), scales)
     expected = relative_error(added_by(rounded, torch.bfloat16), exact)
 
-    recipe = Recipe(fit, 1, {f"blocks.0.{name}": scale for name, scale in scales.items()}, [], per_channel)
+    build_config = EngineBuildConfig(
+        fit, 1, {f"blocks.0.{name}": scale for name, scale in scales.items()}, [], per_channel
+    )
     shared = EngineResources(CUDA)
-    built = build_plans(tmp_path, checkpoint, recipe, recipe.plans, CUDA)
+    built = build_plans(tmp_path, checkpoint, build_config, build_config.plans, CUDA)
     before, after = (Engine(plan_path(tmp_path, plan), shared) for plan in built)
     made = before(given, scratch := shared.scratch())
     y = after(given | {"attended": attend(*(split_heads(made[name]) for name in "qkv")).flatten(1)}, scratch)["y"]
     error = relative_error(y.float() - given["x"], exact)
-    all_fp8 = is_all_fp8(after.layers(), fit.tokens, fp8_output_width(recipe, 0, sizes))
+    all_fp8 = is_all_fp8(after.layers(), fit.tokens, fp8_output_width(build_config, 0, sizes))
     print(f"error {error:.4f}, simulated {expected:.4f}; all in FP8: {all_fp8}; scratch {len(scratch):,}")
     assert error <= 1.15 * expected
     assert all_fp8 is not False, after.layers()
@@ -95,18 +97,18 @@ def on_gpu(**profile):
 
 def build_for(folder, plain, settings, scales):
     fit = EngineSpec(settings.size, settings.window, timesteps(settings.schedule, settings.steps, settings.shift))
-    recipe = Recipe(fit, len(plain.dit.blocks), scales, [])
-    list(build_plans(folder, plain.checkpoint_for(1), recipe, recipe.plans, CUDA))
-    (folder / RECIPE).write_text(recipe.to_json())
-    return recipe
+    build_config = EngineBuildConfig(fit, len(plain.dit.blocks), scales, [])
+    list(build_plans(folder, plain.checkpoint_for(1), build_config, build_config.plans, CUDA))
+    (folder / RECIPE).write_text(build_config.to_json())
+    return build_config
 
 
 @pytest.mark.parametrize("name", ONE_SPEAKER)
 def test_a_whole_case(tmp_path, name):
     plain, inputs = on_gpu(lora_scale=CASES[name]["lora_scale"]), stored_inputs(name)
-    recipe = build_for(tmp_path, plain, inputs.settings, scales_for(plain, inputs))
+    build_config = build_for(tmp_path, plain, inputs.settings, scales_for(plain, inputs))
     engines = replace(plain, dit=engine_dit(tmp_path, plain.checkpoint_for(1), CUDA, plain.dit.attentions[0]))
-    assert_as_good_as(engines, simulated(plain, recipe), name, inputs)
+    assert_as_good_as(engines, simulated(plain, build_config), name, inputs)
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +177,7 @@ def make_a_window(profile, folder):
 def test_a_restore(tmp_path, monkeypatch, size):
     # The workers draw their stand-in weights too, where a restore would first write 53 GB of them.
     monkeypatch.setattr(worker, "replace", lambda profile, **_: profile)
-    monkeypatch.setattr(Inventory, "missing_checkpoint_files", lambda _: [])
+    monkeypatch.setattr(WorkspaceState, "missing_checkpoint_files", lambda _: [])
     profile = small_profile(tmp_path) if size == "tiny" else Profile(workspace=tmp_path, stand_in=True)
     profile = replace(profile, backend="tensorrt")
     folder = profile.home / "engines"

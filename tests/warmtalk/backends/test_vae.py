@@ -11,7 +11,7 @@ from warmtalk.backends.vae import encoder_in, fast_decoder, fast_encoder
 from warmtalk.kernels.vae.convolution import convolve_plain
 from warmtalk.kernels.vae.epilogue import apply_epilogue_plain
 from warmtalk.model.vae import HALO, Vae
-from warmtalk.pipeline import loading
+from warmtalk.runtime import load
 
 
 @pytest.fixture(autouse=True)
@@ -122,8 +122,8 @@ def test_an_fp16_kernel_that_is_wrong_is_found_at_load(cpu_vae, monkeypatch, cap
         return backend._cudnn_kernel(weight * gain if dtype == torch.float16 else weight, upsample)
 
     monkeypatch.setattr(backend, "_choose_kernel", choose)
-    monkeypatch.setattr(loading.fast_color, "correct_color", loading.correct_color)
-    encode, decode = loading.vae_functions(cpu_vae, fast=True)
+    monkeypatch.setattr(load.fast_color, "correct_color", load.correct_color)
+    encode, decode = load.vae_functions(cpu_vae, fast=True)
     frames, broken = torch.rand(3, 5, 16, 16), gain != 1
     assert decode != cpu_vae.decode and (error(encode(frames), cpu_vae.encode(frames)) < 1e-5) == broken
     assert ["known answer in fp16" in message for message in caplog.messages] == [True] * broken

@@ -16,7 +16,7 @@ from warmtalk.config.geometry import Size
 from warmtalk.config.precision import PrecisionPlan
 from warmtalk.config.residency import ALL_RESIDENT, Workload, memory_budget
 from warmtalk.kernels.ops import PLAIN
-from warmtalk.pipeline.loading import load_encoders, open_profile_checkpoint
+from warmtalk.runtime.load import load_encoders, open_profile_checkpoint
 from warmtalk.system.machine import GB
 from warmtalk.weights.derived.verdict import is_transient
 from warmtalk.weights.stand_in import StandIn

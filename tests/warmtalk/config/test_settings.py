@@ -80,15 +80,17 @@ def windowings(draw):
 @seeded
 @given(windowings(), st.integers(5, 500) | st.integers(5, 3600 * FPS))
 def test_each_frame_is_generated_once(chosen, frames):
-    spans, made = plan_windows(frames, chosen), 0
-    for index, span in enumerate(spans):
-        assert span.length == (chosen.window if index else chosen.first_window)
-        assert span.new.start == (chosen.motion_frames if index else 0)
-        assert span.start + span.new.start == made
-        assert span.new.start < span.new.stop <= span.length
-        assert span.new.stop == span.length or span is spans[-1]  # the next window starts from this one's very end
-        assert 0 <= 4 * latent_frames(span.new.stop) - 3 - span.new.stop < 4
-        made = span.start + span.new.stop
+    window_specs, made = plan_windows(frames, chosen), 0
+    for index, window_spec in enumerate(window_specs):
+        assert window_spec.length == (chosen.window if index else chosen.first_window)
+        assert window_spec.new.start == (chosen.motion_frames if index else 0)
+        assert window_spec.start + window_spec.new.start == made
+        assert window_spec.new.start < window_spec.new.stop <= window_spec.length
+        assert (
+            window_spec.new.stop == window_spec.length or window_spec is window_specs[-1]
+        )  # the next window starts from this one's very end
+        assert 0 <= 4 * latent_frames(window_spec.new.stop) - 3 - window_spec.new.stop < 4
+        made = window_spec.start + window_spec.new.stop
     assert made == frames
 
 
@@ -102,8 +104,8 @@ def test_each_frame_is_generated_once(chosen, frames):
 def test_sound_and_picture_end_within_a_frame(chosen, lengths, rate, in_turn):
     recordings = [Recording(None, "", range(length), (), rate, ("FC",), 1.0) for length in lengths]
     samples = sum(lengths) if in_turn else max(lengths)
-    spans = plan_windows(samples // SAMPLES_PER_FRAME, chosen)
-    frames = sum(span.new.stop - span.new.start for span in spans)
+    window_specs = plan_windows(samples // SAMPLES_PER_FRAME, chosen)
+    frames = sum(window_spec.new.stop - window_spec.new.start for window_spec in window_specs)
     track = Soundtrack(recordings, frames, in_turn)
     assert 0 <= track.samples * FPS - frames * track.rate < track.rate
     assert abs(track.samples / track.rate - samples / SAMPLE_RATE) <= 1 / FPS

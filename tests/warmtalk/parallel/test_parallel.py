@@ -87,7 +87,7 @@ def test_strips_wider_than_their_margins_join_without_a_seam(node, tiny_pipeline
 @pytest.mark.parametrize("name", [LONG, "dubbing"])
 def test_a_job_resumes(node, name):
     first, *rest = node(2).windows(case_inputs(name))
-    assert np.array_equal(all_frames(node(2).windows(case_inputs(name), first.carry)), all_frames(rest))
+    assert np.array_equal(all_frames(node(2).windows(case_inputs(name), first.window_state)), all_frames(rest))
 
 
 @SLOW

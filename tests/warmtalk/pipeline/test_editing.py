@@ -11,7 +11,7 @@ from tests.support.media_samples import difference, likeness, sound_of, voice, w
 from tests.support.reference import PORTRAIT, all_frames
 from warmtalk import InputError, Settings, generate, read_inputs
 from warmtalk.media.read.earlier_video import read_provenance
-from warmtalk.pipeline.core import Carry
+from warmtalk.pipeline.core import WindowState
 from warmtalk.pipeline.generation import encode_windows, fragment_encoder
 
 QUICK = Settings(size="32x32", steps=1, window=17, motion_frames=5)  # new frames from 0, 17, 29, 41
@@ -56,9 +56,11 @@ def test_the_join_is_that_between_any_two_windows(tiny_pipeline, speech, tmp_pat
         for pixels in first.frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
     inputs = retake(speech, tmp_path / "first.mkv")
-    assert inputs.known_spans() == plain.known_spans()[1:] and np.array_equal(inputs.kept.motion, first.frames[-5:])
+    assert inputs.planned_windows() == plain.planned_windows()[1:] and np.array_equal(
+        inputs.kept.motion, first.frames[-5:]
+    )
     motion = pipeline.encode((torch.from_numpy(first.frames[-5:]).permute(3, 0, 1, 2) / 255 - 0.5) * 2)
-    resumed = pipeline.windows(plain, Carry(1, motion, torch.Generator().manual_seed(1).get_state()))
+    resumed = pipeline.windows(plain, WindowState(1, motion, torch.Generator().manual_seed(1).get_state()))
     assert np.array_equal(next(pipeline.windows(inputs)).frames, next(resumed).frames)
 
 
@@ -152,4 +154,6 @@ def test_a_job_with_every_option_resumes_to_the_same_bytes(tiny_pipeline, speech
         return made
 
     (first, _), *rest = run()
-    assert [data for _, data in run(Carry.from_bytes(first.carry.to_bytes()))] == [data for _, data in rest]
+    assert [data for _, data in run(WindowState.from_bytes(first.window_state.to_bytes()))] == [
+        data for _, data in rest
+    ]

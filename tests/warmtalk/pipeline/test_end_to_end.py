@@ -18,5 +18,5 @@ def test_the_stored_inputs_are_what_the_files_give(name):
     stored, read = stored_inputs(name), case_inputs(name)
     assert (stored.settings, stored.frames, stored.still) == (read.settings, read.frames, read.still)
     np.testing.assert_allclose(stored.waveforms[0], read.waveforms[0], atol=1e-5)
-    for span in plan_windows(read.frames, read.settings)[: 1 if read.still else None]:
-        assert np.array_equal(stored.picture(span.start), read.picture(span.start))
+    for window_spec in plan_windows(read.frames, read.settings)[: 1 if read.still else None]:
+        assert np.array_equal(stored.picture(window_spec.start), read.picture(window_spec.start))

@@ -21,7 +21,7 @@ from tests.support.reference import (
 )
 from warmtalk import InputError, Profile, Settings, read_inputs
 from warmtalk.pipeline.conditioning import Conditioning
-from warmtalk.pipeline.core import Carry
+from warmtalk.pipeline.core import WindowState
 
 FLASHTALK = Profile(model="flashtalk", tiny=True)
 
@@ -44,7 +44,10 @@ def test_each_window_hears_the_last_eight_seconds_at_their_own_loudness(pipeline
         pipeline = warmtalk.load(replace(FLASHTALK, backend="fp8"))
     inputs = read_inputs(PORTRAIT, VALUES / "inputs/quiet_then_loud_241.wav", profile=FLASHTALK)
     conditioning = Conditioning(inputs, pipeline.encoders, pipeline.dit, pipeline.encode, pipeline.device)
-    heard, expected = [conditioning.audio_features(span) for span in inputs.spans()], values("flashtalk_audio")
+    heard, expected = (
+        [conditioning.audio_features(window_spec) for window_spec in inputs.window_specs()],
+        values("flashtalk_audio"),
+    )
     assert_within(torch.stack([rows[165:200] for (rows,), _ in heard]), expected["rows"], 1e-4)
     (rows,), start = heard[1]
     assert_within(pipeline.dit.stem.embed_audio(rows, start, 9), expected["tokens_window_1"], 1e-4)
@@ -52,7 +55,7 @@ def test_each_window_hears_the_last_eight_seconds_at_their_own_loudness(pipeline
 
 def test_a_resumed_job_gives_the_same_frames(pipeline):
     first, *rest = pipeline.windows(inputs := case_inputs("flashtalk_two_steps"))
-    resumed = pipeline.windows(inputs, Carry.from_bytes(first.carry.to_bytes()))
+    resumed = pipeline.windows(inputs, WindowState.from_bytes(first.window_state.to_bytes()))
     assert np.array_equal(all_frames(resumed), all_frames(rest))
 
 

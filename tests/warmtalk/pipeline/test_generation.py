@@ -13,7 +13,7 @@ ENCODER = SimpleNamespace(encode=lambda frames, last: (frames, last))
 
 def windows(count):
     for index in range(count):
-        yield SimpleNamespace(frames=index, carry=None if index == count - 1 else object())
+        yield SimpleNamespace(frames=index, window_state=None if index == count - 1 else object())
 
 
 def test_the_pipeline_waits_only_when_the_encoder_is_far_behind():

@@ -17,7 +17,7 @@ from warmtalk import InputError, Profile, Settings, UnavailableError, read_input
 from warmtalk.backends.build import simulated
 from warmtalk.config.geometry import Size
 from warmtalk.config.residency import Workload
-from warmtalk.pipeline.calibration import calibrate
+from warmtalk.runtime.calibrate import calibrate
 from warmtalk.weights.offload import is_offloaded
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -31,7 +31,7 @@ def load(tiny_folder, tmp_path):
         profile = Profile(weights=tiny_folder, tiny=True, workspace=tmp_path, **choices)
         with (
             mock.patch("torch.cuda.is_available", return_value=device == "cuda"),
-            mock.patch("warmtalk.pipeline.loading.measure_budget", return_value=budget),
+            mock.patch("warmtalk.runtime.load.measure_budget", return_value=budget),
         ):
             return warmtalk.load(profile)
 

@@ -12,7 +12,7 @@ import torch
 import warmtalk
 from tests.support.reference import PORTRAIT, SPEECH, all_frames
 from warmtalk import GenerationError, Profile, Settings, UnavailableError
-from warmtalk.pipeline.core import Carry
+from warmtalk.pipeline.core import WindowState
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +26,8 @@ def small(**settings):
 
 def test_a_resumed_job_gives_the_same_frames(pipeline):
     whole = list(pipeline.windows(small()))
-    rest = list(pipeline.windows(small(), resume=Carry.from_bytes(whole[0].carry.to_bytes())))
-    assert [window.index for window in rest] == [1, 2] and rest[-1].carry is None
+    rest = list(pipeline.windows(small(), resume=WindowState.from_bytes(whole[0].window_state.to_bytes())))
+    assert [window.index for window in rest] == [1, 2] and rest[-1].window_state is None
     assert np.array_equal(all_frames(rest), all_frames(whole[1:]))
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from tests.support.reference import CPU
 from warmtalk import InputError, Profile, WeightsError
-from warmtalk.pipeline.loading import open_profile_checkpoint
+from warmtalk.runtime.load import open_profile_checkpoint
 from warmtalk.weights import layout
 from warmtalk.weights.stand_in import StandIn
 

@@ -10,9 +10,9 @@ from torch import nn
 from tests.support.reference import CPU
 from warmtalk import Profile
 from warmtalk.config.precision import ALL_EIGHT_BIT
-from warmtalk.pipeline.loading import load_dit, open_profile_checkpoint
-from warmtalk.pipeline.preparation import write_prepared
 from warmtalk.pipeline.runtime import Runtime
+from warmtalk.runtime.load import load_dit, open_profile_checkpoint
+from warmtalk.runtime.prepare import write_prepared
 from warmtalk.weights import offload as mechanism
 from warmtalk.weights.offload import is_offloaded, make_resident, offload, streamed
 from warmtalk.weights.prepared import open_prepared

@@ -14,7 +14,7 @@ from warmtalk import Profile, WeightsError
 from warmtalk.backends.attention import attention_named
 from warmtalk.backends.build import fp8_dit, reference_dit
 from warmtalk.kernels.ops import PLAIN
-from warmtalk.pipeline.loading import load_encoders, load_vae, open_profile_checkpoint
+from warmtalk.runtime.load import load_encoders, load_vae, open_profile_checkpoint
 from warmtalk.weights import layout
 from warmtalk.weights.encoders import load_audio_encoder
 from warmtalk.weights.stand_in import StandIn

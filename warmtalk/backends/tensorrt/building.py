@@ -21,36 +21,38 @@ from warmtalk.model.block import BlockSizes
 from warmtalk.model.layers import HEAD_WIDTH
 from warmtalk.system.atomic import write_atomically
 from warmtalk.weights.checkpoint import Checkpoint
-from warmtalk.weights.derived.recipe import TIMING_CACHE, Recipe, answer_path, plan_path
+from warmtalk.weights.derived.engine_build import TIMING_CACHE, EngineBuildConfig, answer_path, plan_path
 
 
 def build_plans(
-    folder: Path, checkpoint: Checkpoint, recipe: Recipe, plans: Iterable[int], device: torch.device
+    folder: Path, checkpoint: Checkpoint, build_config: EngineBuildConfig, plans: Iterable[int], device: torch.device
 ) -> Iterator[int]:
     """Write each plan and its known answer, whole or not at all, and yield its number."""
 
     @lru_cache(maxsize=2)  # a block is in two plans
     def quantised(block: int) -> QuantisedBlock | None:
-        if not 0 <= block < recipe.blocks:
+        if not 0 <= block < build_config.blocks:
             return None
-        scales = recipe.scales_of(block)
-        return QuantisedBlock(quantise_block(checkpoint.read_block(block, device), scales, recipe.per_channel), scales)
+        scales = build_config.scales_of(block)
+        return QuantisedBlock(
+            quantise_block(checkpoint.read_block(block, device), scales, build_config.per_channel), scales
+        )
 
-    known = KnownInput.draw(checkpoint.stem_sizes, recipe.spec, device)
+    known = KnownInput.draw(checkpoint.stem_sizes, build_config.spec, device)
     for plan in plans:
         halves = quantised(plan), quantised(plan + 1)
-        graph = define(checkpoint.stem_sizes, recipe.spec, *halves, recipe.per_channel)
+        graph = define(checkpoint.stem_sizes, build_config.spec, *halves, build_config.per_channel)
         write_atomically(answer_path(folder, plan), save(known.answer(checkpoint.block_sizes, *halves)))
         _build(graph, plan_path(folder, plan), folder / TIMING_CACHE, device)
         yield plan
 
 
-def fp8_output_width(recipe: Recipe, plan: int, sizes: BlockSizes) -> int:
+def fp8_output_width(build_config: EngineBuildConfig, plan: int, sizes: BlockSizes) -> int:
     """How many outputs a token gets from the plan's FP8 linears, leaving out the small ones that make keys."""
     post = dict.fromkeys(("self_attn.o", "cross_attn.q", "cross_attn.o", "ffn.2"), sizes.width)
     post["ffn.0"] = sizes.ffn_width
-    pre = 3 * sizes.width if "self_attn.qkv" in recipe.scales_of(plan + 1) else 0
-    return pre + sum(width for name, width in post.items() if name in recipe.scales_of(plan))
+    pre = 3 * sizes.width if "self_attn.qkv" in build_config.scales_of(plan + 1) else 0
+    return pre + sum(width for name, width in post.items() if name in build_config.scales_of(plan))
 
 
 def is_all_fp8(layers: str, tokens: int, width: int) -> bool | None:

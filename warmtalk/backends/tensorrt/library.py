@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from warmtalk.errors import UnavailableError
-from warmtalk.weights.derived.recipe import RTX, installed_tensorrt
+from warmtalk.weights.derived.engine_build import RTX, installed_tensorrt
 
 log = logging.getLogger(__name__)
 

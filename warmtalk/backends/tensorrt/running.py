@@ -24,7 +24,7 @@ from warmtalk.model.block import KV, BlockContext
 from warmtalk.model.layers import split_heads
 from warmtalk.model.stem import TEXT_ROWS, TimeEmbedding
 from warmtalk.weights.checkpoint import Checkpoint, State
-from warmtalk.weights.derived.recipe import Recipe, plan_path
+from warmtalk.weights.derived.engine_build import EngineBuildConfig, plan_path
 from warmtalk.weights.prepared import Prepared
 
 
@@ -147,20 +147,20 @@ def engine_dit(
     on_block: OnBlock | None = None,
 ) -> EngineDit:
     """Only the stem is read from `source`."""
-    recipe, resources, engines = Recipe.read(folder), EngineResources(device), []
+    build_config, resources, engines = EngineBuildConfig.read(folder), EngineResources(device), []
     stem = load_stem(source, device)  # first, or it would settle in the scratch buffer's memory and split it
     torch.cuda.empty_cache()  # TensorRT cannot take what PyTorch has freed but kept
-    warm_up = KnownInput.draw(source.stem_sizes, recipe.spec, device).expanded()
-    for plan in recipe.plans:
+    warm_up = KnownInput.draw(source.stem_sizes, build_config.spec, device).expanded()
+    for plan in build_config.plans:
         engines.append(Engine(plan_path(folder, plan), resources))
         engines[-1](warm_up, resources.scratch())  # a first run loads its kernels, which no job should wait for
         if on_block and plan >= 0:
-            on_block(plan + 1, recipe.blocks)
+            on_block(plan + 1, build_config.blocks)
     attentions = planned_attentions(
-        attention, PrecisionPlan(attentions=frozenset(recipe.attentions)), recipe.blocks, device
+        attention, PrecisionPlan(attentions=frozenset(build_config.attentions)), build_config.blocks, device
     )
     entry, *blocks = engines
-    return EngineDit("tensorrt", stem, blocks, attentions, torch.bfloat16, entry, recipe.spec)
+    return EngineDit("tensorrt", stem, blocks, attentions, torch.bfloat16, entry, build_config.spec)
 
 
 def _deserialise(path: Path) -> Any:

@@ -9,8 +9,8 @@ from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError
 from warmtalk.system.digests import Digests
 from warmtalk.weights.derived import calibration, engines, prepared, proof
-from warmtalk.weights.derived.inventory import Inventory
 from warmtalk.weights.derived.verdict import Verdict, allowed_variants, engines_won
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 log = logging.getLogger(__name__)
 
@@ -43,28 +43,28 @@ def find_artifacts(profile: Profile) -> Artifacts:
     """Those that are still valid. Anything that is not is announced."""
     if not is_restored(profile):
         return Artifacts()
-    inventory, paths = Inventory(profile, Digests(profile.home, remember=False)), profile.paths
-    built = engines.fingerprint(inventory)
+    workspace_state, paths = WorkspaceState(profile, Digests(profile.home, remember=False)), profile.paths
+    built = engines.fingerprint(workspace_state)
     if profile.backend == "tensorrt" and not built:
-        hopeless = engines.not_applicable(inventory) or engines.why_unsupported(inventory)
+        hopeless = engines.not_applicable(workspace_state) or engines.why_unsupported(workspace_state)
         advice = "use --backend auto" if hopeless else "`warmtalk restore --backend tensorrt` builds them"
-        raise UnavailableError(f"The engines cannot be used ({engines.why_unusable(inventory)}); {advice}.")
+        raise UnavailableError(f"The engines cannot be used ({engines.why_unusable(workspace_state)}); {advice}.")
 
-    has_prepared, plan = not prepared.why_stale(inventory), ALL_EIGHT_BIT
+    has_prepared, plan = not prepared.why_stale(workspace_state), ALL_EIGHT_BIT
     if has_prepared:
         plan = prepared.read_plan(paths.prepared)
-    elif not calibration.why_stale(inventory):
+    elif not calibration.why_stale(workspace_state):
         plan = calibration.read_plan(profile)
 
-    stale_input = proof.stale_input(inventory)
-    if why := stale_input[1] if stale_input else proof.folder(inventory).why_stale():
-        slowly = "" if has_prepared or inventory.lacks_fp8 else ", and the weights are merged anew"
+    stale_input = proof.stale_input(workspace_state)
+    if why := stale_input[1] if stale_input else proof.folder(workspace_state).why_stale():
+        slowly = "" if has_prepared or workspace_state.lacks_fp8 else ", and the weights are merged anew"
         log.warning(
             "The restore is out of date (%s), so this run is unproved%s; `warmtalk restore` updates it.", why, slowly
         )
-    elif not built and not engines.not_applicable(inventory):
+    elif not built and not engines.not_applicable(workspace_state):
         stored = proof.read_verdict(paths.proof)
-        variants = allowed_variants(profile, proof.capabilities(inventory), stored)
+        variants = allowed_variants(profile, proof.capabilities(workspace_state), stored)
         if any(engines_won(stored, variant) for variant in variants):
             log.warning("Running without the engines, which changed since they were proved; a restore repairs them.")
     return Artifacts(
@@ -72,8 +72,8 @@ def find_artifacts(profile: Profile) -> Artifacts:
         prepared=paths.prepared if has_prepared else None,
         engines=paths.engines if built else None,
         engines_fingerprint=built,
-        has_checkpoint=not inventory.missing_checkpoint_files(),
-        verdict=proof.machine_rejections(inventory) if why else proof.current_verdict(inventory),
+        has_checkpoint=not workspace_state.missing_checkpoint_files(),
+        verdict=proof.machine_rejections(workspace_state) if why else proof.current_verdict(workspace_state),
         proof_identity=None if why else proof.identity(paths.proof),
     )
 

@@ -11,7 +11,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.residency import Workload
 from warmtalk.system.records import read_record
 from warmtalk.weights.derived.folder import RECORD, DerivedFolder
-from warmtalk.weights.derived.inventory import Inventory
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 FORMAT = 3
 OLDER_FORMAT = 2  # still read. It judged attention by one norm over all heads, and has no FRAMES
@@ -22,24 +22,24 @@ MAX_LAYER_ERROR = 0.10
 _SIZE, _WINDOW = "the first size", "the window"
 
 
-def folder(inventory: Inventory) -> DerivedFolder:
+def folder(workspace_state: WorkspaceState) -> DerivedFolder:
     """The stored one. Its size and window are not compared: a layer's sensitivity does not depend on them."""
-    path = inventory.profile.paths.calibration
-    return DerivedFolder(inventory, path, _stored_format(path), inventory.model_sources())
+    path = workspace_state.profile.paths.calibration
+    return DerivedFolder(workspace_state, path, _stored_format(path), workspace_state.model_sources())
 
 
-def new_folder(inventory: Inventory) -> DerivedFolder:
-    profile = inventory.profile
+def new_folder(workspace_state: WorkspaceState) -> DerivedFolder:
+    profile = workspace_state.profile
     shape = {_SIZE: str(profile.default_sizes[0]), _WINDOW: profile.window}
-    return DerivedFolder(inventory, profile.paths.calibration, FORMAT, inventory.model_sources() | shape)
+    return DerivedFolder(workspace_state, profile.paths.calibration, FORMAT, workspace_state.model_sources() | shape)
 
 
-def why_stale(inventory: Inventory) -> str | None:
-    stored = folder(inventory)
+def why_stale(workspace_state: WorkspaceState) -> str | None:
+    stored = folder(workspace_state)
     if why := stored.why_stale():
         return why
-    named = inventory.sample  # when none is named, the one that was used last time will do
-    if named and inventory.sha256(*named) != inventory.sha256(stored.path / PICTURE, stored.path / SPEECH):
+    named = workspace_state.sample  # when none is named, the one that was used last time will do
+    if named and workspace_state.sha256(*named) != workspace_state.sha256(stored.path / PICTURE, stored.path / SPEECH):
         return "the sample changed"
     return None
 

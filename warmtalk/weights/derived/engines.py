@@ -15,17 +15,17 @@ from warmtalk.errors import abbreviate
 from warmtalk.system.machine import Gpu
 from warmtalk.system.records import read_record, write_record
 from warmtalk.weights.derived import calibration
-from warmtalk.weights.derived.folder import RECORD, describe_changes, hash_json
-from warmtalk.weights.derived.inventory import Inventory
-from warmtalk.weights.derived.recipe import (
+from warmtalk.weights.derived.engine_build import (
     GRAPH,
     RECIPE,
     TIMING_CACHE,
-    Recipe,
+    EngineBuildConfig,
     answer_path,
     installed_tensorrt,
     plan_path,
 )
+from warmtalk.weights.derived.folder import RECORD, describe_changes, hash_json
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 FORMAT = 1
 
@@ -44,43 +44,43 @@ class BlockTimes(NamedTuple):
         return self.engine < self.fp8
 
 
-def not_applicable(inventory: Inventory) -> str | None:
+def not_applicable(workspace_state: WorkspaceState) -> str | None:
     """Why there is no question of engines."""
-    profile = inventory.profile
+    profile = workspace_state.profile
     if profile.backend not in ("auto", "tensorrt"):
         return f"the {profile.backend} backend uses no engines"
     if profile.gpus > 1:
         return f"engines take a whole window, and {profile.gpus} GPUs each take a part"
-    return None if isinstance(inventory.gpu, Gpu) else f"it needs a GPU, but {inventory.gpu}"
+    return None if isinstance(workspace_state.gpu, Gpu) else f"it needs a GPU, but {workspace_state.gpu}"
 
 
-def why_unsupported(inventory: Inventory) -> str | None:
+def why_unsupported(workspace_state: WorkspaceState) -> str | None:
     """Why none can be built or run."""
-    profile = inventory.profile
+    profile = workspace_state.profile
     if (profile.first_window or profile.window) < profile.window:
         return "the profile's shorter first_window would fit no engine"
     if (
-        isinstance(inventory.gpu, Gpu)
+        isinstance(workspace_state.gpu, Gpu)
         and not profile.tiny
-        and (problem := expected_budget(profile, inventory.gpu, "tensorrt").problem())
+        and (problem := expected_budget(profile, workspace_state.gpu, "tensorrt").problem())
     ):
         return f"engines cannot be streamed, and need {problem}"
-    return inventory.lacks_fp8 or (None if installed_tensorrt() else "TensorRT is not installed")
+    return workspace_state.lacks_fp8 or (None if installed_tensorrt() else "TensorRT is not installed")
 
 
-def why_unusable(inventory: Inventory) -> str | None:
-    if why := not_applicable(inventory) or why_unsupported(inventory):
+def why_unusable(workspace_state: WorkspaceState) -> str | None:
+    if why := not_applicable(workspace_state) or why_unsupported(workspace_state):
         return why
-    store = EngineStore(inventory)
+    store = EngineStore(workspace_state)
     if not store.is_calibrated:
         why = store.why_stale()
         return f"{why}, and " * bool(why) + "they follow calibrate, which has to run"
     return store.why_incomplete()
 
 
-def fingerprint(inventory: Inventory) -> str | None:
+def fingerprint(workspace_state: WorkspaceState) -> str | None:
     """A hash of the plans, if they can be used."""
-    return None if why_unusable(inventory) else EngineStore(inventory).fingerprint()
+    return None if why_unusable(workspace_state) else EngineStore(workspace_state).fingerprint()
 
 
 def were_built(profile: Profile) -> bool:
@@ -91,13 +91,19 @@ def were_built(profile: Profile) -> bool:
 class EngineStore:
     """Only on a machine with a GPU. All but `why_stale` needs `is_calibrated`."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        assert isinstance(inventory.gpu, Gpu)
-        self.path, self.gpu, self._inventory = inventory.profile.paths.engines, inventory.gpu, inventory
+    def __init__(self, workspace_state: WorkspaceState) -> None:
+        assert isinstance(workspace_state.gpu, Gpu)
+        self.path, self.gpu, self._workspace_state = (
+            workspace_state.profile.paths.engines,
+            workspace_state.gpu,
+            workspace_state,
+        )
         self._machine = f"{self.gpu.machine}, driver {self.gpu.driver}"
         self._record = read_record(self.path / RECORD, FORMAT)
-        self.is_calibrated = not calibration.why_stale(inventory) and calibration.fits_engines(inventory.profile)
-        self._report = calibration.read_report(inventory.profile) if self.is_calibrated else {}
+        self.is_calibrated = not calibration.why_stale(workspace_state) and calibration.fits_engines(
+            workspace_state.profile
+        )
+        self._report = calibration.read_report(workspace_state.profile) if self.is_calibrated else {}
 
     @property
     def per_channel(self) -> bool | None:
@@ -114,7 +120,7 @@ class EngineStore:
         """Why building or validating failed on this very machine."""
         return self._record.get("failure", {}).get(self._machine)
 
-    def recipe(self, per_channel: bool | None = None) -> Recipe:
+    def build_config(self, per_channel: bool | None = None) -> EngineBuildConfig:
         """By default, with the weight scales that were settled on. Each kind is judged by its own error."""
         report, plan = self._report, calibration.plan_from(self._report)
         per_channel = self.per_channel is not False if per_channel is None else per_channel
@@ -124,8 +130,8 @@ class EngineStore:
             for name, scale in report["static_scales"].items()
             if name not in plan.linears and errors[name] <= calibration.MAX_LAYER_ERROR
         }
-        spec = replace(EngineSpec.of(self._inventory.profile), timesteps=report["timesteps"])
-        return Recipe(spec, len(report["attention_errors"]), scales, sorted(plan.attentions), per_channel)
+        spec = replace(EngineSpec.of(self._workspace_state.profile), timesteps=report["timesteps"])
+        return EngineBuildConfig(spec, len(report["attention_errors"]), scales, sorted(plan.attentions), per_channel)
 
     def why_stale(self) -> str | None:
         if not (self.path / RECORD).exists():
@@ -142,7 +148,7 @@ class EngineStore:
         if unvalidated := self.unvalidated():
             return f"{self.names(unvalidated)} not yet checked on this GPU and driver"
         path = self.path / RECIPE
-        is_current = path.is_file() and path.read_bytes() == self.recipe().to_json().encode()
+        is_current = path.is_file() and path.read_bytes() == self.build_config().to_json().encode()
         return None if is_current else f"{RECIPE} missing or damaged"
 
     def needs_building(self) -> bool:
@@ -150,12 +156,12 @@ class EngineStore:
 
     def damaged(self) -> list[int]:
         """The plans that are damaged or missing."""
-        plans = self.recipe().plans
-        found = iter(self._inventory.sha256(*(path for plan in plans for path in self._files(plan))))
+        plans = self.build_config().plans
+        found = iter(self._workspace_state.sha256(*(path for plan in plans for path in self._files(plan))))
         return [plan for plan in plans if [next(found), next(found)] != self._entry(plan).get("sha256")]
 
     def unvalidated(self) -> list[int]:
-        return [plan for plan in self.recipe().plans if self._entry(plan).get("answered_on") != self._machine]
+        return [plan for plan in self.build_config().plans if self._entry(plan).get("answered_on") != self._machine]
 
     def names(self, plans: list[int]) -> str:
         return abbreviate([plan_path(self.path, plan).name for plan in plans])
@@ -179,7 +185,7 @@ class EngineStore:
             path.unlink(missing_ok=True)
 
     def mark_built(self, plan: int) -> None:
-        self._set_entry(plan, {"sha256": self._inventory.sha256(*self._files(plan))})
+        self._set_entry(plan, {"sha256": self._workspace_state.sha256(*self._files(plan))})
 
     def mark_validated(self, plan: int) -> None:
         self._set_entry(plan, self._entry(plan) | {"answered_on": self._machine})
@@ -192,8 +198,8 @@ class EngineStore:
         self._write(failure={self._machine: reason} if reason else {})
 
     def _made_from(self) -> dict[str, Any]:
-        spec = EngineSpec.of(self._inventory.profile)
-        made_from = self._inventory.dit_sources() | {
+        spec = EngineSpec.of(self._workspace_state.profile)
+        made_from = self._workspace_state.dit_sources() | {
             "the GPU model": self.gpu.name,
             "TensorRT's version": installed_tensorrt(),
             "the size or window": [spec.frame_tokens, spec.window],
@@ -202,7 +208,7 @@ class EngineStore:
         if self.is_calibrated:
             scales = self._report["static_scales"]
             made_from["the calibration"] = hash_json(scales)
-            made_from["the layers kept in 16 bits"] = sorted(scales.keys() - self.recipe().scales.keys())
+            made_from["the layers kept in 16 bits"] = sorted(scales.keys() - self.build_config().scales.keys())
         return made_from
 
     def _files(self, plan: int) -> tuple[Path, Path]:

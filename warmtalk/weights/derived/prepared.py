@@ -6,22 +6,24 @@ from pathlib import Path
 from warmtalk.config.precision import PrecisionPlan
 from warmtalk.weights.derived import calibration
 from warmtalk.weights.derived.folder import DerivedFolder
-from warmtalk.weights.derived.inventory import Inventory
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 FORMAT = 1
 MODEL = "model.json"  # the sizes, and the layers in 16 bits
 
 
-def folder(inventory: Inventory) -> DerivedFolder:
-    return DerivedFolder(inventory, inventory.profile.paths.prepared, FORMAT, inventory.dit_sources())
+def folder(workspace_state: WorkspaceState) -> DerivedFolder:
+    return DerivedFolder(workspace_state, workspace_state.profile.paths.prepared, FORMAT, workspace_state.dit_sources())
 
 
-def why_stale(inventory: Inventory) -> str | None:
+def why_stale(workspace_state: WorkspaceState) -> str | None:
     """While there is no valid calibration, the plan that the folder was written by is the best one known."""
-    stored = folder(inventory)
+    stored = folder(workspace_state)
     if why := stored.why_stale():
         return why
-    if not calibration.why_stale(inventory) and read_plan(stored.path) != calibration.read_plan(inventory.profile):
+    if not calibration.why_stale(workspace_state) and read_plan(stored.path) != calibration.read_plan(
+        workspace_state.profile
+    ):
         return "the layers kept in 16 bits changed"
     return None
 

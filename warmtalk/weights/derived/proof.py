@@ -9,8 +9,8 @@ from warmtalk.system.machine import HOPPER, Gpu
 from warmtalk.system.records import read_record, write_record
 from warmtalk.weights.derived import calibration, engines, prepared
 from warmtalk.weights.derived.folder import RECORD, DerivedFolder, describe_changes, hash_json
-from warmtalk.weights.derived.inventory import Inventory
 from warmtalk.weights.derived.verdict import Capabilities, Trial, Verdict
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 FORMAT = 2
 VERDICT = "verdict.json"
@@ -20,31 +20,33 @@ LIBRARIES = (
 )
 
 
-def folder(inventory: Inventory) -> DerivedFolder:
+def folder(workspace_state: WorkspaceState) -> DerivedFolder:
     made_from = {
-        "the calibration": calibration.folder(inventory).fingerprint(),
-        "the prepared weights": prepared.folder(inventory).fingerprint(),
+        "the calibration": calibration.folder(workspace_state).fingerprint(),
+        "the prepared weights": prepared.folder(workspace_state).fingerprint(),
     }
-    return DerivedFolder(inventory, inventory.profile.paths.proof, FORMAT, made_from | _machine(inventory))
+    return DerivedFolder(
+        workspace_state, workspace_state.profile.paths.proof, FORMAT, made_from | _machine(workspace_state)
+    )
 
 
-def stale_input(inventory: Inventory) -> tuple[str, str] | None:
+def stale_input(workspace_state: WorkspaceState) -> tuple[str, str] | None:
     """The first of the steps before `prove` whose folder is not valid, and why."""
-    if why := calibration.why_stale(inventory):
+    if why := calibration.why_stale(workspace_state):
         return "calibrate", why
-    if not inventory.lacks_fp8 and (why := prepared.why_stale(inventory)):
+    if not workspace_state.lacks_fp8 and (why := prepared.why_stale(workspace_state)):
         return "prepare", why
     return None
 
 
-def capabilities(inventory: Inventory) -> Capabilities:
-    gpu = inventory.gpu
+def capabilities(workspace_state: WorkspaceState) -> Capabilities:
+    gpu = workspace_state.gpu
     return Capabilities(
         gpu=isinstance(gpu, Gpu),
-        fp8=isinstance(gpu, Gpu) and not inventory.lacks_fp8,
+        fp8=isinstance(gpu, Gpu) and not workspace_state.lacks_fp8,
         hopper=isinstance(gpu, Gpu) and gpu.capability in (HOPPER, ()),  # if nvidia-smi does not say, a trial will
-        checkpoint=not inventory.missing_checkpoint_files(),
-        engines=engines.fingerprint(inventory) is not None,
+        checkpoint=not workspace_state.missing_checkpoint_files(),
+        engines=engines.fingerprint(workspace_state) is not None,
     )
 
 
@@ -56,19 +58,19 @@ def read_verdict(path: Path) -> Verdict:
         return {}
 
 
-def current_verdict(inventory: Inventory) -> Verdict:
+def current_verdict(workspace_state: WorkspaceState) -> Verdict:
     """Without what it says of engines that are no longer the ones here."""
-    built = engines.fingerprint(inventory)
-    verdict = read_verdict(inventory.profile.paths.proof)
+    built = engines.fingerprint(workspace_state)
+    verdict = read_verdict(workspace_state.profile.paths.proof)
     return {name: trial for name, trial in verdict.items() if trial.engines in (None, built)}
 
 
-def machine_rejections(inventory: Inventory) -> Verdict:
+def machine_rejections(workspace_state: WorkspaceState) -> Verdict:
     """What was rejected with this GPU and these libraries, on whichever weights. A wrong kernel stays wrong."""
-    made_from = read_record(inventory.profile.paths.proof / RECORD, FORMAT).get("made_from")
-    if made_from is None or describe_changes(made_from, _machine(inventory)):
+    made_from = read_record(workspace_state.profile.paths.proof / RECORD, FORMAT).get("made_from")
+    if made_from is None or describe_changes(made_from, _machine(workspace_state)):
         return {}
-    return {name: trial for name, trial in current_verdict(inventory).items() if trial.outcome == "rejected"}
+    return {name: trial for name, trial in current_verdict(workspace_state).items() if trial.outcome == "rejected"}
 
 
 def write_verdict(path: Path, verdict: Verdict) -> None:
@@ -80,8 +82,8 @@ def identity(path: Path) -> str:
     return hash_json(read_record(path / RECORD, FORMAT).get("made_from"))
 
 
-def _machine(inventory: Inventory) -> dict[str, object]:
-    gpu = inventory.gpu
+def _machine(workspace_state: WorkspaceState) -> dict[str, object]:
+    gpu = workspace_state.gpu
     installed = (each for each in metadata.distributions() if (each.name or "").lower().startswith(LIBRARIES))
     return {
         "the GPU or its driver": [gpu.name, gpu.driver] if isinstance(gpu, Gpu) else [],

@@ -107,7 +107,7 @@ class Fleet:
         with _as_worker_errors():
             self._call(pack(request), emit, stopped)
 
-    def host(self, request: SessionRequest, emit: Emit, stopped: Callable[[], bool], commands: Commands) -> None:
+    def run_session(self, request: SessionRequest, emit: Emit, stopped: Callable[[], bool], commands: Commands) -> None:
         with _as_worker_errors(), forwarded(request, commands) as session:
             self._call(session, emit, stopped)
 

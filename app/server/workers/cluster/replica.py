@@ -77,7 +77,7 @@ class Replica:
     def _render(self, remote: RemoteRequest | RemoteSession, emit: Emit, stopped: Callable[[], bool]) -> Failure | None:
         try:
             if isinstance(remote, RemoteSession):
-                self._worker.host(remote.request, emit, stopped, remote)
+                self._worker.run_session(remote.request, emit, stopped, remote)
             else:
                 with unpacked(remote) as request:
                     self._worker.render(request, emit, stopped)

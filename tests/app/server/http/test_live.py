@@ -194,7 +194,7 @@ def test_with_no_room_for_a_copy_the_stream_itself_is_kept(server, tmp_path, mon
     with session(server) as live:
         live.socket.send(speech_for(1))
         job = JobFolder(server.jobs / live.end()).read_record()
-    (folder := JobFolder(tmp_path)).recording.write_bytes(live.stream)
+    (folder := JobFolder(tmp_path)).session_video.write_bytes(live.stream)
     monkeypatch.setattr(recording, "cut_stream_to_mp4", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
     fields = recording.assemble_recording(job, folder)
     assert fields["frames"] == len(pixels(folder.video.read_bytes())) == WINDOW_FRAMES

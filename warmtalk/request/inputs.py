@@ -16,10 +16,10 @@ from warmtalk.config.models import INFINITETALK, ModelSpec
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import Workload
 from warmtalk.config.settings import ResolvedSettings, Settings
-from warmtalk.config.windows import Span, plan_windows
+from warmtalk.config.windows import WindowSpec, plan_windows
 from warmtalk.errors import InputError
-from warmtalk.pipeline.request import ROLES, CheckedRequest, check_request
-from warmtalk.pipeline.rolling_buffer import with_recorded_speech
+from warmtalk.request.rolling_buffer import with_recorded_speech
+from warmtalk.request.validate import ROLES, CheckedRequest, check_request
 from warmtalk.system.digests import sha256_of
 
 if TYPE_CHECKING:
@@ -45,7 +45,9 @@ class Inputs:
     kept: KeptPart | None = None  # of a video that is continued
     hashes: Mapping[str, str] = field(default_factory=dict)  # of the files, by role
     requested: Settings | None = None  # before the preset and the profile filled them in
-    live_spans: Iterator[Span] | None = None  # a live session has these, as they come, in place of frames and waveforms
+    live_windows: Iterator[WindowSpec] | None = (
+        None  # a live session has these, as they come, in place of frames and waveforms
+    )
 
     @property
     def speakers(self) -> int:
@@ -57,22 +59,25 @@ class Inputs:
 
     @property
     def streams_audio(self) -> bool:
-        return self.model.streams_audio or self.live_spans is not None
+        return self.model.streams_audio or self.live_windows is not None
 
-    def known_spans(self) -> list[Span]:
+    def planned_windows(self) -> list[WindowSpec]:
         """The windows that are known beforehand."""
         kept = self.kept.frames if self.kept else 0
-        return [] if self.live_spans else plan_windows(self.frames, self.settings, self.streams_audio, kept)
+        return [] if self.live_windows else plan_windows(self.frames, self.settings, self.streams_audio, kept)
 
-    def spans(self, first: int = 0) -> Iterator[Span]:
+    def window_specs(self, first: int = 0) -> Iterator[WindowSpec]:
         """The windows to make, from the `first` on. If the audio is streamed, each comes with what it hears."""
-        yield from self.live_spans or ()
-        for span in self.known_spans()[first:]:
-            yield with_recorded_speech(span, self.waveforms[0]) if self.streams_audio else span
+        yield from self.live_windows or ()
+        for window_spec in self.planned_windows()[first:]:
+            yield with_recorded_speech(window_spec, self.waveforms[0]) if self.streams_audio else window_spec
 
-    def source_frames(self, span: Span) -> range:
+    def source_frames(self, window_spec: WindowSpec) -> range:
         """The frames of a source video that a window is made from."""
-        return range(span.start, span.start + (0 if self.still else span.length if self.settings.keep_motion else 1))
+        return range(
+            window_spec.start,
+            window_spec.start + (0 if self.still else window_spec.length if self.settings.keep_motion else 1),
+        )
 
     def takes(self) -> list[Inputs]:
         pairs = zip(self.settings.each_take(), (self.requested or self.settings).each_take(), strict=True)
@@ -101,7 +106,7 @@ def read_inputs(
 
 
 def read_live_inputs(picture: Path, settings: Settings, profile: Profile, name: str | None = None) -> Inputs:
-    """Read and check what a live session starts from. The session adds its `live_spans`."""
+    """Read and check what a live session starts from. The session adds its `live_windows`."""
     refused = {"takes": settings.takes > 1, "boxes": settings.boxes, "split_channels": settings.split_channels}
     for setting, value in refused.items():
         if value:

@@ -6,7 +6,7 @@ import io
 import pytest
 
 from warmtalk import InputError, Job, Settings
-from warmtalk.pipeline.job_table import read_table
+from warmtalk.request.job_table import read_table
 
 ROWS = [
     ["Name", "Text", "Audio", "Colour", "Color correction", "APG", "audio-guidance", "Prompt at"],

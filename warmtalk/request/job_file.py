@@ -18,8 +18,8 @@ from warmtalk.config.settings import FORM_OPTIONS, Settings, Speaking, override_
 from warmtalk.errors import InputError
 from warmtalk.media.read.files import check_file, unreadable_error
 from warmtalk.media.read.source import read_source
-from warmtalk.pipeline.inputs import Inputs, StrPath, read_inputs
-from warmtalk.pipeline.request import ROLES, has_two_voices
+from warmtalk.request.inputs import Inputs, StrPath, read_inputs
+from warmtalk.request.validate import ROLES, has_two_voices
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ DISTRIBUTIONS = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EngineBuildConfig:
     spec: EngineSpec
     blocks: int
     scales: dict[str, float]  # of each FP8 linear's input, such as "blocks.3.ffn.2"; the rest stay in bf16
@@ -45,7 +45,7 @@ class Recipe:
         return json.dumps({"format": GRAPH, "fit": stored.pop("spec")} | stored, indent=1) + "\n"
 
     @classmethod
-    def read(cls, folder: Path) -> "Recipe":
+    def read(cls, folder: Path) -> "EngineBuildConfig":
         try:
             stored = json.loads((folder / RECIPE).read_bytes())
         except (OSError, ValueError):

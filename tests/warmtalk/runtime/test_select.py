@@ -9,8 +9,9 @@ import torch
 from warmtalk import InputError, Profile, UnavailableError
 from warmtalk.config.precision import PrecisionPlan
 from warmtalk.kernels.gemm import plain
-from warmtalk.pipeline import runtime
-from warmtalk.pipeline.runtime import Runtime, check_kernels, select_runtime
+from warmtalk.pipeline.runtime import Runtime
+from warmtalk.runtime import select
+from warmtalk.runtime.select import check_kernels, select_runtime
 from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.verdict import Capabilities, Trial, next_candidate
 
@@ -34,7 +35,7 @@ SAGE, FLASH = "fp8 with sage", "fp8 with flash-attn"
 def _h100(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
-    monkeypatch.setattr(runtime, "check_kernels", lambda *_: None)
+    monkeypatch.setattr(select, "check_kernels", lambda *_: None)
 
 
 def selected(verdict, artifacts=RESTORED, **profile):
@@ -112,7 +113,7 @@ def test_without_pytorchs_fp8_gemm_reference_runs_and_says_so(monkeypatch, caplo
     def check_on_cpu(variant, profile, _):
         check_kernels(variant._replace(attention="sdpa"), profile, torch.device("cpu"))
 
-    monkeypatch.setattr(runtime, "check_kernels", check_on_cpu)
+    monkeypatch.setattr(select, "check_kernels", check_on_cpu)
     monkeypatch.setattr(plain, "linear", gemm)
     assert selected({}).backend == "reference"
     (message,) = caplog.messages
@@ -126,7 +127,7 @@ def test_kernels_that_do_not_compile_are_left_out(monkeypatch, caplog):
         if variant.compile:
             raise UnavailableError("No compiler.")
 
-    monkeypatch.setattr(runtime, "check_kernels", check)
+    monkeypatch.setattr(select, "check_kernels", check)
     assert str(selected({}).variant) == f"{CUDNN}, no kernels" and caplog.text.count("No compiler.") == 1
 
 

@@ -4,30 +4,30 @@ from warmtalk.system.records import read_record
 from warmtalk.weights import layout, manifest
 from warmtalk.weights.derived import calibration, engines, prepared, proof
 from warmtalk.weights.derived.folder import RECORD
-from warmtalk.weights.derived.inventory import Inventory
 from warmtalk.weights.derived.verdict import best_variant
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 from warmtalk.weights.manifest import PublishedFile
 
 
-def needed_files(inventory: Inventory) -> list[PublishedFile]:
+def required_files(workspace_state: WorkspaceState) -> list[PublishedFile]:
     """Those that serving, or a step that must run, will read; and the others that are there, to be verified.
 
     The answer can change once they have been fetched, since another encoder makes the calibration stale.
     """
-    files = manifest.files_for(inventory.profile)
-    missing = inventory.missing_checkpoint_files()
-    if not missing or _needs_checkpoint(_AfterFetching(**vars(inventory))):
+    files = manifest.files_for(workspace_state.profile)
+    missing = workspace_state.missing_checkpoint_files()
+    if not missing or _needs_checkpoint(_AfterFetching(**vars(workspace_state))):
         return files
     return [file for file in files if file.path not in missing]
 
 
-def will_calibrate(inventory: Inventory) -> bool:
+def will_calibrate(workspace_state: WorkspaceState) -> bool:
     """As far as that can be known before the weights are fetched."""
-    has_one = (inventory.profile.paths.calibration / RECORD).exists()  # with none, nothing has to be hashed
-    return not has_one or bool(calibration.why_stale(_AfterFetching(**vars(inventory))))
+    has_one = (workspace_state.profile.paths.calibration / RECORD).exists()  # with none, nothing has to be hashed
+    return not has_one or bool(calibration.why_stale(_AfterFetching(**vars(workspace_state))))
 
 
-class _AfterFetching(Inventory):
+class _AfterFetching(WorkspaceState):
     """A damaged file counts as missing, since it is about to be replaced: it is no reason to fetch 75 GB."""
 
     def fingerprints(self, *names: str) -> dict[str, str | None]:
@@ -41,17 +41,19 @@ class _AfterFetching(Inventory):
         return {name: sha256 if sha256 == expected.get(name) else None for name, sha256 in found.items()}
 
 
-def _needs_checkpoint(inventory: Inventory) -> bool:
-    profile = inventory.profile
-    if calibration.why_stale(inventory) or prepared.why_stale(inventory):
+def _needs_checkpoint(workspace_state: WorkspaceState) -> bool:
+    profile = workspace_state.profile
+    if calibration.why_stale(workspace_state) or prepared.why_stale(workspace_state):
         return True
     if profile.backend == "reference":
         return True
-    if inventory.cannot_run_model:  # a volume is being filled for another machine
+    if workspace_state.cannot_run_model:  # a volume is being filled for another machine
         return False
-    if profile.backend == "tensorrt" and not (engines.not_applicable(inventory) or engines.why_unsupported(inventory)):
-        store = engines.EngineStore(inventory)
+    if profile.backend == "tensorrt" and not (
+        engines.not_applicable(workspace_state) or engines.why_unsupported(workspace_state)
+    ):
+        store = engines.EngineStore(workspace_state)
         return not store.is_calibrated or store.needs_building()
-    verdict = {} if proof.folder(inventory).why_stale() else proof.current_verdict(inventory)
-    variant = best_variant(profile, proof.capabilities(inventory), verdict)
+    verdict = {} if proof.folder(workspace_state).why_stale() else proof.current_verdict(workspace_state)
+    variant = best_variant(profile, proof.capabilities(workspace_state), verdict)
     return variant is not None and variant.backend == "reference"

@@ -33,15 +33,15 @@ def finish_session(queue: JobQueue, job_id: str, cause: str | None) -> None:
 
 def assemble_recording(job: JobRecord, folder: JobFolder) -> dict[str, Any] | None:
     """Write the video, and return the fields of the record that follow from it. None if there is no whole window."""
-    if not (folder.recording.exists() and _trim_to_whole_fragments(folder.recording)):
+    if not (folder.session_video.exists() and _trim_to_whole_fragments(folder.session_video)):
         return None
     notes = job.notes
     try:
-        cut_stream_to_mp4(folder.recording, folder.video)
+        cut_stream_to_mp4(folder.session_video, folder.video)
     except (GenerationError, *DISK_ERRORS) as error:  # such as no room for a copy
         cause = error if isinstance(error, GenerationError) else describe_disk_error(error)
         notes = [*notes, f"The recording is kept as a fragmented MP4, in which some players cannot seek. {cause}"]
-        folder.recording.replace(folder.video)
+        folder.session_video.replace(folder.video)
     with av.open(f"file:{folder.video}") as container:
         frames = sum(bool(packet.size) for packet in container.demux(video=0))
     windows = -(-frames // job.settings.new_frames)

@@ -11,7 +11,7 @@ from tests.support.engines import random_inputs
 from tests.support.reference import PORTRAIT, relative_error
 from warmtalk.kernels.attention import hopper
 from warmtalk.model.layers import attend
-from warmtalk.pipeline.calibration import attention_error, calibrate
+from warmtalk.runtime.calibrate import attention_error, calibrate
 from warmtalk.weights.derived.calibration import MAX_LAYER_ERROR
 
 

@@ -3,26 +3,26 @@
 import numpy as np
 
 from warmtalk.config.settings import SAMPLES_PER_FRAME
-from warmtalk.config.windows import Span
+from warmtalk.config.windows import WindowSpec
 
 BUFFER_FRAMES = 200  # 8 s, as FlashTalk was trained
 
 
-def with_speech(span: Span, heard: np.ndarray) -> Span:
+def with_speech(window_spec: WindowSpec, heard: np.ndarray) -> WindowSpec:
     """`heard` is the speech up to the window's end. Silence goes before it, and its loudness is set afresh."""
     from warmtalk.media.read.recording import normalize_loudness  # not at the top, as in `check_request`
 
-    buffer = np.zeros(buffer_samples(span.length), np.float32)
+    buffer = np.zeros(buffer_samples(window_spec.length), np.float32)
     recent = heard[-len(buffer) :]
     buffer[len(buffer) - len(recent) :] = recent
     normalize_loudness(buffer)
-    return span._replace(speech=buffer)
+    return window_spec._replace(speech=buffer)
 
 
-def with_recorded_speech(span: Span, recording: np.ndarray) -> Span:
-    end = (span.start + span.length) * SAMPLES_PER_FRAME
-    heard = recording[max(0, end - buffer_samples(span.length)) : end]
-    return with_speech(span, np.pad(heard, (0, max(0, end - len(recording)))))
+def with_recorded_speech(window_spec: WindowSpec, recording: np.ndarray) -> WindowSpec:
+    end = (window_spec.start + window_spec.length) * SAMPLES_PER_FRAME
+    heard = recording[max(0, end - buffer_samples(window_spec.length)) : end]
+    return with_speech(window_spec, np.pad(heard, (0, max(0, end - len(recording)))))
 
 
 def buffer_samples(window: int) -> int:

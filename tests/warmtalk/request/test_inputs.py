@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.server import PICTURE, speech
 from warmtalk import InputError, Limits, Profile, Settings, read_inputs
-from warmtalk.pipeline.request import check_request
+from warmtalk.request.validate import check_request
 
 
 @pytest.fixture

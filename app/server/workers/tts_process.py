@@ -14,7 +14,7 @@ from warmtalk.system.process import Child, ChildError, Parent
 POLL_SECONDS = 0.02  # between checks for an interruption; sound does not wait for this
 
 
-class Speaker:
+class TtsProcess:
     """Use it from one thread. The process starts with the first text, and keeps its voice loaded."""
 
     def __init__(self, voice: Voice, sample_rate: int) -> None:

@@ -7,8 +7,8 @@ from bootstrap.steps.calibrate.sample import choose_sample
 from tests.support.reference import CPU
 from tests.support.restore import context_of
 from warmtalk import Profile
-from warmtalk.pipeline.judging import MARGINS, judge_vae, measure_errors
-from warmtalk.pipeline.loading import load_vae
+from warmtalk.runtime.load import load_vae
+from warmtalk.runtime.verify import MARGINS, judge_vae, measure_errors
 from warmtalk.weights.stand_in import StandIn
 
 FP8_ERROR = 0.06  # of a full-size forward

@@ -23,7 +23,7 @@ from warmtalk.config.settings import (
     Settings,
     override_settings,
 )
-from warmtalk.config.windows import Span, plan_windows, prompt_of
+from warmtalk.config.windows import WindowSpec, plan_windows, prompt_of
 from warmtalk.errors import InputError
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class CheckedRequest:
     earlier: Source | None = None  # the video that is continued
     kept_frames: int = 0  # of that video
     frames: int = 0
-    windows: list[Span] = field(default_factory=list)
+    windows: list[WindowSpec] = field(default_factory=list)
     notes: list[RequestNote] = field(default_factory=list)
 
 
@@ -252,7 +252,7 @@ class _RequestCheck:
         if is_estimate or not found.frames:
             return
 
-        length, used = found.frames / FPS, {prompt_of(span, settings) for span in found.windows}
+        length, used = found.frames / FPS, {prompt_of(window_spec, settings) for window_spec in found.windows}
         for seconds, text in settings.timed_prompts:
             is_late = seconds >= length and self.has_own_prompts
             self.refuse("prompt_at", is_late, f"prompt_at {seconds:g} s is past the end, at {length:g} s.")

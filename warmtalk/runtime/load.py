@@ -28,10 +28,11 @@ from warmtalk.model.stem import LATENT_CHANNELS
 from warmtalk.model.vae import Vae
 from warmtalk.pipeline.conditioning import Encoders
 from warmtalk.pipeline.core import DevicePipeline
-from warmtalk.pipeline.engine_pipeline import EnginePipeline
-from warmtalk.pipeline.judging import judge_dit, judge_vae
 from warmtalk.pipeline.memory import apply_residency, measure_budget
-from warmtalk.pipeline.runtime import Runtime, choose_device, compute_dtype, select_runtime
+from warmtalk.pipeline.runtime import Runtime
+from warmtalk.runtime.select import choose_device, compute_dtype, select_runtime
+from warmtalk.runtime.tensorrt import EnginePipeline
+from warmtalk.runtime.verify import judge_dit, judge_vae
 from warmtalk.weights import layout
 from warmtalk.weights.checkpoint import Checkpoint, open_adapter, open_checkpoint
 from warmtalk.weights.derived import proof

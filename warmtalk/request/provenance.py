@@ -9,7 +9,7 @@ from typing import Any
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings, format_settings
 from warmtalk.media.read.earlier_video import PROVENANCE_FORMAT, read_provenance
-from warmtalk.pipeline.inputs import Inputs
+from warmtalk.request.inputs import Inputs
 
 
 def provenance(inputs: Inputs, profile: Profile) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from warmtalk.config.limits import DEFAULT_LIMITS
 from warmtalk.config.settings import FORM_OPTIONS, Settings, override_settings
 from warmtalk.errors import InputError
 from warmtalk.media.read.files import check_file
-from warmtalk.pipeline.job_file import Job, find_file
-from warmtalk.pipeline.request import ROLES
+from warmtalk.request.job_file import Job, find_file
+from warmtalk.request.validate import ROLES
 from warmtalk.system.text import decode_text
 
 log = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
 from warmtalk.model.vae import Vae
 from warmtalk.pipeline.core import DevicePipeline
-from warmtalk.pipeline.inputs import Inputs, read_inputs
 from warmtalk.pipeline.memory import apply_residency
+from warmtalk.request.inputs import Inputs, read_inputs
 from warmtalk.weights.derived import calibration
 from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.verdict import Trial
@@ -126,5 +126,5 @@ def sample_inputs(profile: Profile, size: Size, window: int, folder: Path | None
     plain = replace(plain, limits=profile.limits)
     settings = Settings(size=str(size), preset="standard", seed=0)
     inputs = read_inputs(folder / calibration.PICTURE, folder / calibration.SPEECH, settings, plain)
-    new = inputs.known_spans()[0].new
+    new = inputs.planned_windows()[0].new
     return replace(inputs, frames=new.stop - new.start)

@@ -13,7 +13,7 @@ from warmtalk.weights import layout, manifest
 
 
 @dataclass(frozen=True)
-class Inventory:
+class WorkspaceState:
     profile: Profile
     digests: Digests
     on_hash: Callable[[Path, int, int], None] = lambda path, done, total: None

@@ -9,8 +9,8 @@ from warmtalk.backends.dit import Dit
 from warmtalk.backends.tensorrt.running import EngineDit
 from warmtalk.config.residency import ALL_RESIDENT, MemoryBudget
 from warmtalk.config.settings import ResolvedSettings
-from warmtalk.pipeline.core import Carry, DevicePipeline, Progress, Window
-from warmtalk.pipeline.inputs import Inputs
+from warmtalk.pipeline.core import DevicePipeline, Progress, Window, WindowState
+from warmtalk.request.inputs import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +25,13 @@ class EnginePipeline(DevicePipeline):
         return self._fp8.describe() if self._fp8 and self._on_fp8 else super().describe()
 
     def is_loaded_for(self, settings: ResolvedSettings, speakers: int) -> bool:
-        return isinstance(self.dit, EngineDit) and not self.dit.spec.misfit(settings, speakers)
+        return isinstance(self.dit, EngineDit) and not self.dit.spec.why_unsupported(settings, speakers)
 
     def windows(
-        self, inputs: Inputs, resume: Carry | None = None, on_progress: Callable[[Progress], None] = lambda _: None
+        self,
+        inputs: Inputs,
+        resume: WindowState | None = None,
+        on_progress: Callable[[Progress], None] = lambda _: None,
     ) -> Iterator[Window]:
         if self.is_loaded_for(inputs.settings, inputs.speakers):
             self._on_fp8 = False
@@ -36,7 +39,7 @@ class EnginePipeline(DevicePipeline):
         if isinstance(self.dit, EngineDit):
             if self.load_fp8 is None:
                 self.dit.spec.require(inputs.settings, inputs.speakers)
-            why = self.dit.spec.misfit(inputs.settings, inputs.speakers)
+            why = self.dit.spec.why_unsupported(inputs.settings, inputs.speakers)
             log.warning("The TensorRT engines %s, so this job runs on the fp8 backend.", why)
         self._fp8, self._on_fp8 = self._fp8 or self._load(inputs), True
         return self._fp8.windows(inputs, resume, on_progress)

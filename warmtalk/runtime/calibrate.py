@@ -24,7 +24,7 @@ from warmtalk.model.block import Attend
 from warmtalk.model.layers import HEAD_WIDTH, relative_error
 from warmtalk.pipeline.conditioning import Conditioning
 from warmtalk.pipeline.core import DevicePipeline
-from warmtalk.pipeline.inputs import Inputs
+from warmtalk.request.inputs import Inputs
 from warmtalk.weights.offload import streamed
 
 SAMPLED_TOKENS = 512  # a linear's error is measured on about this many of its tokens, and its range on all
@@ -99,9 +99,9 @@ def _further_passes(covered: list[float], model: ModelSpec) -> list[tuple[float,
 def _probe_of(pipeline: DevicePipeline, inputs: Inputs, latent: Tensor) -> Probe:
     settings, encoders = inputs.settings, pipeline.encoders
     conditioning = Conditioning(inputs, encoders, pipeline.dit, pipeline.encode, pipeline.device)
-    condition, _ = conditioning.window(span := next(inputs.spans()))
+    condition, _ = conditioning.window(window_spec := next(inputs.window_specs()))
     text, image = encoders.text(settings.prompt), encoders.image(conditioning.first_picture[:, 0])
-    (speech,), start = conditioning.audio_features(span)
+    (speech,), start = conditioning.audio_features(window_spec)
     return Probe(latent, condition, torch.tensor(0.0), text, image, speech[start : start + settings.window + 2])
 
 
