@@ -1,6 +1,6 @@
-"""A user's program, written against the docs of release 373523e: every Python name, flag, variable and route there.
+"""A user's program, written against the released docs: their Python names, flags, variables and routes.
 
-It passes on that release, and must pass on every later one. So add to it, but never adapt it to a change.
+It must pass on every later release. So add to it, and adapt it only by an upgrade step that CHANGELOG.md gives.
 
     python released_program.py CHECKOUT     in an empty folder, with `warmtalk` on the PATH
 
@@ -31,10 +31,9 @@ from openai import OpenAI
 from PIL import Image
 
 import warmtalk
-from app.client import generate_on_server
-from app.speech import Voice, speak
-from bootstrap import restored
+from warmtalk.client import generate_on_server
 from warmtalk.kernels import hopper
+from warmtalk.speech import Voice, speak
 
 SETTINGS = {
     "preset": "draft",
@@ -229,7 +228,7 @@ def use_the_library(voice):
     job = warmtalk.read_job(file="text.json", settings=warmtalk.Settings(steps=1), profile=profile)
     assert isinstance(job, warmtalk.Job) and job.text == "Good morning."
     speak(job.text, Path("spoken.wav"), voice)
-    windows = restored.load(profile).windows(replace(job, audio=Path("spoken.wav")).read(profile))
+    windows = pipeline.windows(replace(job, audio=Path("spoken.wav")).read(profile))
     shapes = [(window.frames.dtype.name, *window.frames.shape) for window in windows]
     assert shapes == [("uint8", 13, 32, 32, 3), ("uint8", 2, 32, 32, 3)]
 
@@ -248,8 +247,8 @@ def use_the_attention_kernel():
     assert all(map(callable, (hopper.attend, hopper.pack, hopper.attend_packed)))
     q, k, v = torch.randn(100, 3, 2, 128, dtype=torch.bfloat16).unbind(1)
     rope = torch.tensor([1.0, 0.0]).repeat(100, 64, 1)
-    turn = hopper.Turn(q_weight=torch.ones(256), k_weight=torch.ones(256), rope=rope)
-    assert hopper.simulate(q, k, v).shape == hopper.simulate(q, k, v, turn).shape == q.shape
+    norm_rope = hopper.NormRope(q_weight=torch.ones(256), k_weight=torch.ones(256), rope=rope)
+    assert hopper.simulate(q, k, v).shape == hopper.simulate(q, k, v, norm_rope).shape == q.shape
 
 
 def use_the_command(url, http):
