@@ -13,7 +13,8 @@ MIN_SHARE = 0.005  # of a window's GPU time, for a kernel to be listed
 
 def profile_kernels(run: Callable[[], object]) -> dict[str, tuple[float, int]]:
     """Each kernel's seconds and launches while `run` runs."""
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    # There is one cycle, so acc_events changes no figure. Without it, torch 2.10 and 2.11 warn of lost events.
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         run()
         torch.cuda.synchronize()
     kernels = (each for each in profiler.key_averages() if each.device_time_total and not each.is_user_annotation)
