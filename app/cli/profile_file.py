@@ -28,8 +28,9 @@ class ProfileFile(NamedTuple):
 def read_profile(path: Path, overrides: dict[str, Any]) -> ProfileFile:
     """A path in the file is relative to the file. `overrides` win over its keys."""
     try:
+        text = decode_text(path.read_bytes(), path.name)
         # YAML gives only the structure. Types come from the fields, so that 1e2 is a number and `no` can be a name.
-        root = yaml.compose(decode_text(path.read_bytes()).replace("\xa0", " ").expandtabs(2), yaml.BaseLoader)
+        root = yaml.compose(text.replace("\xa0", " ").expandtabs(2), yaml.BaseLoader)
         content = _read_section(root, "") if root else {}
         _make_paths_absolute(content, path.absolute().parent)
         serving, voice = ServerConfig.from_text(content.pop("server", {})), Voice.from_text(content.pop("speech", {}))

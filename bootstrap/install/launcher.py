@@ -88,4 +88,5 @@ def _surely_needs_gpu(arguments: list[str]) -> bool:
     if options & {"--tiny", "--profile", "--only", "--check", "--json", "--help"} or os.environ.get("WARMTALK_TINY"):
         return False
     profile = os.environ.get("WARMTALK_PROFILE")
-    return not profile or not re.search(rb"^[^#]*tiny", Path(profile).expanduser().read_bytes(), re.MULTILINE)
+    content = Path(profile).expanduser().read_bytes().replace(b"\0", b"") if profile else b""  # it may be UTF-16
+    return not re.search(rb"^[^#]*tiny", content, re.MULTILINE)

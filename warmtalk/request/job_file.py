@@ -20,6 +20,7 @@ from warmtalk.media.read.files import check_file, unreadable_error
 from warmtalk.media.read.source import read_source
 from warmtalk.request.inputs import Inputs, StrPath, read_inputs
 from warmtalk.request.validate import ROLES, has_two_voices
+from warmtalk.system.text import decode_text
 
 log = logging.getLogger(__name__)
 
@@ -83,12 +84,12 @@ def _read_json(path: Path) -> dict[str, Any]:
                 log.warning("In %s, %r is given %d times, and only the last is used.", name, key, count)
         return dict(pairs)
 
-    try:  # given bytes, json decodes UTF-8, -16 and -32, with or without a BOM
-        content = json.loads(path.read_bytes(), strict=False, object_pairs_hook=to_dict)
+    try:
+        content = json.loads(decode_text(path.read_bytes(), name), strict=False, object_pairs_hook=to_dict)
     except OSError as error:
         raise unreadable_error(name, error) from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not Unicode text: save it as UTF-8.") from error
+    except InputError as error:
+        raise InputError(f"In {name}, {error}") from error
     except json.JSONDecodeError as error:
         advice = _BACKSLASH_ADVICE if "escape" in error.msg else ""
         cause = error.msg.removesuffix(" at").removesuffix(" starting")

@@ -60,7 +60,7 @@ def read_table(path: Path) -> list[Row]:
             raise InputError(f"there are more than {_MAX_BYTES // 10**6} MB, which is too much for a table of jobs.")
         if (data := path.read_bytes()).startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
             raise InputError("the content is a workbook: save it as CSV.")
-        return _parse_table(decode_text(data), path)
+        return _parse_table(decode_text(data, path.name), path)
     except (InputError, csv.Error) as error:
         raise InputError(f"In {path.name}, {str(error).rstrip('.')}.") from error
 

@@ -1,18 +1,27 @@
 """A text file as editors and spreadsheets save it."""
 
-import math
+import logging
 
-import charset_normalizer
+import chardet
 
 from warmtalk.errors import InputError
 
+log = logging.getLogger(__name__)
 
-def decode_text(data: bytes) -> str:
-    encodings = ["utf_16", "utf_16_le" if data[0] else "utf_16_be"] if b"\0" in data else ["utf_8", "cp1252"]
-    # The library's statistics misjudge a file of a few lines. With these arguments, the first that decodes it wins.
-    match = charset_normalizer.from_bytes(
-        data, cp_isolation=encodings, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise InputError("the text is not UTF-8, UTF-16 or Windows-1252: save it as UTF-8.")
-    return str(match).translate({0xFEFF: None, 0x1A: None})  # BOMs, and Ctrl-Z
+# What Windows and Excel for Mac write. Left to choose among all that it knows, chardet misreads more short files.
+ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "mac-roman", "gb18030", "big5hkscs", "cp932", "cp949"),
+)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Any encoding but Unicode is a guess, so a note names it. `name` is the file's, for that note."""
+    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"] or "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError("the content is not text in a known encoding: save it as UTF-8.") from error
+    if not (text.isascii() or encoding.lower().startswith("utf")):
+        log.warning("%s is not Unicode, and was read as %s. If its text looks wrong, save it as UTF-8.", name, encoding)
+    return text.translate({0xFEFF: None, 0x1A: None})  # BOMs, and the Ctrl-Z that ends a DOS file

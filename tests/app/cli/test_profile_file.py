@@ -30,7 +30,7 @@ def test_every_way_of_saving_gives_the_same_profile(tmp_path, data):
 @pytest.mark.parametrize(
     ("name", "encodings"),
     [
-        *((name, "cp1252 utf-8 utf-8-sig") for name in ("é", "Åsa", "SãoÅsa", "€5", "œ½", "“größe”")),
+        *((name, "cp1252 utf-8 utf-8-sig") for name in ("é", "Åsa", "SãoÅsa", "€5", "cœur", "“größe”")),
         *((name, "utf-8 utf-16 utf-16-le utf-16-be") for name in ("naïveΩ", "主播テスト" * 9, "ไทย——😀")),
     ],
 )

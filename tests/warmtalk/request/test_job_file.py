@@ -99,7 +99,7 @@ def test_a_repeated_key_is_announced(folder, caplog):
         (b"", "empty"),
         (b'{\n"prompt": "a",,}', "line 2"),
         (rb'{"cond_video": "C:\photos\a.png"}', "in a path as /"),
-        ('{"prompt": "läuft"}'.encode("cp1252"), "UTF-8"),
+        (bytes(range(256)), "save it as UTF-8"),
         pytest.param(b"[" * 100_000, "too deep", id="deep"),
         pytest.param(b" " * 2_000_000, "too large", id="large"),
         ([ONE], "one JSON object"),
