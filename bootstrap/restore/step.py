@@ -15,7 +15,7 @@ Status = Literal["waiting", "running", "ok", "done", "skipped", "needed", "faile
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class StepCheck:
     """Whether a step is up to date (ok), does not apply (skipped), or has to run (needed); and why."""
 
     status: Literal["ok", "skipped", "needed"]
@@ -90,10 +90,10 @@ class StepContext:
 
 
 class Step(Protocol):
-    def check(self, context: StepContext) -> CheckResult:
+    def check(self, context: StepContext) -> StepCheck:
         """Change nothing and be quick, so import no torch. Under --check, earlier steps may be out of date."""
 
-    def run(self, context: StepContext) -> CheckResult | None:
+    def run(self, context: StepContext) -> StepCheck | None:
         """Bring the step up to date, or raise a WarmtalkError. The runner believes only the check that it makes next.
 
         An optional step may instead return "skipped", for a reason that the next restore should not remember.

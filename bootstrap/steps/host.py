@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from bootstrap.restore.disk import prepared_size
-from bootstrap.restore.step import CheckResult, StepContext
+from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.steps import weights
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import NO_ROOM_FOR_GRAPHS, MemoryBudget, expected_budget, expected_calibration_budget
@@ -23,7 +23,7 @@ RAM, TINY_RAM = 30 * GB, 2 * GB  # a machine sold as 32 GB reports a little less
 RAM_PER_RANK = 13 * GB  # most of it the text encoder's file, which is mapped while it loads
 
 
-def check(context: StepContext) -> CheckResult:
+def check(context: StepContext) -> StepCheck:
     profile = context.profile
     visible = machine.find_gpus()
     gpus: Sequence[machine.Gpu | str] = [visible] if isinstance(visible, str) else visible[: profile.gpus]
@@ -60,7 +60,7 @@ def check(context: StepContext) -> CheckResult:
     ]
     if isinstance(gpu, machine.Gpu) and gpu.memory_used and gpu.memory_used > 2 * GB:
         found.append(f"{gigabytes(gpu.memory_used)} of the GPU is in use already")
-    return CheckResult("ok", ", ".join(found) + (f"; {budgets['serving'].require()}" if budgets else ""))
+    return StepCheck("ok", ", ".join(found) + (f"; {budgets['serving'].require()}" if budgets else ""))
 
 
 def run(context: StepContext) -> None:

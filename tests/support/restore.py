@@ -8,7 +8,7 @@ from bootstrap.restore.runner import restore
 from bootstrap.restore.step import Note, StepContext
 from warmtalk import Profile
 from warmtalk.system.digests import Digests
-from warmtalk.weights.derived.proof import read_verdict
+from warmtalk.weights.derived.proof import read_results
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 H100 = "0, GPU-5a1c9d2e-77b0-4c1f-9e52-0d6f3b8a41c7, NVIDIA H100 80GB HBM3, 580.95.05, 81559, 0, 9.0"
@@ -91,4 +91,4 @@ def plant(tmp_path, monkeypatch, file, right, wrong):
 
 
 def outcomes(profile):
-    return {name: trial.outcome for name, trial in read_verdict(profile.paths.proof).items()}
+    return {name: result.outcome for name, result in read_results(profile.paths.proof).items()}

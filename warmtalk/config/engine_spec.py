@@ -64,5 +64,10 @@ class EngineSpec:
         return f"take {self.window} frames of {self.size}, not {settings.window} of {settings.size}"
 
 
+def fixed_shapes(profile: Profile) -> EngineSpec | None:
+    """What every request has to fit under this profile, or None if it serves any shape."""
+    return EngineSpec.of(profile) if profile.needs_engines else None
+
+
 def timesteps(schedule: Schedule, steps: int, shift: float, keep_motion: float = 0) -> list[float]:
     return [1000 * sigma for sigma in noise_levels(schedule, steps, shift, keep_motion)[:-1]]

@@ -115,7 +115,7 @@ class Profile(Validated):
             raise InputError("tiny and stand_in are two sizes of stand-in weights: choose one.", "stand_in")
         if self.gpus not in GPU_COUNTS:
             raise InputError(f"gpus must be 1, 2, 4 or 8, not {self.gpus!r}.", "gpus")
-        if self.gpus > 1 and (self.backend == "tensorrt" or self.cuda_graphs):
+        if self.gpus > 1 and (self.needs_engines or self.cuda_graphs):
             culprit = "cuda_graphs" if self.cuda_graphs else "The tensorrt backend"
             raise InputError(f"{culprit} needs gpus to be 1.", "gpus")
         if self.cuda_graphs and self.attention in UNRECORDABLE_ATTENTIONS:
@@ -124,6 +124,11 @@ class Profile(Validated):
     @property
     def model_spec(self) -> ModelSpec:
         return MODELS[self.model]
+
+    @property
+    def needs_engines(self) -> bool:
+        """TensorRT was asked for by name, so no other backend takes the requests that its engines do not fit."""
+        return self.backend == "tensorrt"
 
     @property
     def weights_kind(self) -> WeightsKind:
@@ -167,7 +172,7 @@ class Profile(Validated):
     def default_sizes(self) -> list[Size]:
         sizes = [Size.parse(size) for size in self.sizes or (TINY_SIZES if self.tiny else FULL_SIZES)]
         # Engines take only the area that they were built for.
-        return [size for size in sizes if self.backend != "tensorrt" or math.prod(size) == math.prod(sizes[0])]
+        return [size for size in sizes if not self.needs_engines or math.prod(size) == math.prod(sizes[0])]
 
     @property
     def largest_size(self) -> Size:

@@ -257,7 +257,7 @@ class Settings(Validated):
         if self.size:
             return Size.choose(self.size, shape)
         usual = profile.size_for(shape)
-        return usual.with_shape_of(shape) if self.output_size and profile.backend != "tensorrt" else usual
+        return usual.with_shape_of(shape) if self.output_size and not profile.needs_engines else usual
 
     def _check_model(self, model: ModelSpec, chosen: dict[str, Any]) -> None:
         model.check_windows(chosen["window"], chosen["first_window"], chosen["motion_frames"])

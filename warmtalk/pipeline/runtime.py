@@ -7,7 +7,7 @@ from warmtalk.config.precision import ALL_EIGHT_BIT, PrecisionPlan
 from warmtalk.config.profile import AttentionName, BackendName
 from warmtalk.config.residency import MemoryBudget
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.verdict import Variant, vae_rejection
+from warmtalk.weights.derived.results import Variant, vae_rejection
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,6 @@ class Runtime:
     def of(cls, variant: Variant, artifacts: Artifacts) -> "Runtime":
         if variant.backend == "reference":
             return cls(variant.backend, variant.attention, plan=PrecisionPlan(attentions=artifacts.plan.attentions))
-        fast_vae = variant.compile and not vae_rejection(artifacts.verdict)
+        fast_vae = variant.compile and not vae_rejection(artifacts.results)
         engines = artifacts.engines if variant.backend == "tensorrt" else None
         return cls(*variant, fast_vae, artifacts.plan, artifacts.prepared, engines)

@@ -32,12 +32,12 @@ from warmtalk.pipeline.memory import apply_residency, measure_budget
 from warmtalk.pipeline.runtime import Runtime
 from warmtalk.runtime.select import choose_device, compute_dtype, select_runtime
 from warmtalk.runtime.tensorrt import EnginePipeline
-from warmtalk.runtime.verify import judge_dit, judge_vae
+from warmtalk.runtime.verify import verify_dit, verify_vae
 from warmtalk.weights import layout
 from warmtalk.weights.checkpoint import Checkpoint, open_adapter, open_checkpoint
 from warmtalk.weights.derived import proof
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.verdict import Trial, has_passed, is_transient, vae_candidate
+from warmtalk.weights.derived.results import CheckResult, has_passed, is_transient, vae_candidate
 from warmtalk.weights.encoders import load_audio_encoder, load_image_encoder, load_text_encoder
 from warmtalk.weights.lora import open_lora
 from warmtalk.weights.prepared import Prepared, open_prepared
@@ -57,7 +57,7 @@ def load_on_device(
 ) -> DevicePipeline:
     """`load`, onto this process's current device. A variant that the restore has not tried is proved first."""
     device, artifacts = choose_device(profile), artifacts or Artifacts()
-    artifacts = replace(artifacts, verdict=dict(artifacts.verdict))
+    artifacts = replace(artifacts, results=dict(artifacts.results))
     restored = artifacts.prepared and profile.weights_folder.exists()
     weights = WeightsFolder(profile.weights_folder) if restored else open_weights(profile, device)
     if profile.tiny or profile.stand_in or (profile.weights_folder / layout.STAND_IN_MARKER).exists():
@@ -65,28 +65,28 @@ def load_on_device(
 
     while True:  # each further round follows a rejection
         runtime = select_runtime(profile, device, artifacts)
-        try_vae = partial(try_fast_vae, profile, weights, device)
-        if runtime.fast_vae and not _may_serve(vae_candidate(profile), try_vae, profile, artifacts):
+        try_vae = partial(verify_fast_vae, profile, weights, device)
+        if runtime.fast_vae and not _verify_if_new(vae_candidate(profile), try_vae, profile, artifacts):
             continue
         pipeline = load_pipeline(profile, runtime, weights, device, on_block)
         variant = pipeline.runtime.variant
-        if variant.backend == "tensorrt" and not has_passed(artifacts.verdict, variant.on("fp8")):
+        if variant.backend == "tensorrt" and not has_passed(artifacts.results, variant.on("fp8")):
             if artifacts.proof_identity:
                 log.warning("The engines are unproved with %s; `warmtalk restore` proves them.", variant.attention)
             return pipeline
-        if _may_serve(str(variant), partial(judge_dit, pipeline, artifacts), profile, artifacts):
+        if _verify_if_new(str(variant), partial(verify_dit, pipeline, artifacts), profile, artifacts):
             return pipeline
         del pipeline
         gc.collect()
 
 
-def _may_serve(candidate: str, judge: Callable[[], Trial], profile: Profile, artifacts: Artifacts) -> bool:
+def _verify_if_new(candidate: str, verify: Callable[[], CheckResult], profile: Profile, artifacts: Artifacts) -> bool:
     """Try what a valid proof has not tried yet, and add the result to `artifacts` and to the workspace."""
-    earlier = artifacts.verdict.get(candidate)
+    earlier = artifacts.results.get(candidate)
     if not artifacts.proof_identity or (earlier and earlier.outcome == "passed"):
         return True
     try:
-        trial = artifacts.verdict[candidate] = judge()
+        result = artifacts.results[candidate] = verify()
     except (RuntimeError, UnavailableError) as error:
         if not is_transient(describe(error)):
             raise
@@ -95,16 +95,16 @@ def _may_serve(candidate: str, judge: Callable[[], Trial], profile: Profile, art
     path = profile.paths.proof
     if proof.identity(path) == artifacts.proof_identity:
         with suppress(OSError):  # in a read-only workspace, the next start tries it again
-            proof.write_verdict(path, proof.read_verdict(path) | {candidate: trial})
-    return trial.outcome != "rejected"
+            proof.write_results(path, proof.read_results(path) | {candidate: result})
+    return result.outcome != "rejected"
 
 
-def try_fast_vae(profile: Profile, weights: Weights, device: torch.device) -> Trial:
+def verify_fast_vae(profile: Profile, weights: Weights, device: torch.device) -> CheckResult:
     vae = load_vae(weights, device)
     encode, decode = vae_functions(vae, fast=True)
     if decode == vae.decode:
-        return Trial("unavailable", "Its kernels failed their check on a small clip.")
-    return judge_vae(vae, encode, decode, profile)
+        return CheckResult("unavailable", "Its kernels failed their check on a small clip.")
+    return verify_vae(vae, encode, decode, profile)
 
 
 def load_pipeline(

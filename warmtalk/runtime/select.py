@@ -15,12 +15,12 @@ from warmtalk.pipeline.runtime import Runtime
 from warmtalk.system.machine import FIRST_WITH_FP8, GB, HOPPER
 from warmtalk.weights import layout
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.verdict import (
+from warmtalk.weights.derived.results import (
     Capabilities,
     Variant,
     allowed_variants,
     engines_won,
-    failed_trial,
+    failed_result,
     vae_rejection,
 )
 
@@ -50,18 +50,18 @@ def select_runtime(profile: Profile, device: torch.device, artifacts: Artifacts 
 
     is_hopper = on_gpu and torch.cuda.get_device_capability(device) == HOPPER
     capabilities = Capabilities(on_gpu, has_fp8, is_hopper, artifacts.has_checkpoint, artifacts.engines is not None)
-    variant = _first_working(allowed_variants(profile, capabilities, artifacts.verdict), profile, device, artifacts)
+    variant = _first_working(allowed_variants(profile, capabilities, artifacts.results), profile, device, artifacts)
     if variant.backend == "fp8" and not has_fp8:
         log.warning("The fp8 backend's arithmetic is emulated on the CPU, because %s.", lack)
     elif profile.backend == "auto" and not has_fp8:
         log.warning("Running the reference backend on the %s, because %s.", "GPU" if on_gpu else "CPU", lack)
     elif variant.compile and profile.attention == "auto" and not is_hopper:
         log.warning("Running the %s attention, because ours needs an H100 or H200.", variant.attention)
-    prefers_engines = engines_won(artifacts.verdict, variant) or not artifacts.engines_fingerprint
+    prefers_engines = engines_won(artifacts.results, variant) or not artifacts.engines_fingerprint
     if profile.backend == "auto" and variant.backend == "fp8" and artifacts.engines and prefers_engines:
         variant = variant.on("tensorrt")
-    if variant.compile and (trial := vae_rejection(artifacts.verdict)):
-        log.warning("Running the plain VAE, which is slower. The restore rejected the fast one: %s", trial.reason)
+    if variant.compile and (result := vae_rejection(artifacts.results)):
+        log.warning("Running the plain VAE, which is slower. The restore rejected the fast one: %s", result.reason)
     return Runtime.of(variant, artifacts)
 
 
@@ -76,9 +76,12 @@ def _first_working(variants: list[Variant], profile: Profile, device: torch.devi
 
     problems: list[str] = []
     for variant in variants:
-        trial, attention_only = failed_trial(artifacts.verdict, variant), Variant("reference", variant.attention, False)
-        if trial and trial.outcome == "rejected":  # one that was only unavailable may have been installed since
-            problems.append(f"The restore rejected {variant} on this machine: {trial.reason}")
+        result, attention_only = (
+            failed_result(artifacts.results, variant),
+            Variant("reference", variant.attention, False),
+        )
+        if result and result.outcome == "rejected":  # one that was only unavailable may have been installed since
+            problems.append(f"The restore rejected {variant} on this machine: {result.reason}")
         elif problem := fault(variant._replace(attention="sdpa")) or fault(attention_only):
             problems.append(problem)
         else:

@@ -22,7 +22,7 @@ from warmtalk.pipeline.memory import apply_residency
 from warmtalk.request.inputs import Inputs, read_inputs
 from warmtalk.weights.derived import calibration
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.verdict import Trial
+from warmtalk.weights.derived.results import CheckResult
 
 Errors = tuple[float, float]  # over the whole result, and in its worst region
 
@@ -45,7 +45,7 @@ def measure_errors(actual: Tensor, expected: Tensor) -> Errors:
     return squared.mean().sqrt().item(), worst.sqrt().item()
 
 
-def judge_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> Trial:
+def verify_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> CheckResult:
     """Run the calibration's forward pass, and compare it with the 16-bit model's answer."""
     folder, variant = pipeline.profile.paths.calibration, pipeline.runtime.variant
     probe = Probe.load(folder / calibration.PROBE, pipeline.device)
@@ -60,7 +60,7 @@ def judge_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> Trial:
     velocity, seconds = probe.run(pipeline.dit)
     errors, on_engines = measure_errors(velocity, answer), variant.backend == "tensorrt"
     if on_engines:
-        baselines = iter([artifacts.verdict[str(variant.on("fp8"))].errors or noise])
+        baselines = iter([artifacts.results[str(variant.on("fp8"))].errors or noise])
     else:
         baselines = _baselines(pipeline.dit, probe, answer)
     for baseline in baselines:
@@ -68,10 +68,10 @@ def judge_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> Trial:
             min(ceiling, margin * max(floor, error))
             for ceiling, margin, floor, error in zip(CEILINGS, MARGINS, noise, baseline, strict=True)
         )
-        trial = _trial(errors, (overall, region), "the 16-bit model's")
-        if trial.outcome == "passed":
+        result = _within_bounds(errors, (overall, region), "the 16-bit model's")
+        if result.outcome == "passed":
             break
-    return replace(trial, seconds=seconds, engines=artifacts.engines_fingerprint if on_engines else None)
+    return replace(result, seconds=seconds, engines=artifacts.engines_fingerprint if on_engines else None)
 
 
 def _baselines(dit: Dit, probe: Probe, answer: Tensor) -> Iterator[Errors]:
@@ -99,7 +99,7 @@ def _simulate(probe: Probe, dit: Dit) -> Tensor:
 
 
 @torch.no_grad()
-def judge_vae(vae: Vae, encode: Callable[..., Tensor], decode: Callable[..., Tensor], profile: Profile) -> Trial:
+def verify_vae(vae: Vae, encode: Callable[..., Tensor], decode: Callable[..., Tensor], profile: Profile) -> CheckResult:
     """Compare both halves with the plain VAE, on a whole window at the largest size: a pan across the sample."""
     pixels = sample_inputs(profile, profile.largest_size, profile.window).picture(0)
     picture = torch.tensor(pixels, device=vae.conv1.weight.device).permute(2, 0, 1) / 127.5 - 1
@@ -107,15 +107,15 @@ def judge_vae(vae: Vae, encode: Callable[..., Tensor], decode: Callable[..., Ten
     latent = vae.encode(frames)
     both = [measure_errors(encode(frames), latent), measure_errors(decode(latent), vae.decode(latent))]
     overall, region = torch.tensor(both).amax(0).tolist()
-    return _trial((overall, region), VAE_BOUNDS, "the plain VAE's")
+    return _within_bounds((overall, region), VAE_BOUNDS, "the plain VAE's")
 
 
-def _trial(errors: Errors, allowed: Errors, standard: str) -> Trial:
+def _within_bounds(errors: Errors, allowed: Errors, standard: str) -> CheckResult:
     for error, bound, where in zip(errors, allowed, ("its result", "one region of its result"), strict=True):
         if not error <= bound:
             reason = f"{where} is further from {standard} than it should be ({error:.1%}, against {bound:.1%})."
-            return Trial("rejected", reason, errors=errors, allowed=allowed)
-    return Trial("passed", errors=errors, allowed=allowed)
+            return CheckResult("rejected", reason, errors=errors, allowed=allowed)
+    return CheckResult("passed", errors=errors, allowed=allowed)
 
 
 def sample_inputs(profile: Profile, size: Size, window: int, folder: Path | None = None) -> Inputs:

@@ -6,7 +6,7 @@ It is the one step that has to read all of the DiT, so it does the work of `prep
 import json
 from contextlib import ExitStack
 
-from bootstrap.restore.step import CheckResult, StepContext
+from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker, start_worker
 from bootstrap.steps.calibrate.sample import choose_sample
 from warmtalk.config.residency import ALL_RESIDENT, expected_calibration_budget
@@ -20,19 +20,19 @@ WORKER = "bootstrap.steps.calibrate.gpu"
 PRECOMPILING = 8 * GB  # of GPU memory, for three more processes
 
 
-def check(context: StepContext) -> CheckResult:
+def check(context: StepContext) -> StepCheck:
     workspace_state = context.workspace_state
     if why := workspace_state.cannot_run_model:
-        return CheckResult("skipped", why)
+        return StepCheck("skipped", why)
     if why := calibration.why_stale(workspace_state) or _why_outdated(workspace_state):
-        return CheckResult("needed", why)
+        return StepCheck("needed", why)
     report = calibration.read_report(context.profile)
     plan = calibration.plan_from(report)
     kept = sorted(plan.linears) + [f"block {index}'s attention" for index in sorted(plan.attentions)]
     outcome = (
         f"{abbreviate(kept)} kept in 16 bits" if kept else f"every layer is within {MAX_LAYER_ERROR:.0%} in 8 bits"
     )
-    return CheckResult("ok", f"on {report['sample']}, {outcome}")
+    return StepCheck("ok", f"on {report['sample']}, {outcome}")
 
 
 def run(context: StepContext) -> None:

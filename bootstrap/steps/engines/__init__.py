@@ -7,7 +7,7 @@ with its reason, and `fp8` serves.
 from collections.abc import Iterator
 from importlib import metadata
 
-from bootstrap.restore.step import CheckResult, StepContext
+from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker
 from bootstrap.steps import stack
 from warmtalk.errors import UnavailableError, WarmtalkError, describe
@@ -18,7 +18,7 @@ from warmtalk.system.process import ChildError
 from warmtalk.weights.derived import calibration, engines
 from warmtalk.weights.derived.engine_build import GRAPH, RECIPE, TIMING_CACHE, EngineBuildConfig, installed_tensorrt
 from warmtalk.weights.derived.engines import BlockTimes, EngineStore
-from warmtalk.weights.derived.verdict import is_transient
+from warmtalk.weights.derived.results import is_transient
 
 WORKER = "bootstrap.steps.engines.gpu"
 PLAN_TIMEOUT = 10 * 60  # seconds
@@ -26,28 +26,28 @@ SPARE_DISK = 2 * GB  # left for the proof and the first jobs
 BUILD_ANYWAY = "`warmtalk restore --backend tensorrt` builds them"
 
 
-def check(context: StepContext) -> CheckResult:
+def check(context: StepContext) -> StepCheck:
     workspace_state, optional = context.workspace_state, context.profile.backend == "auto"
     if why := engines.not_applicable(workspace_state):
-        return CheckResult("skipped", why)
+        return StepCheck("skipped", why)
     if why := _why_unavailable(context):
-        return CheckResult("skipped" if optional else "needed", why)
+        return StepCheck("skipped" if optional else "needed", why)
     why, store = engines.why_unusable(workspace_state), EngineStore(workspace_state)
     if why and optional and not calibration.why_stale(workspace_state) and (reason := _reason_to_skip(context, store)):
-        return CheckResult("skipped", f"{reason.rstrip('.')}; {BUILD_ANYWAY}")
+        return StepCheck("skipped", f"{reason.rstrip('.')}; {BUILD_ANYWAY}")
     if why:
-        return CheckResult("needed", why)
+        return StepCheck("needed", why)
     build_config = store.build_config()
     scales = "" if build_config.per_channel else ", with one scale for each weight matrix"
     times = f"; {store.block_times}" if store.block_times else ""
-    return CheckResult(
+    return StepCheck(
         "ok",
         f"{build_config.blocks} engines for {build_config.spec.window} frames of {build_config.spec.size}, built by "
         f"{installed_tensorrt()}{scales}: {gigabytes(bytes_under(store.path))} in {store.path}{times}",
     )
 
 
-def run(context: StepContext) -> CheckResult | None:
+def run(context: StepContext) -> StepCheck | None:
     if why := _why_unavailable(context):
         raise UnavailableError(f"No engines can be built, because {why}.")
     store = EngineStore(context.workspace_state)
@@ -73,7 +73,7 @@ def run(context: StepContext) -> CheckResult | None:
             raise UnavailableError(reason) from error
         context.warn(f"Carrying on without engines, on the fp8 backend: {reason}")
         if is_transient(reason) and not disk_full:
-            return CheckResult("skipped", f"{reason.rstrip('.')}; the next restore tries again")
+            return StepCheck("skipped", f"{reason.rstrip('.')}; the next restore tries again")
         store.set_failure(reason)
     return None
 

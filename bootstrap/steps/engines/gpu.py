@@ -20,7 +20,7 @@ from warmtalk.system.process import Parent
 from warmtalk.weights.checkpoint import Checkpoint
 from warmtalk.weights.derived import calibration, prepared
 from warmtalk.weights.derived.engine_build import EngineBuildConfig, answer_path, plan_path
-from warmtalk.weights.derived.verdict import is_transient
+from warmtalk.weights.derived.results import is_transient
 from warmtalk.weights.prepared import open_prepared
 
 

@@ -3,22 +3,22 @@
 `calibrate` usually leaves nothing to do here. This step runs when only prepared/ is damaged, or the plan changed.
 """
 
-from bootstrap.restore.step import CheckResult, StepContext
+from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker
 from warmtalk.errors import WarmtalkError
 from warmtalk.system.machine import bytes_under, gigabytes
 from warmtalk.weights.derived import calibration, prepared
 
 
-def check(context: StepContext) -> CheckResult:
+def check(context: StepContext) -> StepCheck:
     workspace_state, folder = context.workspace_state, context.profile.paths.prepared
     if why := workspace_state.cannot_run_model or workspace_state.lacks_fp8:
-        return CheckResult("skipped", why)
+        return StepCheck("skipped", why)
     if calibration.why_stale(workspace_state):
-        return CheckResult("needed", "it follows calibrate, which has to run")
+        return StepCheck("needed", "it follows calibrate, which has to run")
     if why := prepared.why_stale(workspace_state):
-        return CheckResult("needed", why)
-    return CheckResult("ok", f"the DiT, merged and in FP8: {gigabytes(bytes_under(folder))} in {folder}")
+        return StepCheck("needed", why)
+    return StepCheck("ok", f"the DiT, merged and in FP8: {gigabytes(bytes_under(folder))} in {folder}")
 
 
 def run(context: StepContext) -> None:

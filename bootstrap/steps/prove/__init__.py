@@ -5,22 +5,22 @@ It stops at the first variant that passes. Another is proved when a restore, or 
 
 from dataclasses import replace
 
-from bootstrap.restore.step import CheckResult, StepContext
+from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker
 from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError, WarmtalkError, abbreviate
 from warmtalk.system.process import ChildError
 from warmtalk.weights.derived import calibration, engines, prepared, proof
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.verdict import (
+from warmtalk.weights.derived.results import (
     Candidate,
     Capabilities,
-    Trial,
+    CheckResult,
+    Results,
     Variant,
-    Verdict,
     allowed_variants,
     best_variant,
-    failed_trial,
+    failed_result,
     format_table,
     is_transient,
     next_candidate,
@@ -28,28 +28,28 @@ from warmtalk.weights.derived.verdict import (
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 
-def check(context: StepContext) -> CheckResult:
+def check(context: StepContext) -> StepCheck:
     """Names what this profile will run on, and fails if that is nothing."""
     workspace_state = context.workspace_state
     if why := workspace_state.cannot_run_model:
-        return CheckResult("skipped", why)
+        return StepCheck("skipped", why)
     if stale := proof.stale_input(workspace_state):
-        return CheckResult("needed", f"it follows {stale[0]}, which has to run")
+        return StepCheck("needed", f"it follows {stale[0]}, which has to run")
     if why := proof.folder(workspace_state).why_stale():
-        return CheckResult("needed", why)
+        return StepCheck("needed", why)
 
-    capabilities, verdict = proof.capabilities(workspace_state), proof.current_verdict(workspace_state)
+    capabilities, results = proof.capabilities(workspace_state), proof.current_results(workspace_state)
     profile = _effective_profile(context.profile, capabilities)
-    if candidate := next_candidate(profile, capabilities, verdict):
-        return CheckResult("needed", f"{candidate} has not been tried")
-    if not (best := best_variant(profile, capabilities, verdict)):
-        raise _nothing_passed(profile, capabilities, verdict)
+    if candidate := next_candidate(profile, capabilities, results):
+        return StepCheck("needed", f"{candidate} has not been tried")
+    if not (best := best_variant(profile, capabilities, results)):
+        raise _nothing_passed(profile, capabilities, results)
     if not (video := profile.paths.proof_video).exists():
-        return CheckResult("needed", f"{video.name} missing")
-    rejected = [name for name, trial in verdict.items() if trial.outcome == "rejected"]
+        return StepCheck("needed", f"{video.name} missing")
+    rejected = [name for name, result in results.items() if result.outcome == "rejected"]
     warning = f"; REJECTED: {abbreviate(rejected)}" if rejected else ""
     noise = ", which is coloured noise" if profile.tiny or profile.stand_in else ""
-    return CheckResult("ok", f"{best}, {verdict[str(best)].seconds:.2f} s a forward{warning}; see {video}{noise}")
+    return StepCheck("ok", f"{best}, {results[str(best)].seconds:.2f} s a forward{warning}; see {video}{noise}")
 
 
 def run(context: StepContext) -> None:
@@ -60,39 +60,39 @@ def run(context: StepContext) -> None:
     if folder.why_stale():
         with folder.building():
             pass
-    capabilities, verdict = proof.capabilities(workspace_state), proof.current_verdict(workspace_state)
+    capabilities, results = proof.capabilities(workspace_state), proof.current_results(workspace_state)
     profile = _effective_profile(context.profile, capabilities)
     if not video.exists():  # what passed is tried again, to make one
-        verdict = {name: trial for name, trial in verdict.items() if trial.outcome != "passed"}
+        results = {name: result for name, result in results.items() if result.outcome != "passed"}
 
-    earlier = dict(verdict)
+    earlier = dict(results)
     try:
-        while next_candidate(profile, capabilities, verdict):
-            _run_trials(replace(context, profile=profile), capabilities, verdict)
+        while next_candidate(profile, capabilities, results):
+            _run_checks(replace(context, profile=profile), capabilities, results)
     finally:
         if video.exists():
             folder.register(video.name)
-    context.info(format_table(verdict))
-    for name, trial in verdict.items():
-        if trial.outcome == "rejected" and name not in earlier:
-            context.warn(f"{name} is REJECTED, and will not be used: {trial.reason}")
-    if not best_variant(profile, capabilities, verdict):
+    context.info(format_table(results))
+    for name, result in results.items():
+        if result.outcome == "rejected" and name not in earlier:
+            context.warn(f"{name} is REJECTED, and will not be used: {result.reason}")
+    if not best_variant(profile, capabilities, results):
         # What was only unavailable may be installed by the next restore.
-        proof.write_verdict(folder.path, {name: it for name, it in verdict.items() if it.outcome != "unavailable"})
-        raise _nothing_passed(profile, capabilities, verdict)
+        proof.write_results(folder.path, {name: it for name, it in results.items() if it.outcome != "unavailable"})
+        raise _nothing_passed(profile, capabilities, results)
 
 
-def _run_trials(context: StepContext, capabilities: Capabilities, verdict: Verdict) -> None:
-    """One worker adds to `verdict` until nothing is left to try. If it dies, what it was trying is rejected."""
-    artifacts, path = _artifacts(context.workspace_state, verdict), context.profile.paths.proof
+def _run_checks(context: StepContext, capabilities: Capabilities, results: Results) -> None:
+    """One worker adds to `results` until nothing is left to try. If it dies, what it was trying is rejected."""
+    artifacts, path = _artifacts(context.workspace_state, results), context.profile.paths.proof
     candidate: Candidate | None = None
     try:
-        for candidate, trial in run_worker(context, "bootstrap.steps.prove.gpu:run_trials", capabilities, artifacts):
-            if trial:
-                verdict[str(candidate)] = trial
-                proof.write_verdict(path, verdict)
+        for candidate, result in run_worker(context, "bootstrap.steps.prove.gpu:run_checks", capabilities, artifacts):
+            if result:
+                results[str(candidate)] = result
+                proof.write_results(path, results)
     except ChildError as error:
-        if candidate is None or str(candidate) in verdict:
+        if candidate is None or str(candidate) in results:
             raise
         if is_transient(str(error)):
             raise UnavailableError(
@@ -100,18 +100,18 @@ def _run_trials(context: StepContext, capabilities: Capabilities, verdict: Verdi
             ) from error
         on_engines = isinstance(candidate, Variant) and candidate.backend == "tensorrt"
         fingerprint = artifacts.engines_fingerprint if on_engines else None
-        verdict[str(candidate)] = Trial("rejected", str(error), engines=fingerprint)
-        proof.write_verdict(path, verdict)
+        results[str(candidate)] = CheckResult("rejected", str(error), engines=fingerprint)
+        proof.write_results(path, results)
 
 
-def _artifacts(workspace_state: WorkspaceState, verdict: Verdict) -> Artifacts:
+def _artifacts(workspace_state: WorkspaceState, results: Results) -> Artifacts:
     profile, built = workspace_state.profile, engines.fingerprint(workspace_state)
     return Artifacts(
         plan=calibration.read_plan(profile),
         prepared=None if prepared.why_stale(workspace_state) else profile.paths.prepared,
         engines=profile.paths.engines if built else None,
         engines_fingerprint=built,
-        verdict=verdict,
+        results=results,
     )
 
 
@@ -120,8 +120,8 @@ def _effective_profile(profile: Profile, capabilities: Capabilities) -> Profile:
     return replace(profile, backend="auto") if profile.backend == "tensorrt" and not capabilities.engines else profile
 
 
-def _nothing_passed(profile: Profile, capabilities: Capabilities, verdict: Verdict) -> UnavailableError:
-    first = allowed_variants(profile, capabilities, verdict)[0]
-    trial = failed_trial(verdict, first)
-    assert trial
-    return UnavailableError(f"{first} is {trial.outcome}, and the profile allows nothing that passed: {trial.reason}")
+def _nothing_passed(profile: Profile, capabilities: Capabilities, results: Results) -> UnavailableError:
+    first = allowed_variants(profile, capabilities, results)[0]
+    result = failed_result(results, first)
+    assert result
+    return UnavailableError(f"{first} is {result.outcome}, and the profile allows nothing that passed: {result.reason}")

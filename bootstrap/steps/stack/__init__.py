@@ -9,7 +9,7 @@ from bootstrap.install import accelerators
 from bootstrap.install.environment import SERVING, Environment, describe_drift
 from bootstrap.install.pins import ROOT, constrained_version
 from bootstrap.install.uv import SetupError
-from bootstrap.restore.step import CheckResult, StepContext
+from bootstrap.restore.step import StepCheck, StepContext
 from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError, WarmtalkError
 from warmtalk.system import machine
@@ -20,25 +20,25 @@ FORMAT = 1
 CALL_TIMEOUT = 300  # seconds
 
 
-def check(context: StepContext) -> CheckResult:
+def check(context: StepContext) -> StepCheck:
     environment = Environment(ROOT)
     if not environment.is_running():
-        return CheckResult(
+        return StepCheck(
             "skipped", f"{sys.prefix} is not the .venv of a checkout, so its packages are left as they are"
         )
     if drift := environment.drift(*SERVING):
-        return CheckResult("needed", describe_drift(drift))
+        return StepCheck("needed", describe_drift(drift))
 
     verdicts = _Verdicts(context.profile, environment, context.gpu)
     if untried := verdicts.untried():
-        return CheckResult("needed", f"{' and '.join(untried)} not yet tried on this GPU")
+        return StepCheck("needed", f"{' and '.join(untried)} not yet tried on this GPU")
     details = [f"torch {environment.version('torch')} and the rest as locked"]
     for name in verdicts.wanted():
         fault = verdicts.read()[name]["fault"]
         details.append(f"without {name} ({fault}; delete {verdicts.path} to try again)" if fault else f"{name} works")
     if isinstance(verdicts.gpu, str):
         details.append("flash-attn and TensorRT wait for a GPU")
-    return CheckResult("ok", "; ".join(details))
+    return StepCheck("ok", "; ".join(details))
 
 
 def run(context: StepContext) -> None:

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from bootstrap.restore.disk import file_size
-from bootstrap.restore.step import CheckResult, StepContext
+from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.steps.weights import stand_ins
 from bootstrap.steps.weights.download import HubError
 from bootstrap.steps.weights.headers import check_headers
@@ -26,7 +26,7 @@ from warmtalk.weights.manifest import PublishedFile
 FORMAT = 1
 
 
-def check(context: StepContext) -> CheckResult:
+def check(context: StepContext) -> StepCheck:
     profile, folder = context.profile, context.profile.weights_folder
     if folder.is_file():
         raise WeightsError(f"{folder} is a file, and --weights must name a folder.")
@@ -40,10 +40,10 @@ def check(context: StepContext) -> CheckResult:
         missing = [file.name for file in unverified if not (folder / file.path).exists()]
         present = [file.name for file in unverified if (folder / file.path).exists()]
         groups = {"missing": missing, "not known to be the published file": present}
-        return CheckResult("needed", "; ".join(f"{abbreviate(names)} {how}" for how, names in groups.items() if names))
+        return StepCheck("needed", "; ".join(f"{abbreviate(names)} {how}" for how, names in groups.items() if names))
     size = gigabytes(sum((folder / file.path).stat().st_size for file in files))
     spared = "" if len(files) == len(manifest.files_for(profile)) else "; the prepared weights replace the DiT's"
-    return CheckResult("ok", f"{len(files)} files, {size}, in {folder}{spared}")
+    return StepCheck("ok", f"{len(files)} files, {size}, in {folder}{spared}")
 
 
 def run(context: StepContext) -> None:

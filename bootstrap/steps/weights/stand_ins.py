@@ -7,7 +7,7 @@ published weights.
 import json
 from pathlib import Path
 
-from bootstrap.restore.step import CheckResult, StepContext
+from bootstrap.restore.step import StepCheck, StepContext
 from warmtalk.config.models import LayoutName
 from warmtalk.config.profile import Profile
 from warmtalk.errors import WeightsError, abbreviate
@@ -21,7 +21,7 @@ MARKER = layout.STAND_IN_MARKER
 FORMAT = 1
 
 
-def check(context: StepContext, files: list[PublishedFile]) -> CheckResult:
+def check(context: StepContext, files: list[PublishedFile]) -> StepCheck:
     profile, folder = context.profile, context.profile.weights_folder
     paths = [file.path for file in files]
     kind = "tiny" if profile.tiny else "full-size"
@@ -31,11 +31,11 @@ def check(context: StepContext, files: list[PublishedFile]) -> CheckResult:
     elif unwritten := _unwritten(context, files):
         missing = [path for path in unwritten if not (folder / path).exists()]
         if missing == paths:
-            return CheckResult("needed", f"no {kind} stand-ins yet")
+            return StepCheck("needed", f"no {kind} stand-ins yet")
         names = abbreviate([Path(path).name for path in missing or unwritten])
-        return CheckResult("needed", f"{names} {'missing' if missing else 'damaged'}")
+        return StepCheck("needed", f"{names} {'missing' if missing else 'damaged'}")
     size = gigabytes(sum((folder / path).stat().st_size for path in paths))
-    return CheckResult("ok", f"{kind} stand-ins, which make coloured noise: {len(paths)} files, {size}, in {folder}")
+    return StepCheck("ok", f"{kind} stand-ins, which make coloured noise: {len(paths)} files, {size}, in {folder}")
 
 
 def run(context: StepContext, files: list[PublishedFile]) -> None:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from bootstrap.restore import runner
-from bootstrap.restore.step import CheckResult, StepState
+from bootstrap.restore.step import StepCheck, StepState
 from tests.support.restore import flip_a_byte, snapshot
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WeightsError
@@ -32,7 +32,7 @@ class DerivingStep:
 
     def check(self, context):
         why = self.derived(context).why_stale()
-        return CheckResult("needed", why) if why else CheckResult("ok", "made")
+        return StepCheck("needed", why) if why else StepCheck("ok", "made")
 
     def run(self, context):
         with self.derived(context).building() as folder:
@@ -139,7 +139,7 @@ def test_a_failure_stops_the_steps_after_it_and_leaves_nothing(profile, steps, e
 def test_a_step_is_done_only_if_its_check_agrees(profile, steps):
     steps.merge.run = lambda context: None
     assert statuses(profile) == "failed needed"
-    steps.merge.check = lambda context: CheckResult("skipped", "no GPU")
+    steps.merge.check = lambda context: StepCheck("skipped", "no GPU")
     assert statuses(profile) == "skipped done"
 
 

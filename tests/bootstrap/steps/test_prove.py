@@ -1,4 +1,4 @@
-"""`prove` lets through only what is right on this machine, and loading follows its verdict."""
+"""`prove` lets through only what is right on this machine, and loading follows its results."""
 
 import shutil
 import time
@@ -12,7 +12,7 @@ import torch
 from safetensors.numpy import load_file
 
 import warmtalk
-from bootstrap.steps.prove.gpu import run_trials
+from bootstrap.steps.prove.gpu import run_checks
 from tests.support.restore import delete_checkpoint, outcomes, plant, restore_tiny, run_step, snapshot, statuses
 from warmtalk import UnavailableError
 from warmtalk.backends import attention
@@ -20,8 +20,8 @@ from warmtalk.backends.dit import Dit
 from warmtalk.model.layers import attend
 from warmtalk.system.process import ChildError
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.proof import read_verdict, write_verdict
-from warmtalk.weights.derived.verdict import Capabilities, Variant
+from warmtalk.weights.derived.proof import read_results, write_results
+from warmtalk.weights.derived.results import Capabilities, Variant
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="expects the variants that a CPU offers")
 
@@ -29,9 +29,9 @@ FP8, REFERENCE = "fp8 with sdpa, no kernels", "reference with sdpa"
 
 
 def forget(profile, name):
-    verdict = read_verdict(profile.paths.proof)
-    del verdict[name]
-    write_verdict(profile.paths.proof, verdict)
+    results = read_results(profile.paths.proof)
+    del results[name]
+    write_results(profile.paths.proof, results)
 
 
 def test_it_ends_up_to_date_until_a_library_changes(proved, monkeypatch):
@@ -116,8 +116,8 @@ def test_off_hopper_the_attentions_are_timed_and_the_fastest_that_is_right_passe
     monkeypatch.setattr(attention, "TIMED_SECONDS", 0.2)
     a100, artifacts = Capabilities(gpu=True, fp8=False, hopper=False, checkpoint=True, engines=False), Artifacts()
     monkeypatch.setattr("bootstrap.steps.prove.gpu._require_device", lambda *_: torch.device("cpu"))
-    run_trials(mock.Mock(), proved, a100, artifacts)
-    assert [(name, trial.outcome) for name, trial in artifacts.verdict.items()] == [
+    run_checks(mock.Mock(), proved, a100, artifacts)
+    assert [(name, result.outcome) for name, result in artifacts.results.items()] == [
         ("cudnn attention alone", "passed"),
         ("sage attention alone", "unavailable"),
         ("xformers attention alone", "passed"),
@@ -126,7 +126,7 @@ def test_off_hopper_the_attentions_are_timed_and_the_fastest_that_is_right_passe
         ("reference with xformers", "rejected"),
         ("reference with flash-attn", "passed"),
     ]
-    assert artifacts.verdict["cudnn attention alone"].seconds >= 3 * 0.1  # a call for each block
+    assert artifacts.results["cudnn attention alone"].seconds >= 3 * 0.1  # a call for each block
 
 
 def test_an_absent_attention_fails_the_step_and_is_not_remembered(proved):

@@ -11,7 +11,7 @@ from app.server.workers.warmup import warm_up
 from tests.support.restore import flip_a_byte, outcomes, plant, restore_tiny, run_step
 from warmtalk import Settings, UnavailableError
 from warmtalk.weights.derived.engine_build import installed_tensorrt
-from warmtalk.weights.derived.proof import read_verdict, write_verdict
+from warmtalk.weights.derived.proof import read_results, write_results
 
 pytestmark = pytest.mark.gpu
 needs_tensorrt = pytest.mark.skipif(not installed_tensorrt(), reason="needs TensorRT or TensorRT-RTX")
@@ -27,26 +27,26 @@ def test_a_planted_fault_in_the_attention_kernel_falls_back_to_another(prepared,
     plant(tmp_path, monkeypatch, "kernels/attention/hopper_attend.cu", "= weight * v_scale", "= v_scale / 256")
     state, warnings = run_step("prove", prepared)
     assert state.status == "done" and "fp8 with hopper is REJECTED" in warnings
-    verdict, chosen = read_verdict(prepared.paths.proof), warmtalk.load(prepared).runtime.variant
-    seconds = {name.split()[0]: it.seconds for name, it in verdict.items() if name.endswith("alone") and it.seconds}
+    results, chosen = read_results(prepared.paths.proof), warmtalk.load(prepared).runtime.variant
+    seconds = {name.split()[0]: it.seconds for name, it in results.items() if name.endswith("alone") and it.seconds}
     candidates = [name for name in seconds if outcomes(prepared).get(f"fp8 with {name}") != "rejected"]
     assert {"cudnn", "sdpa"} <= set(seconds) and chosen.attention == min(candidates, key=seconds.get)
-    assert verdict[f"fp8 with {chosen.attention}"].outcome == "passed" and chosen.compile
+    assert results[f"fp8 with {chosen.attention}"].outcome == "passed" and chosen.compile
 
 
 @needs_tensorrt
 def test_from_building_to_serving(prepared, caplog):
     restore_tiny(replace(prepared, backend="tensorrt"), "engines", "prove")
-    verdict = read_verdict(prepared.paths.proof)
-    (name,) = (each for each in verdict if each.startswith("tensorrt"))
-    assert verdict[name].outcome == "passed", verdict
+    results = read_results(prepared.paths.proof)
+    (name,) = (each for each in results if each.startswith("tensorrt"))
+    assert results[name].outcome == "passed", results
     assert run_step("prove", replace(prepared, backend="fp8"))[0].status == "ok"
     rows = bench(prepared, Settings(), 1, False, print, _engines(prepared))["rows"]
     assert [row["name"] for row in rows] == ["reference", "fp8", "tensorrt"]
     assert rows[2]["error"] <= 1.5 * rows[1]["error"]
 
     # On tiny weights either backend may be the faster.
-    write_verdict(prepared.paths.proof, verdict | {name: replace(verdict[name], seconds=1e-9)})
+    write_results(prepared.paths.proof, results | {name: replace(results[name], seconds=1e-9)})
     for backend in ("auto", "tensorrt"):
         pipeline = warmtalk.load(replace(prepared, backend=backend))
         assert "tensorrt backend" in warm_up(pipeline, lambda _: None).device

@@ -18,7 +18,7 @@ from warmtalk.config.residency import ALL_RESIDENT, Workload, memory_budget
 from warmtalk.kernels.ops import PLAIN
 from warmtalk.runtime.load import load_encoders, open_profile_checkpoint
 from warmtalk.system.machine import GB
-from warmtalk.weights.derived.verdict import is_transient
+from warmtalk.weights.derived.results import is_transient
 from warmtalk.weights.stand_in import StandIn
 
 HD = Workload(Size(1280, 704), 81)

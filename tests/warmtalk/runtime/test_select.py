@@ -13,20 +13,20 @@ from warmtalk.pipeline.runtime import Runtime
 from warmtalk.runtime import select
 from warmtalk.runtime.select import check_kernels, select_runtime
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.verdict import Capabilities, Trial, next_candidate
+from warmtalk.weights.derived.results import Capabilities, CheckResult, next_candidate
 
 CUDA, H100 = torch.device("cuda", 0), Capabilities(gpu=True, fp8=True, hopper=True, checkpoint=True, engines=False)
 RTX_4090, A100 = H100._replace(hopper=False), H100._replace(hopper=False, fp8=False)
 VAE, HOPPER, CUDNN = "the fast VAE, 81 frames of 640x640", "fp8 with hopper", "fp8 with cudnn"
 ENGINES = "tensorrt with hopper"
-PASSED, REJECTED = Trial("passed", seconds=1.5), Trial("rejected", "it is wrong.")
+PASSED, REJECTED = CheckResult("passed", seconds=1.5), CheckResult("rejected", "it is wrong.")
 RESTORED = Artifacts(PrecisionPlan(frozenset({"blocks.3.ffn.2"}), frozenset({39})), Path("prepared"))
 TIMINGS = {
-    "cudnn attention alone": Trial("passed", seconds=5.0),
-    "sage attention alone": Trial("passed", seconds=2.0),
-    "xformers attention alone": Trial("unavailable", "It is not installed."),
-    "flash-attn attention alone": Trial("passed", seconds=4.8),
-    "sdpa attention alone": Trial("passed", seconds=5.2),
+    "cudnn attention alone": CheckResult("passed", seconds=5.0),
+    "sage attention alone": CheckResult("passed", seconds=2.0),
+    "xformers attention alone": CheckResult("unavailable", "It is not installed."),
+    "flash-attn attention alone": CheckResult("passed", seconds=4.8),
+    "sdpa attention alone": CheckResult("passed", seconds=5.2),
 }
 SAGE, FLASH = "fp8 with sage", "fp8 with flash-attn"
 
@@ -38,8 +38,8 @@ def _h100(monkeypatch):
     monkeypatch.setattr(select, "check_kernels", lambda *_: None)
 
 
-def selected(verdict, artifacts=RESTORED, **profile):
-    return select_runtime(Profile(**profile), CUDA, replace(artifacts, verdict=verdict))
+def selected(results, artifacts=RESTORED, **profile):
+    return select_runtime(Profile(**profile), CUDA, replace(artifacts, results=results))
 
 
 @pytest.mark.parametrize(
@@ -61,10 +61,10 @@ def selected(verdict, artifacts=RESTORED, **profile):
     ],
 )
 def test_a_restore_tries_the_expected_winner_first_and_stops_at_a_pass(capabilities, profile, rejected, expected):
-    verdict = {}
-    while candidate := next_candidate(Profile(**profile), capabilities, verdict):
-        verdict[str(candidate)] = REJECTED if str(candidate) in rejected else TIMINGS.get(str(candidate), PASSED)
-    assert list(verdict) == expected
+    results = {}
+    while candidate := next_candidate(Profile(**profile), capabilities, results):
+        results[str(candidate)] = REJECTED if str(candidate) in rejected else TIMINGS.get(str(candidate), PASSED)
+    assert list(results) == expected
 
 
 def test_it_follows_the_calibrations_plan_in_silence(caplog):
@@ -81,7 +81,7 @@ def test_what_the_restore_rejected_is_replaced_out_loud_or_refused(caplog):
 
 
 @pytest.mark.parametrize(
-    ("capability", "verdict", "expected", "sentence"),
+    ("capability", "results", "expected", "sentence"),
     [
         ((8, 9), TIMINGS, SAGE, "Running the sage attention, because ours needs an H100 or H200."),
         ((12, 0), {}, CUDNN, "Running the cudnn attention, because ours needs an H100 or H200."),
@@ -91,10 +91,10 @@ def test_what_the_restore_rejected_is_replaced_out_loud_or_refused(caplog):
     ],
 )
 def test_off_hopper_it_follows_the_timings_and_says_one_sentence(
-    monkeypatch, caplog, capability, verdict, expected, sentence
+    monkeypatch, caplog, capability, results, expected, sentence
 ):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert str(selected(verdict).variant) == expected
+    assert str(selected(results).variant) == expected
     (message,) = caplog.messages
     assert message.startswith(sentence)
 
@@ -132,9 +132,9 @@ def test_kernels_that_do_not_compile_are_left_out(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    ("trial", "backend"),
-    [(Trial("passed", seconds=1.4), "tensorrt"), (Trial("passed", seconds=1.6), "fp8"), (REJECTED, "fp8")],
+    ("result", "backend"),
+    [(CheckResult("passed", seconds=1.4), "tensorrt"), (CheckResult("passed", seconds=1.6), "fp8"), (REJECTED, "fp8")],
 )
-def test_auto_takes_engines_only_if_they_passed_and_won(trial, backend):
+def test_auto_takes_engines_only_if_they_passed_and_won(result, backend):
     built = replace(RESTORED, engines=Path("engines"), engines_fingerprint="1")
-    assert selected({HOPPER: PASSED, ENGINES: trial}, built).backend == backend
+    assert selected({HOPPER: PASSED, ENGINES: result}, built).backend == backend

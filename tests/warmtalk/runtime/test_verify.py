@@ -8,7 +8,7 @@ from tests.support.reference import CPU
 from tests.support.restore import context_of
 from warmtalk import Profile
 from warmtalk.runtime.load import load_vae
-from warmtalk.runtime.verify import MARGINS, judge_vae, measure_errors
+from warmtalk.runtime.verify import MARGINS, measure_errors, verify_vae
 from warmtalk.weights.stand_in import StandIn
 
 FP8_ERROR = 0.06  # of a full-size forward
@@ -48,5 +48,5 @@ def test_the_vae_is_judged_on_a_whole_window_of_the_largest_size(tmp_path, fault
 
         return run
 
-    trial = judge_vae(vae, half("encode", (2, 4, 6)), half("decode", (5, 32, 48)), profile)
-    assert trial.outcome == ("rejected" if faulty else "passed")
+    result = verify_vae(vae, half("encode", (2, 4, 6)), half("decode", (5, 32, 48)), profile)
+    assert result.outcome == ("rejected" if faulty else "passed")

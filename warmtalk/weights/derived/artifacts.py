@@ -9,7 +9,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError
 from warmtalk.system.digests import Digests
 from warmtalk.weights.derived import calibration, engines, prepared, proof
-from warmtalk.weights.derived.verdict import Verdict, allowed_variants, engines_won
+from warmtalk.weights.derived.results import Results, allowed_variants, engines_won
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ class Artifacts:
     engines: Path | None = None
     engines_fingerprint: str | None = None  # None for engines that the caller named: those are used unproved
     has_checkpoint: bool = True
-    verdict: Verdict = field(default_factory=dict)
-    proof_identity: str | None = None  # if the proof is valid, so that further trials can be added to it
+    results: Results = field(default_factory=dict)
+    proof_identity: str | None = None  # if the proof is valid, so that further results can be added to it
 
 
 def is_restored(profile: Profile) -> bool:
@@ -63,7 +63,7 @@ def find_artifacts(profile: Profile) -> Artifacts:
             "The restore is out of date (%s), so this run is unproved%s; `warmtalk restore` updates it.", why, slowly
         )
     elif not built and not engines.not_applicable(workspace_state):
-        stored = proof.read_verdict(paths.proof)
+        stored = proof.read_results(paths.proof)
         variants = allowed_variants(profile, proof.capabilities(workspace_state), stored)
         if any(engines_won(stored, variant) for variant in variants):
             log.warning("Running without the engines, which changed since they were proved; a restore repairs them.")
@@ -73,7 +73,7 @@ def find_artifacts(profile: Profile) -> Artifacts:
         engines=paths.engines if built else None,
         engines_fingerprint=built,
         has_checkpoint=not workspace_state.missing_checkpoint_files(),
-        verdict=proof.machine_rejections(workspace_state) if why else proof.current_verdict(workspace_state),
+        results=proof.machine_rejections(workspace_state) if why else proof.current_results(workspace_state),
         proof_identity=None if why else proof.identity(paths.proof),
     )
 

@@ -1,4 +1,4 @@
-"""proof/: the verdict on what has been tried with this GPU, these weights and these libraries, and a video of it."""
+"""proof/: the results on what has been tried with this GPU, these weights and these libraries, and a video of it."""
 
 import hashlib
 from dataclasses import asdict
@@ -9,11 +9,11 @@ from warmtalk.system.machine import HOPPER, Gpu
 from warmtalk.system.records import read_record, write_record
 from warmtalk.weights.derived import calibration, engines, prepared
 from warmtalk.weights.derived.folder import RECORD, DerivedFolder, describe_changes, hash_json
-from warmtalk.weights.derived.verdict import Capabilities, Trial, Verdict
+from warmtalk.weights.derived.results import Capabilities, CheckResult, Results
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 FORMAT = 2
-VERDICT = "verdict.json"
+RESULTS = "verdict.json"
 LIBRARIES = (
     *("torch", "triton", "transformers", "cuda-bindings", "nvidia-"),
     *("xformers", "flash-attn", "flash_attn", "sageattention"),
@@ -44,37 +44,37 @@ def capabilities(workspace_state: WorkspaceState) -> Capabilities:
     return Capabilities(
         gpu=isinstance(gpu, Gpu),
         fp8=isinstance(gpu, Gpu) and not workspace_state.lacks_fp8,
-        hopper=isinstance(gpu, Gpu) and gpu.capability in (HOPPER, ()),  # if nvidia-smi does not say, a trial will
+        hopper=isinstance(gpu, Gpu) and gpu.capability in (HOPPER, ()),  # if nvidia-smi does not say, a result will
         checkpoint=not workspace_state.missing_checkpoint_files(),
         engines=engines.fingerprint(workspace_state) is not None,
     )
 
 
-def read_verdict(path: Path) -> Verdict:
+def read_results(path: Path) -> Results:
     """It grows as further variants are asked for. So the record has no hash of it, and a damaged one is empty."""
     try:
-        return {name: Trial(**trial) for name, trial in read_record(path / VERDICT, FORMAT)["trials"]}
+        return {name: CheckResult(**result) for name, result in read_record(path / RESULTS, FORMAT)["trials"]}
     except (KeyError, TypeError, ValueError):
         return {}
 
 
-def current_verdict(workspace_state: WorkspaceState) -> Verdict:
+def current_results(workspace_state: WorkspaceState) -> Results:
     """Without what it says of engines that are no longer the ones here."""
     built = engines.fingerprint(workspace_state)
-    verdict = read_verdict(workspace_state.profile.paths.proof)
-    return {name: trial for name, trial in verdict.items() if trial.engines in (None, built)}
+    results = read_results(workspace_state.profile.paths.proof)
+    return {name: result for name, result in results.items() if result.engines in (None, built)}
 
 
-def machine_rejections(workspace_state: WorkspaceState) -> Verdict:
+def machine_rejections(workspace_state: WorkspaceState) -> Results:
     """What was rejected with this GPU and these libraries, on whichever weights. A wrong kernel stays wrong."""
     made_from = read_record(workspace_state.profile.paths.proof / RECORD, FORMAT).get("made_from")
     if made_from is None or describe_changes(made_from, _machine(workspace_state)):
         return {}
-    return {name: trial for name, trial in current_verdict(workspace_state).items() if trial.outcome == "rejected"}
+    return {name: result for name, result in current_results(workspace_state).items() if result.outcome == "rejected"}
 
 
-def write_verdict(path: Path, verdict: Verdict) -> None:
-    write_record(path / VERDICT, FORMAT, {"trials": [[name, asdict(trial)] for name, trial in verdict.items()]})
+def write_results(path: Path, results: Results) -> None:
+    write_record(path / RESULTS, FORMAT, {"trials": [[name, asdict(result)] for name, result in results.items()]})
 
 
 def identity(path: Path) -> str:

@@ -4,7 +4,7 @@ from warmtalk.system.records import read_record
 from warmtalk.weights import layout, manifest
 from warmtalk.weights.derived import calibration, engines, prepared, proof
 from warmtalk.weights.derived.folder import RECORD
-from warmtalk.weights.derived.verdict import best_variant
+from warmtalk.weights.derived.results import best_variant
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 from warmtalk.weights.manifest import PublishedFile
 
@@ -54,6 +54,6 @@ def _needs_checkpoint(workspace_state: WorkspaceState) -> bool:
     ):
         store = engines.EngineStore(workspace_state)
         return not store.is_calibrated or store.needs_building()
-    verdict = {} if proof.folder(workspace_state).why_stale() else proof.current_verdict(workspace_state)
-    variant = best_variant(profile, proof.capabilities(workspace_state), verdict)
+    results = {} if proof.folder(workspace_state).why_stale() else proof.current_results(workspace_state)
+    variant = best_variant(profile, proof.capabilities(workspace_state), results)
     return variant is not None and variant.backend == "reference"

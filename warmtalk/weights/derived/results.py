@@ -44,7 +44,7 @@ _TIMINGS = [Timing(name) for name in get_args(AttentionName) if name not in ("au
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckResult:
     outcome: Literal["passed", "rejected", "unavailable"]
     reason: str = ""
     seconds: float | None = None  # a forward pass
@@ -53,7 +53,7 @@ class Trial:
     engines: str | None = None  # the fingerprint of those that were tried
 
 
-Verdict = dict[str, Trial]  # by `Candidate`, as text
+Results = dict[str, CheckResult]  # by `Candidate`, as text
 
 
 class Capabilities(NamedTuple):
@@ -66,13 +66,13 @@ class Capabilities(NamedTuple):
     engines: bool
 
 
-def allowed_variants(profile: Profile, capabilities: Capabilities, verdict: Verdict) -> list[Variant]:
+def allowed_variants(profile: Profile, capabilities: Capabilities, results: Results) -> list[Variant]:
     """The expected winner first. Under `auto` the engines are not listed: they replace `fp8` if `engines_won`."""
     backends: list[BackendName] = [profile.backend]
     if profile.backend == "auto":
         emulated = not capabilities.gpu and profile.tiny and not capabilities.checkpoint
         backends = ["fp8", "reference"] if capabilities.fp8 or emulated else ["reference"]
-    attentions = _ranked_attentions(profile, capabilities, verdict)
+    attentions = _ranked_attentions(profile, capabilities, results)
     may_compile = profile.compile and capabilities.gpu
     # 8-bit attention is chosen unasked only together with our other kernels, or on a GPU that is too old for them.
     always_eight_bit = profile.attention != "auto" or (
@@ -87,26 +87,26 @@ def allowed_variants(profile: Profile, capabilities: Capabilities, verdict: Verd
     ]
 
 
-def _ranked_attentions(profile: Profile, capabilities: Capabilities, verdict: Verdict) -> list[AttentionName]:
+def _ranked_attentions(profile: Profile, capabilities: Capabilities, results: Results) -> list[AttentionName]:
     """Ours, and then the others by their timings. Until they are timed, those are the two that PyTorch always has."""
     if profile.attention != "auto":
         return [profile.attention]
     if not capabilities.gpu:
         return ["sdpa"]
-    timed = sorted((each for each in _TIMINGS if has_passed(verdict, each)), key=lambda each: _seconds(verdict, each))
+    timed = sorted((each for each in _TIMINGS if has_passed(results, each)), key=lambda each: _seconds(results, each))
     names: list[AttentionName] = ["hopper"] if capabilities.hopper else []
     ruled_out = UNRECORDABLE_ATTENTIONS if profile.cuda_graphs else ()
     names += [each.attention for each in timed if each.attention not in ruled_out]
-    if str(Timing("cudnn")) not in verdict:
+    if str(Timing("cudnn")) not in results:
         names.append("cudnn")
     return names if "sdpa" in names else [*names, "sdpa"]
 
 
-def failed_trial(verdict: Verdict, variant: Variant) -> Trial | None:
+def failed_result(results: Results, variant: Variant) -> CheckResult | None:
     """Engines are measured against `fp8`, which also takes the requests that they do not fit. So its failure counts."""
     variants = [variant, variant.on("fp8")] if variant.backend == "tensorrt" else [variant]
-    trials = (verdict.get(str(each)) for each in variants)
-    return next((trial for trial in trials if trial and trial.outcome != "passed"), None)
+    found = (results.get(str(each)) for each in variants)
+    return next((result for result in found if result and result.outcome != "passed"), None)
 
 
 def is_transient(reason: str) -> bool:
@@ -114,34 +114,34 @@ def is_transient(reason: str) -> bool:
     return bool(_TRANSIENT.search(reason))
 
 
-def has_passed(verdict: Verdict, candidate: Candidate) -> bool:
-    return str(candidate) in verdict and verdict[str(candidate)].outcome == "passed"
+def has_passed(results: Results, candidate: Candidate) -> bool:
+    return str(candidate) in results and results[str(candidate)].outcome == "passed"
 
 
-def _seconds(verdict: Verdict, candidate: Candidate) -> float:
-    return verdict[str(candidate)].seconds or 0
+def _seconds(results: Results, candidate: Candidate) -> float:
+    return results[str(candidate)].seconds or 0
 
 
-def engines_won(verdict: Verdict, variant: Variant) -> bool:
+def engines_won(results: Results, variant: Variant) -> bool:
     """Whether the engines passed with this attention, and were faster than `fp8`."""
     engines, fp8 = variant.on("tensorrt"), variant.on("fp8")
-    if variant.backend == "reference" or not (has_passed(verdict, engines) and has_passed(verdict, fp8)):
+    if variant.backend == "reference" or not (has_passed(results, engines) and has_passed(results, fp8)):
         return False
-    return _seconds(verdict, engines) < _seconds(verdict, fp8)
+    return _seconds(results, engines) < _seconds(results, fp8)
 
 
-def best_variant(profile: Profile, capabilities: Capabilities, verdict: Verdict) -> Variant | None:
+def best_variant(profile: Profile, capabilities: Capabilities, results: Results) -> Variant | None:
     """The first that has not failed. It may be untried."""
-    allowed = allowed_variants(profile, capabilities, verdict)
-    variant = next((each for each in allowed if not failed_trial(verdict, each)), None)
-    if variant and profile.backend == "auto" and capabilities.engines and engines_won(verdict, variant):
+    allowed = allowed_variants(profile, capabilities, results)
+    variant = next((each for each in allowed if not failed_result(results, each)), None)
+    if variant and profile.backend == "auto" and capabilities.engines and engines_won(results, variant):
         return variant.on("tensorrt")
     return variant
 
 
-def next_candidate(profile: Profile, capabilities: Capabilities, verdict: Verdict) -> Candidate | None:
+def next_candidate(profile: Profile, capabilities: Capabilities, results: Results) -> Candidate | None:
     """What a restore has to try next for this profile, or None once the best variant has passed or none is left."""
-    best = best_variant(profile, capabilities, verdict)
+    best = best_variant(profile, capabilities, results)
     if best is None:
         return None
     wanted: list[Candidate] = [vae_candidate(profile)] if best.compile else []
@@ -153,7 +153,7 @@ def next_candidate(profile: Profile, capabilities: Capabilities, verdict: Verdic
             wanted += [best.on("fp8")] if profile.backend == "auto" else []
     else:
         wanted += [best.on("fp8"), best.on("tensorrt")] if capabilities.engines else [best]
-    return next((candidate for candidate in wanted if str(candidate) not in verdict), None)
+    return next((candidate for candidate in wanted if str(candidate) not in results), None)
 
 
 def vae_candidate(profile: Profile) -> str:
@@ -161,16 +161,16 @@ def vae_candidate(profile: Profile) -> str:
     return f"{VAE}, {profile.window} frames of {profile.largest_size}"
 
 
-def vae_rejection(verdict: Verdict) -> Trial | None:
-    trials = (trial for name, trial in verdict.items() if name.startswith(VAE))
-    return next((trial for trial in trials if trial.outcome == "rejected"), None)
+def vae_rejection(results: Results) -> CheckResult | None:
+    found = (result for name, result in results.items() if name.startswith(VAE))
+    return next((result for result in found if result.outcome == "rejected"), None)
 
 
-def format_table(verdict: Verdict) -> str:
+def format_table(results: Results) -> str:
     rows = [f"{'':<36}{'a forward':>10}{'error':>9}{'allowed':>9}{'region':>9}{'allowed':>9}"]
-    for name, trial in verdict.items():
-        figures = " " * 10 if trial.seconds is None else f"{trial.seconds:8.2f} s"
-        for error, allowed in zip(trial.errors or (), trial.allowed or (), strict=True):
+    for name, result in results.items():
+        figures = " " * 10 if result.seconds is None else f"{result.seconds:8.2f} s"
+        for error, allowed in zip(result.errors or (), result.allowed or (), strict=True):
             figures += f"{error:9.4f}{allowed:9.4f}"
-        rows.append(f"{name:<36}{figures:<46}  {trial.outcome}" + (f": {trial.reason}" if trial.reason else ""))
+        rows.append(f"{name:<36}{figures:<46}  {result.outcome}" + (f": {result.reason}" if result.reason else ""))
     return "\n".join(rows)
