@@ -15,6 +15,8 @@ import httpx
 from warmtalk.config.limits import Limits, check_size
 from warmtalk.config.settings import FORM_OPTIONS, Settings, format_settings, take_paths
 from warmtalk.errors import GenerationError, InputError, QueueFullError, UnavailableError
+from warmtalk.request.files import FILE_FIELDS, FILES, StrPath, given_files
+from warmtalk.request.request import Request
 from warmtalk.system.atomic import AtomicFile
 from warmtalk.system.server_token import token_from_hint
 
@@ -24,13 +26,8 @@ DEFAULT_URL = "http://localhost:7860"
 POLL_SECONDS = 0.2
 RECONNECT_SECONDS = 300  # a server that comes back within this time resumes the job
 
-StrPath = str | os.PathLike[str]
 JobJson = dict[str, Any]  # a job, as the HTTP API describes it
 OnProgress = Callable[[float, str], None]
-
-_FILE_FIELDS = {"source": "input_reference"} | {
-    role: role for role in ("audio", "second_audio", "soundtrack", "continue_from")
-}
 
 
 class Client:
@@ -59,21 +56,24 @@ class Client:
         settings: Settings | None = None,
         *,
         text: str | None = None,
-        second_audio: StrPath | None = None,
-        soundtrack: StrPath | None = None,
-        continue_from: StrPath | None = None,
         idempotency_key: str | None = None,
+        **files: StrPath | None,
     ) -> JobJson:
-        """Upload the files and queue a job. Its `takes` lists the ids of all the jobs that were queued."""
-        files = dict(zip(_FILE_FIELDS, (source, audio, second_audio, soundtrack, continue_from), strict=True))
-        fields = format_settings(settings or Settings()) | {"text": text}
-        return self._queue("v1/videos", files, fields, idempotency_key)
+        """Upload the files, any further ones by role, and queue a job. Its `takes` lists all the jobs' ids."""
+        request = Request(given_files({"source": source, "audio": audio} | files), text or "", settings or Settings())
+        return self.submit_request(request, idempotency_key)
+
+    def submit_request(self, request: Request, idempotency_key: str | None = None) -> JobJson:
+        if missing := request.missing_inputs():
+            raise missing[0]
+        fields = format_settings(request.settings) | {"text": request.text or None}
+        return self._queue("v1/videos", request.files, fields, idempotency_key)
 
     def remix(self, job_id: str, *, idempotency_key: str | None = None, **changes: Any) -> JobJson:
         """Queue that job's request again. `changes` are settings, files or `text`; `at` keeps its video up to then."""
-        if unknown := changes.keys() - FORM_OPTIONS.keys() - _FILE_FIELDS.keys() - {"text"}:
+        if unknown := changes.keys() - FORM_OPTIONS.keys() - FILES.keys() - {"text"}:
             raise InputError(f"{min(unknown)!r} is not a setting, a file or text.", min(unknown))
-        files = {role: changes.pop(role, None) for role in _FILE_FIELDS}
+        files = given_files({role: changes.pop(role, None) for role in FILES})
         if "prompt_at" in changes:
             changes["prompt_at"] = list(Settings(prompt_at=changes["prompt_at"]).prompt_at)
         return self._queue(_route(job_id, "/remix"), files, changes, idempotency_key)
@@ -108,7 +108,9 @@ class Client:
                 logged.add(note)
                 log.warning(note)
             if job["status"] == "queued":
-                on_progress(job["progress"] / 100, f"Number {job['queue_position']} in the queue{self._startup()}")
+                on_progress(
+                    job["progress"] / 100, f"Number {job['queue_position']} in the queue{self._startup_clause()}"
+                )
             elif job["status"] == "in_progress":
                 window = min(job["windows_done"] + 1, job["windows"])
                 on_progress(job["progress"] / 100, f"Window {window} of {job['windows']}")
@@ -161,17 +163,14 @@ class Client:
             message = f"No server answers at {self._http.base_url} ({error}): start one with ./start_server.sh."
             raise UnavailableError(message) from error
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise self._not_ours() from error
+            raise self._not_warmtalk() from error
 
-    def _queue(
-        self, route: str, paths: Mapping[str, StrPath | None], fields: dict[str, Any], key: str | None
-    ) -> JobJson:
+    def _queue(self, route: str, paths: Mapping[str, Path], fields: dict[str, Any], key: str | None) -> JobJson:
         if key and not (key.isascii() and key.isprintable() and key == key.strip()):
             raise InputError("idempotency_key must be printable ASCII, with no space at either end.")
         fields = {name: value for name, value in fields.items() if value is not None}
         with ExitStack() as stack:
-            given = {_FILE_FIELDS[role]: Path(path) for role, path in paths.items() if path is not None}
-            files = {field: stack.enter_context(_open_upload(path)) for field, path in given.items()}
+            files = {FILES[role].http_field: stack.enter_context(_open_upload(path)) for role, path in paths.items()}
             if files and (emptied := [name for name, value in fields.items() if value in ([], ())]):
                 raise InputError(f"{emptied[0]} cannot be emptied in a request that sends a file.", emptied[0])
             limits = self._limits()  # so that a wrong token or address, or a file too large, shows before the upload
@@ -184,9 +183,9 @@ class Client:
         try:
             return Limits(upload_gb=self.status()["limits"]["upload_gb"])
         except (LookupError, TypeError) as error:
-            raise self._not_ours() from error
+            raise self._not_warmtalk() from error
 
-    def _not_ours(self) -> UnavailableError:
+    def _not_warmtalk(self) -> UnavailableError:
         return UnavailableError(f"{self._http.base_url} answers, but not as a warmtalk server does.")
 
     def _poll(self, job_id: str) -> Iterator[JobJson]:
@@ -200,7 +199,7 @@ class Client:
                     last_answer = time.monotonic()
             time.sleep(POLL_SECONDS)
 
-    def _startup(self) -> str:
+    def _startup_clause(self) -> str:
         """What the server must finish before it runs any job, as the end of a sentence."""
         with suppress(UnavailableError):
             if (status := self.status())["phase"] in ("restoring", "starting"):
@@ -215,18 +214,14 @@ def generate_on_server(
     settings: Settings,
     output: StrPath,
     *,
-    second_audio: StrPath | None = None,
-    soundtrack: StrPath | None = None,
-    continue_from: StrPath | None = None,
     on_progress: OnProgress = lambda fraction, label: None,
+    **files: StrPath | None,
 ) -> None:
     """Submit, wait and download. `output` appears only when it is whole, and Ctrl-C cancels the job."""
     with Client(url) as client:
         on_progress(0, "Uploading")
-        job = client.submit(
-            source, audio, settings, second_audio=second_audio, soundtrack=soundtrack, continue_from=continue_from
-        )
-        job_ids = job.get("takes", [job["id"]])  # which an older server does not list
+        request = Request(given_files({"source": source, "audio": audio} | files), settings=settings)
+        job_ids = client.submit_request(request)["takes"]
         with client.cancel_on_interrupt(job_ids):
             for job_id, path in zip(job_ids, take_paths(Path(output), settings.takes), strict=True):
                 client.wait(job_id, on_progress)
@@ -286,7 +281,7 @@ def _raise_for_error(response: httpx.Response) -> httpx.Response:
     response.read()
     try:
         error = response.json()["error"]
-        message, field = error["message"], "source" if error["param"] == "input_reference" else error["param"]
+        message, field = error["message"], FILE_FIELDS.get(error["param"], error["param"])
     except (ValueError, LookupError, TypeError):
         answer = f"{response.status_code} {response.reason_phrase}"
         raise UnavailableError(f"{response.url} answered {answer}, unlike a warmtalk server.") from None

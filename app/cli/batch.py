@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -18,17 +19,20 @@ from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.config.settings import Settings, format_settings, take_paths
 from warmtalk.errors import GenerationError, InputError, WeightsError, abbreviate
 from warmtalk.media.write.mp4 import check_output
-from warmtalk.request.job_file import Job, read_job
+from warmtalk.request.job_file import read_job_file
 from warmtalk.request.job_table import read_table
-from warmtalk.request.provenance import was_made_from
+from warmtalk.request.provenance import input_hashes, was_made_from
+from warmtalk.request.request import Request
 from warmtalk.speech import Voice
 from warmtalk.system.digests import sha256_of
+
+log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
     label: str  # in messages
     output: str  # the name of its video
-    read: Callable[[], Job]
+    read: Callable[[], Request]
 
 
 def folder_entries(folder: Path, settings: Settings, profile: Profile) -> list[Entry]:
@@ -38,12 +42,12 @@ def folder_entries(folder: Path, settings: Settings, profile: Profile) -> list[E
         raise InputError(f"The folder {folder} holds no .json job.")
     if len({file.stem for file in files}) < len(files):
         raise InputError(f"Two jobs in {folder} differ only in the case of .json, and would make the same video.")
-    return [Entry(file.name, f"{file.stem}.mp4", partial(read_job, file, settings, profile)) for file in files]
+    return [Entry(file.name, f"{file.stem}.mp4", partial(read_job_file, file, settings, profile)) for file in files]
 
 
 def table_entries(table: Path, settings: Settings, source: Path | None) -> list[Entry]:
     return [
-        Entry(f"{table.name}, row {row.number}", row.output, partial(row.to_job, table.parent, settings, source))
+        Entry(f"{table.name}, row {row.number}", row.output, partial(row.to_request, table.parent, settings, source))
         for row in read_table(table)
     ]
 
@@ -81,68 +85,63 @@ class _Batch:
     def __post_init__(self) -> None:
         self.failed: set[str] = set()
         self._sha256 = cache(sha256_of)
-        self._spoken: dict[str, Job] = {}
+        self._server_voice = cache(remote.Server.voice)
+        self._spoken: dict[str, Request] = {}  # by label, since an entry's takes share their speech
 
     def read(self, entries: list[Entry], folder: Path) -> list[BatchVideo]:
         videos: dict[str, BatchVideo] = {}
         for label, output, read in entries:
             with self._reporting(label):
-                job = read()
-                takes = zip(job.settings.each_take(), take_paths(folder / output, job.settings.takes), strict=True)
-                for settings, path in takes:
-                    video = BatchVideo(label, replace(job, settings=settings), path)
+                request = read()
+                takes = request.settings.each_take()
+                for settings, path in zip(takes, take_paths(folder / output, len(takes)), strict=True):
+                    video = BatchVideo(label, replace(request, settings=settings), path)
                     if (other := videos.setdefault(path.name, video)) is not video:
-                        raise InputError(f"{path.name} is the video of {other.label} already.")
+                        raise InputError(f"{other.label} already writes {path.name}: give this one another name.")
         return [video for video in videos.values() if video.label not in self.failed]
 
     def check(self, videos: list[BatchVideo]) -> list[BatchVideo]:
-        """Those that can be made and are not there yet, with their texts spoken."""
-        sources, missing = list({path for video in videos for path in video.job.files.values()}), []
+        """Those that are not there yet, and are not refused."""
+        sources, missing = list({path for video in videos for path in video.request.files.values()}), []
         for video in videos:
             with self._reporting(video.label):
                 if video.output.parent.exists():
                     check_output(video.output, sources)
                 if video.label not in self.failed and not self._is_made(video):
-                    running.check_before_speaking(video.job, self.profile, self.voice)
-                    missing.append(video)
-        return [video for video in map(self._prepare, missing) if video]
+                    missing.append(self._with_digest(video) if self.server else self._read_ahead(video))
+        return missing
 
     def make(self, videos: list[BatchVideo]) -> None:
         if self.server:
-            remote.run_batch(self.server, videos, self._digest, self._reporting)
+            remote.run_batch(self.server, videos, self._reporting)
             return
         pipeline = running.load(self.profile)
-        for number, (label, job, output) in enumerate(videos, 1):
+        for number, (label, request, output, _) in enumerate(videos, 1):
             console.print(f"Job {number} of {len(videos)}: {label}")
             with self._reporting(label):
-                running.generate_locally(pipeline, running.read_inputs(job, self.profile, self.voice, None), output)
+                running.generate_locally(pipeline, running.read_inputs(request, self.profile, self.voice), output)
 
-    def _prepare(self, video: BatchVideo) -> BatchVideo | None:
-        with self._reporting(video.label):
-            if video.label not in self._spoken:
-                self._spoken[video.label] = self.recordings.enter_context(running.spoken(video.job, self.voice))
-            job = replace(self._spoken[video.label], settings=video.job.settings)
-            if self.server:  # which is sent the recordings, and knows nothing of their text
-                sent = replace(job, text=None, settings=replace(job.settings, voice=None))
-                return None if self._is_made(video._replace(job=sent)) else video._replace(job=job)
-            running.read_inputs(job, self.profile, self.voice, f"{video.label}: ")  # and dropped, to hold one at a time
-            return video._replace(job=job)
-        return None
+    def _read_ahead(self, video: BatchVideo) -> BatchVideo:
+        """With its text spoken. Its inputs are read and dropped, so that only one video's are held at a time."""
+        if video.label not in self._spoken:
+            spoken = running.spoken(video.request, self.profile, self.voice)
+            self._spoken[video.label] = self.recordings.enter_context(spoken)
+        request = replace(self._spoken[video.label], settings=video.request.settings)
+        for note in running.read_inputs(request, self.profile, self.voice).notes:
+            log.warning("%s: %s", video.label, note)
+        return video._replace(request=request)
 
     def _is_made(self, video: BatchVideo) -> bool:
-        profile = None if self.server else self.profile
-        return video.output.exists() and was_made_from(
-            video.output, self._hashes(video.job), video.job.settings, profile
-        )
+        request, profile = video.request, None if self.server else self.profile
+        return video.output.exists() and was_made_from(video.output, self._hashes(request), request.settings, profile)
 
-    def _hashes(self, job: Job) -> Mapping[str, str]:
-        hashes = {role: self._sha256(path) for role, path in job.files.items() if path.is_file()}
-        return running.with_text(job, self.voice, hashes)
+    def _hashes(self, request: Request) -> dict[str, str]:
+        voice = self._server_voice(self.server) if self.server and request.text else self.voice
+        return input_hashes(request, voice, self._sha256)
 
-    def _digest(self, video: BatchVideo) -> str:
-        """The same whenever the batch asks for this video."""
-        request = self._hashes(video.job), format_settings(video.job.settings), str(video.output.resolve())
-        return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+    def _with_digest(self, video: BatchVideo) -> BatchVideo:
+        described = self._hashes(video.request), format_settings(video.request.settings), str(video.output.resolve())
+        return video._replace(digest=hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest())
 
     @contextmanager
     def _reporting(self, label: str) -> Iterator[None]:

@@ -12,11 +12,13 @@ from app.cli.options import with_profile
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
 from warmtalk.errors import InputError
+from warmtalk.request.files import FILES, given_files
+from warmtalk.request.request import Request
 from warmtalk.speech import Voice
 
 
-def _flag(metavar: str, text: str, *names: str, panel: str = "Job") -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False, rich_help_panel=panel)
+def _flag(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False, rich_help_panel="Job")
 
 
 def _argument(name: str, text: str) -> Any:
@@ -29,19 +31,15 @@ def generate(
     profile: Profile,
     voice: Voice,
     settings: Settings,
+    files: dict[str, Path | None],
     output: Annotated[str | None, _flag("FILE", "The MP4, or a folder for a batch.", "--output", "-o")] = None,
-    source: Annotated[Path | None, _argument("SOURCE", "A picture, or a video to dub.")] = None,
-    audio: Annotated[str | None, _argument("AUDIO", "The speech, in any usual format.")] = None,
+    source: Annotated[Path | None, _argument("SOURCE", FILES["source"].help)] = None,
+    audio: Annotated[str | None, _argument("AUDIO", FILES["audio"].help)] = None,
     prompt: Annotated[str | None, _argument("PROMPT", "What happens in the video. Optional.")] = None,
     text: Annotated[str | None, _flag("WORDS", "Speak these, in place of AUDIO.")] = None,
     job: Annotated[Path | None, _flag("PATH", "A CSV of jobs, upstream's job JSON, or a folder of those.")] = None,
     server: Annotated[str | None, _flag("URL", "Run on a warm server, not in this process.")] = None,
     detach: Annotated[bool, _flag("", "With --server: queue the job, print its id and return.", "--detach")] = False,
-    second_audio: Annotated[Path | None, _flag("FILE", "The second speaker's speech.", panel="Two speakers")] = None,
-    soundtrack: Annotated[Path | None, _flag("FILE", "The MP4's sound, while the lips follow AUDIO.")] = None,
-    continue_from: Annotated[
-        Path | None, _flag("VIDEO", "Keep this video, up to --at, and make the rest anew.", panel="Editing")
-    ] = None,
 ) -> None:
     """Turn a picture and a recording into a talking video.
 
@@ -62,21 +60,21 @@ def generate(
         raise InputError(f"Give --output, or -o: the {'folder for the videos' if is_batch else 'MP4 to write'}.")
     if output is not None and detach and not is_batch:
         raise InputError("-o has no effect with --detach: fetch the video later with `warmtalk jobs get ID -o FILE`.")
-    files = "audio", "text", "second_audio", "soundtrack", "continue_from"
-    if job and (extra := _typed(context, *files, *(() if is_table else ("source", "speaking", "boxes")))):
+    in_job_file = {"text", *FILES} - {"source"} if is_table else {"text", *FILES, "speaking", "boxes"}
+    if job and (extra := _typed(context, *in_job_file)):
         raise InputError(f"{extra} cannot be given with --job, whose file says that.")
-    if text is not None and audio is not None:  # with no AUDIO, the second argument is the prompt
-        if prompt is not None or os.path.isfile(audio) or re.fullmatch(r"\S+\.\w{3,4}", audio):  # noqa: PTH113
-            raise InputError(f"Give AUDIO ({audio}) or --text, not both.")
-        settings, audio = replace(settings, prompt=audio or settings.prompt), None
+    if text is not None and audio is not None and prompt is None and not _looks_like_a_file(audio):
+        settings, audio = replace(settings, prompt=audio or settings.prompt), None  # the second argument is the prompt
 
     from app.cli.batch import folder_entries, run_batch, table_entries
     from app.cli.remote import Server
-    from app.cli.running import run_job
+    from app.cli.running import run_request
     from warmtalk.media.write.mp4 import check_output
-    from warmtalk.request.job_file import Job, read_job
+    from warmtalk.request.job_file import read_job_file
 
     remote, path = Server(server, detach) if server else None, None if output is None else Path(output)
+    if remote and _typed(context, "profile") and [*voice.listed] != (theirs := [*remote.voice().listed]):
+        raise InputError(f"The server speaks the text, and its voices are {', '.join(theirs)}: leave out --profile.")
     if job and path and is_batch:
         entries = table_entries(job, settings, source) if is_table else folder_entries(job, settings, profile)
         run_batch(entries, path, profile, voice, remote)
@@ -84,15 +82,18 @@ def generate(
     if output and output.endswith("/"):
         raise InputError(f"{output} is a folder, not a file.")
     if job:
-        described = read_job(job, settings, profile)
+        request = read_job_file(job, settings, profile)
         if path:
             check_output(path, [job])
-    elif source and (audio is not None or text is not None):
-        recording = None if audio is None else Path(audio)
-        described = Job(source, recording, settings, second_audio, text, soundtrack, continue_from)
+    elif source or text:
+        request = Request(given_files({**files, "source": source, "audio": audio}), text or "", settings)
     else:
         raise InputError("Give SOURCE and AUDIO, or SOURCE and --text, or --job.")
-    run_job(described, path, profile, voice, remote)
+    run_request(request, path, profile, voice, remote)
+
+
+def _looks_like_a_file(argument: str) -> bool:
+    return os.path.isfile(argument) or bool(re.fullmatch(r"\S+\.\w{3,4}", argument))  # noqa: PTH113
 
 
 def _refuse_model_flags(context: typer.Context, server: str, speaks: bool) -> None:
@@ -101,7 +102,7 @@ def _refuse_model_flags(context: typer.Context, server: str, speaks: bool) -> No
         raise InputError("--server needs an address, such as http://localhost:7860.")
     if flag := _typed(context, *Profile.__dataclass_fields__.keys() - Settings.__dataclass_fields__.keys()):
         raise InputError(f"{flag} cannot be given with --server: a server chooses its models when it starts.")
-    if _typed(context, "profile") and not speaks:  # its voice is all that would be used
+    if _typed(context, "profile") and not speaks:
         raise InputError("--profile cannot be given with --server: a server reads its own when it starts.")
 
 

@@ -30,7 +30,7 @@ def list_jobs(
     """A line for each job, the newest first: its id, status, progress, time, length, and text or prompt."""
     with _client(url) as client:
         for job in islice(client.list(status), limit):
-            about = "".join(each if each.isprintable() else " " for each in job.get("text") or job["prompt"])
+            about = "".join(each if each.isprintable() else " " for each in job["text"] or job["prompt"])
             when, length = datetime.fromtimestamp(job["created_at"]), f"{float(job['seconds']):>7.1f} s"
             print(f"{job['id']}  {job['status']:<11} {job['progress']:>3} %  {when:%F %H:%M} {length}  {about:.40}")
 

@@ -15,6 +15,7 @@ from app.server.config import ServerConfig
 from warmtalk.config.options import Option, options_of
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
+from warmtalk.request.files import FILES, InputFile
 from warmtalk.speech import Voice
 
 _MODELS_PANEL = "Models (each also a WARMTALK_* variable)"
@@ -27,10 +28,12 @@ _PROFILE_FILE = Option(
 def with_profile(command: Callable[..., None]) -> Callable[..., None]:
     """Replace a command's `profile` parameter with the shared flags, and any `settings` parameter with its flags.
 
-    A `serving` or `voice` parameter receives the `server:` or `speech:` section of the profile's file.
+    A `serving` or `voice` parameter receives the `server:` or `speech:` section of the profile's file, and a `files`
+    parameter the value of each input file's flag, by role.
     """
     own = inspect.signature(command, eval_str=True).parameters
-    injected = own.keys() & {"profile", "serving", "voice", "settings"}
+    injected = own.keys() & {"profile", "serving", "voice", "settings", "files"}
+    file_flags = [file for file in FILES.values() if file.flag and "files" in own]
     settings_flags = _with_flags(Settings) if "settings" in own else []
     profile_flags = [_PROFILE_FILE, *_with_flags(Profile)]
 
@@ -41,12 +44,14 @@ def with_profile(command: Callable[..., None]) -> Callable[..., None]:
 
         overrides = take(profile_flags)
         values = _configure(overrides.pop("profile", None), overrides) | {
-            "settings": Settings.from_text(take(settings_flags))
+            "settings": Settings.from_text(take(settings_flags)),
+            "files": {file.role: arguments.pop(file.role) for file in file_flags},
         }
         command(**{name: values[name] for name in injected}, **arguments)
 
     parameters = [
         *(each.replace(kind=each.KEYWORD_ONLY) for each in own.values() if each.name not in injected),
+        *map(_file_parameter, file_flags),
         *(_parameter(each, each.group) for each in settings_flags),
         *(_parameter(each, _MODELS_PANEL, f"WARMTALK_{each.name.upper()}") for each in profile_flags),
     ]
@@ -57,6 +62,12 @@ def with_profile(command: Callable[..., None]) -> Callable[..., None]:
 
 def _with_flags(kind: type) -> list[Option]:
     return [each for each in options_of(kind).values() if each.has_flag]
+
+
+def _file_parameter(file: InputFile) -> inspect.Parameter:
+    flag = typer.Option(file.flag, help=file.help, metavar="FILE", show_default=False, rich_help_panel=file.group)
+    annotation: Any = Annotated[Path | None, flag]
+    return inspect.Parameter(file.role, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def _parameter(option: Option, panel: str, variable: str | None = None) -> inspect.Parameter:
@@ -77,7 +88,9 @@ def _parameter(option: Option, panel: str, variable: str | None = None) -> inspe
         show_default=False,
         rich_help_panel=panel,
     )
-    kind: Any = list[str] if option.repeatable else str if option.words else option.value_type
+    # `Settings` parses its own values, so that a bad one gets the same sentence here as in a form.
+    as_text = variable is None and option.value_type is not bool
+    kind: Any = list[str] if option.repeatable else str if as_text or option.words else option.value_type
     return inspect.Parameter(
         option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]
     )

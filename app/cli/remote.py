@@ -1,17 +1,18 @@
-"""`warmtalk generate --server`: queueing jobs whose texts have been spoken, and fetching their videos."""
+"""`warmtalk generate --server`: queueing requests, and fetching their videos. The server checks and speaks them."""
 
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from app.cli.terminal import console, progress_bar
 from warmtalk.client import Client, JobJson
 from warmtalk.errors import QueueFullError
-from warmtalk.request.job_file import Job
+from warmtalk.request.request import Request
+from warmtalk.speech import Voice
 
 ROOM_POLL_SECONDS = 1
 
@@ -22,21 +23,29 @@ class Server(NamedTuple):
     url: str
     detach: bool = False  # only queue the jobs
 
+    def voice(self) -> Voice:
+        """The server's voices, to tell whether a video was spoken in them. They are never asked to speak here."""
+        with Client(self.url) as client:
+            speech = client.status()["speech"]
+        url = "http://speech-server" if speech["engine"] == "server" else None
+        return Voice(voice=speech["voice"], voices=tuple(speech["voices"]), model=speech["model"], url=url)
+
 
 class BatchVideo(NamedTuple):
     """One take of one entry of a batch."""
 
     label: str
-    job: Job
+    request: Request
     output: Path
+    digest: str = ""  # the same whenever a batch asks a server for this video
 
 
-def run_job(server: Server, job: Job, outputs: list[Path]) -> None:
+def run_request(server: Server, request: Request, outputs: list[Path]) -> None:
     """`outputs` has a path for each take, or none for a job that is detached."""
     with Client(server.url) as client:
         with progress_bar("Uploading"):
-            queued = _submit(client, job)
-        job_ids = queued.get("takes", [queued["id"]])  # which an older server does not list
+            queued = client.submit_request(request)
+        job_ids = queued["takes"]
         if server.detach:
             for note in queued["notes"]:
                 console.print(note, style="yellow")
@@ -58,13 +67,11 @@ def fetch(client: Client, job_id: str, output: Path) -> None:
     console.print(f"Wrote {output} with seed {seed}, in {seconds:.1f} s on {client.url}.")
 
 
-def run_batch(
-    server: Server, videos: list[BatchVideo], digest: Callable[[BatchVideo], str], reporting: Reporting
-) -> None:
+def run_batch(server: Server, videos: list[BatchVideo], reporting: Reporting) -> None:
     """Keeps the server's queue as full as it may be. An error within `reporting(label)` fails only that video."""
     with Client(server.url) as client:
         batch = _QueuedBatch(client, reporting)
-        batch.adopt(videos, digest)
+        batch.adopt(videos)
         with client.cancel_on_interrupt(batch.submitted):
             batch.fill_queue()
             if not server.detach:
@@ -87,24 +94,24 @@ class _QueuedBatch:
     queued: deque[tuple[BatchVideo, str]] = field(default_factory=deque)  # each with its job's id
     submitted: list[str] = field(default_factory=list)  # by this run
 
-    def adopt(self, videos: list[BatchVideo], digest: Callable[[BatchVideo], str]) -> None:
+    def adopt(self, videos: list[BatchVideo]) -> None:
         """Take over the jobs of an earlier run. One that failed or was cancelled is queued again, under a new key."""
         newest: dict[str, JobJson] = {}
         for job in self.client.list():
-            newest.setdefault((job.get("idempotency_key") or "").partition(".")[0], job)
+            newest.setdefault((job["idempotency_key"] or "").partition(".")[0], job)
         for video in videos:
-            if (earlier := newest.get(digest(video))) and earlier["status"] not in ("failed", "cancelled"):
+            if (earlier := newest.get(video.digest)) and earlier["status"] not in ("failed", "cancelled"):
                 console.print(f"{video.label} is on the server already, as {earlier['id']}.")
                 self.queued.append((video, earlier["id"]))
             else:
-                self.waiting.append((video, f"{digest(video)}.{earlier['id'] if earlier else 'first'}"))
+                self.waiting.append((video, f"{video.digest}.{earlier['id'] if earlier else 'first'}"))
 
     def fill_queue(self) -> None:
-        while self.waiting and self.client.status().get("room", 1):
+        while self.waiting and self.client.status()["room"]:
             video, key = self.waiting.popleft()
             with self.reporting(video.label):
                 try:
-                    job_id = _submit(self.client, video.job, key)["id"]
+                    job_id = self.client.submit_request(video.request, key)["id"]
                 except QueueFullError:  # someone else was quicker
                     self.waiting.appendleft((video, key))
                     return
@@ -124,8 +131,3 @@ class _QueuedBatch:
             while self.waiting and not self.queued:
                 time.sleep(ROOM_POLL_SECONDS)
                 self.fill_queue()
-
-
-def _submit(client: Client, job: Job, key: str | None = None) -> JobJson:
-    settings = replace(job.settings, voice=None)  # which has spoken already
-    return client.submit(**job.files, settings=settings, idempotency_key=key)  # type: ignore[arg-type]

@@ -138,7 +138,8 @@ def _listen(host: str, port: int) -> socket.socket:
 def _print_address(host: str, port: int) -> None:
     address = ipaddress.ip_address(host)
     shown_host = "localhost" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
-    console.print(f"Serving on http://{shown_host}:{port}" + " and every other address" * address.is_unspecified)
+    elsewhere = " and every other address" if address.is_unspecified else ""
+    console.print(f"Serving on http://{shown_host}:{port}{elsewhere}")
 
 
 def _choose_token(host: str, profile: Profile) -> tuple[str | None, Path | None]:

@@ -1,5 +1,6 @@
 """The page's layout. Each declared setting gets a field here by itself, from its type, label, help and group."""
 
+import html
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from warmtalk.config.geometry import SIZE_NAMES
 from warmtalk.config.options import Option, options_of
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FORM_OPTIONS, Settings, format_settings
+from warmtalk.request.files import FILES
 
 THEME = gr.themes.Default(
     primary_hue="orange",
@@ -26,13 +28,9 @@ _FIRST_VIEW = ("prompt", "preset")  # every other setting is in a closed section
 _FINISHING = ("focus", "output_size", "takes", "keep_motion", "prompt_at")
 _NO_FIELD = ("at",)  # "Retake from here" takes it from the player
 _SHORT_TEXTS = ("focus", "output_size")
-_LABELS = {
-    "source": "Picture",
-    "audio": "Recording",
-    "text": "Text to speak",
-    "second_audio": "Second recording",
-    "soundtrack": "Soundtrack",
-}
+FORM_ROLES = [role for role in FILES if role != "continue_from"]  # "Retake from here" continues a video
+_PLACED_ROLES = ("source", "audio", "second_audio")  # any other file is under "Framing, takes and sound"
+_LABELS = {role: FILES[role].label for role in FORM_ROLES} | {"text": "Text to speak"}
 _WEBCAM = {
     "device": "webcam",
     "start": "Use the webcam",
@@ -65,8 +63,9 @@ def build_page(profile: Profile, voices: list[str]) -> gr.Blocks:
                     widgets |= {each.name: _widget(each, profile) for each in speaker_options}
                 with _section("Framing, takes and sound", "finishing"):
                     widgets |= {name: _widget(FORM_OPTIONS[name], profile) for name in _FINISHING}
-                    _html(_template("soundtrack"))
-                    _file_input("soundtrack", profile, _MICROPHONE)
+                    for file in [FILES[role] for role in FORM_ROLES if role not in _PLACED_ROLES]:
+                        _html(_template("file_label") % (html.escape(file.label), html.escape(file.help)))
+                        _file_input(file.role, profile, _MICROPHONE, classes="further-file")
                 with _section("Advanced settings", "advanced"):
                     rest = [name for name in FORM_OPTIONS if name not in (*widgets, *_NO_FIELD)]
                     widgets |= {name: _widget(FORM_OPTIONS[name], profile) for name in rest}
@@ -129,13 +128,14 @@ def _connect_widgets(
 ) -> None:
     """Hand the widgets to the page's scripts as `window.widgets`, through events that run in the browser alone.
 
-    It has their `defaults` and `labels` by name and `setValues(values)`, and calls `onChange` and `onGenerate` with
-    the values. The value `speech` is the open tab.
+    It has their `defaults` and `labels` by name, the files' `roles` and `setValues(values)`, and calls `onChange` and
+    `onGenerate` with the values. The value `speech` is the open tab.
     """
     components, names = list(widgets.values()), json.dumps(list(widgets))
     declared = {
         "defaults": {name: widget.value for name, widget in widgets.items()} | {"speech": tabs[0].id},
         "labels": _LABELS | {name: each.label for name, each in FORM_OPTIONS.items()},
+        "roles": FORM_ROLES,
     }
 
     def send_values(callback: str) -> str:
@@ -164,10 +164,10 @@ def _section(title: str, elem_id: str) -> Iterator[None]:
             yield
 
 
-def _file_input(role: str, profile: Profile, device: dict[str, str], preview: str = "") -> None:
+def _file_input(role: str, profile: Profile, device: dict[str, str], preview: str = "", classes: str = "") -> None:
     """Not Gradio's boxes for files, which go by a file's name, and lose what they cannot upload at once."""
     facts = {"label": _LABELS[role], "max_bytes": profile.limits.upload_gb * 1e9, "preview": preview}
-    _html(_template("file_input") % (facts | device), elem_id=f"field-{role}")
+    _html(_template("file_input") % (facts | device), elem_id=f"field-{role}", elem_classes=classes or None)
 
 
 def _html(template: str, **options: Any) -> None:

@@ -2,9 +2,7 @@
 
 import base64
 import io
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,18 +12,18 @@ import numpy as np
 from PIL import Image
 
 from app.page.cache import OnceCache
-from app.server.jobs.intake import cold_start_notes
+from app.server.jobs.new_job import cold_start_notes
 from app.server.service import Service
 from warmtalk.config.geometry import CENTRE, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import FORM_OPTIONS, FPS, ResolvedSettings, Settings, parse_settings
+from warmtalk.config.settings import FPS, ResolvedSettings, Settings, parse_settings
 from warmtalk.errors import InputError
 from warmtalk.media.read.framing import framing, output_crop, resize_and_crop
 from warmtalk.media.read.recording import Recording, read_recording
 from warmtalk.media.read.source import read_source
-from warmtalk.request.validate import CheckedRequest, check_request
-from warmtalk.speech import check_text, estimate_seconds
+from warmtalk.request.request import Request
+from warmtalk.request.validate import CheckedRequest, Readers, resolve_settings, validate
 
 THUMBNAIL_SIDE = 480
 WHOLE_FORM = "form"  # in place of a field's name
@@ -43,82 +41,40 @@ class Preview:
     video: dict[str, Any] | None = None
 
     def add_problem(self, error: InputError) -> None:
-        message = _with_labels(str(error)) if error.field in FORM_OPTIONS else str(error)
-        self.problems.setdefault(error.field or WHOLE_FORM, message)
-
-    @contextmanager
-    def collecting(self) -> Iterator[None]:
-        """An `InputError` within becomes one of the problems."""
-        try:
-            yield
-        except InputError as error:
-            self.add_problem(error)
+        self.problems.setdefault(error.field or WHOLE_FORM, str(error))
 
 
-def preview_form(
-    service: Service, files: dict[str, Path], names: dict[str, str], text: str, values: Mapping[str, object]
-) -> tuple[Preview, Settings]:
-    preview = Preview()
-    settings = _valid_settings(values, service.profile, preview)
-    with preview.collecting():
-        service.admission.check_speakers(files, settings, text)
-    with preview.collecting():
-        service.admission.check_takes(settings)
-    with preview.collecting():
-        if voices := service.admission.choose_voices(settings, text):
-            check_text(text, *voices)
-    checked = check_request(
-        files,
-        settings,
-        service.profile,
-        names=names,
-        text=text,
-        text_seconds=estimate_seconds(text) if text else 0,
-        on_error=preview.add_problem,
-        source_reader=partial(_cached, _SourceThumbnail.read),
-        recording_reader=partial(_cached, _read_without_samples),
-    )
+def preview_request(service: Service, request: Request, preview: Preview) -> None:
+    readers = Readers(partial(_cached, _SourceThumbnail.read), partial(_cached, _read_without_samples))
+    checked = validate(request, service.profile, service.capacity(), draft=readers)
+    for problem in checked.problems:
+        preview.add_problem(problem)
     for role, note in checked.notes:
         preview.notes.setdefault(role, []).append(note)
     if resolved := checked.settings:
-        with preview.collecting():
-            service.admission.check_memory(resolved, checked.frames, 2 if checked.boxes else 1)
         preview.crop = _crop(checked, resolved)
         preview.notes[WHOLE_FORM] = cold_start_notes(resolved, service.profile)
-        if text or "audio" in files:
+        if request.text or "audio" in request.files:
             frames = max(1, checked.frames)
             preview.video = {
                 "seconds": frames / FPS,
-                "estimated": bool(text),
+                "estimated": bool(request.text),
                 "size": str(resolved.video_size),
                 "takes": resolved.takes,
                 "run_seconds": service.estimator.estimate(resolved, frames),
             }
-    return preview, settings
 
 
-def _valid_settings(values: Mapping[str, object], profile: Profile, preview: Preview) -> Settings:
+def valid_settings(values: Mapping[str, object], profile: Profile, preview: Preview) -> Settings:
     """The settings without those that are wrong, so that every wrong one is reported and the rest is previewed."""
     try:
         settings = parse_settings(values)
-        settings.resolved(profile, Size(1, 1))
+        resolve_settings(settings, profile, Size(1, 1))
     except InputError as error:
-        if error.field not in values:  # a clash with a default is the fault of the value that was typed
-            error.field = next((name for name in re.findall(r"\w+", str(error)) if name in values), error.field)
         preview.add_problem(error)
         rest = {name: value for name, value in values.items() if name != error.field}
-        return _valid_settings(rest, profile, preview) if len(rest) < len(values) else Settings()
+        return valid_settings(rest, profile, preview) if len(rest) < len(values) else Settings()
     return settings
-
-
-def _with_labels(message: str) -> str:
-    """The message with settings called as the form calls them. A name that is also a plain word counts only first."""
-    ours, *quoted = re.split(r"(?= ['\"])", message, maxsplit=1)  # what the user typed stays as it is
-
-    def label(word: re.Match[str]) -> str:
-        return f"“{FORM_OPTIONS[word[0]].label}”" if word[0] in FORM_OPTIONS else word[0]
-
-    return re.sub(r"^\w+|\w+_\w+|\bapg\b", label, ours) + "".join(quoted)
 
 
 def _crop(checked: CheckedRequest, settings: ResolvedSettings) -> dict[str, Any]:
@@ -137,24 +93,24 @@ def _crop(checked: CheckedRequest, settings: ResolvedSettings) -> dict[str, Any]
     }
 
 
-def _cached(read: Callable[[Path, Limits, str | None], T], path: Path, limits: Limits, name: str | None) -> T:
+def _cached(read: Callable[..., T], path: Path, limits: Limits, name: str, **options: object) -> T:
     """A refusal is kept too, since it may come only at the end of a long file."""
 
     def attempt() -> T | str:
         try:
-            return read(path, limits, name)
+            return read(path, limits, name, **options)
         except InputError as error:
             return str(error)
 
-    result = _files.get((read, path, path.stat().st_mtime_ns, name), attempt)
+    result = _files.get((read, path, path.stat().st_mtime_ns, name, *options.items()), attempt)
     if isinstance(result, str):
         raise InputError(result)
     return result
 
 
-def _read_without_samples(path: Path, limits: Limits, name: str | None) -> Recording:
+def _read_without_samples(path: Path, limits: Limits, name: str, **options: Any) -> Recording:
     """With silence of the same length, which takes no memory. An hour of speech would take 230 MB."""
-    recording = read_recording(path, limits, name)
+    recording = read_recording(path, limits, name, **options)
     return replace(recording, speech=np.broadcast_to(np.float32(0), recording.speech.shape))
 
 

@@ -10,15 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from app.server.config import ServerConfig
-from app.server.jobs import intake
-from app.server.jobs.admission import Admission
+from app.server.jobs import new_job
 from app.server.jobs.disk import DISK_ERRORS, file_checksum
 from app.server.jobs.dispatch import Dispatcher, LocalDispatcher
 from app.server.jobs.estimates import Estimator, QueueForecast, forecast_queue
 from app.server.jobs.record import JobRecord, JobStatus
 from app.server.jobs.recovery import open_queue
-from app.server.jobs.speech import SPEECH_THREADS, speak_queued_texts
-from app.server.jobs.submission import ConflictError
+from app.server.jobs.submit import ConflictError, Submitter
+from app.server.jobs.tts_threads import SPEECH_THREADS, speak_queued_texts
 from app.server.metrics import Metrics
 from app.server.status import ServerStatus
 from app.server.webhook import Webhook
@@ -28,6 +27,7 @@ from warmtalk import speech
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS
 from warmtalk.errors import InputError, WarmtalkError
+from warmtalk.request.validate import Capacity
 
 if TYPE_CHECKING:
     from app.server.workers.cluster.fleet import Fleet
@@ -54,9 +54,7 @@ class Service:
         webhooks = [Webhook(serving.webhook, self.status.add_note)] if serving.webhook else []
         self.estimator, self.metrics = Estimator(), Metrics()
         self.queue = open_queue(profile.paths, serving, self._on_finish, self.status.add_note)
-        self.admission = Admission(
-            self.queue, serving.queue, profile, voice, self.takes_two_speakers, lambda: self.status.budget
-        )
+        self.submitter = Submitter(self.queue, profile, voice, self.capacity)
         self._cutting = threading.Lock()  # the video of a job that was cut short
         self.failed = threading.Event()  # the server cannot go on, and its status says why
         self.metrics.ready.set_function(lambda: self.status.phase == "ready")
@@ -95,17 +93,22 @@ class Service:
             folder = self.queue.folders[job.id]
             if folder.video.name not in job.checksums and (windows := folder.write_cut_video(job)):
                 checksums = job.checksums | {folder.video.name: file_checksum(folder.video)}
-                damage = [f"Only {windows} of its windows are kept, because the next was damaged on the server's disk."]
-                changes = {"checksums": checksums, "notes": job.notes + damage * (windows < job.windows_done)}
+                damage = f"Only {windows} of its windows are kept, because the next was damaged on the server's disk."
+                notes = [*job.notes, damage] if windows < job.windows_done else job.notes
+                changes = {"checksums": checksums, "notes": notes}
                 job = self.queue.store.update(job.id, ("cancelled",), windows_done=windows, **changes) or job
                 folder.write_record(job)
                 folder.remove_partial_files(job)
         return job
 
-    def takes_two_speakers(self) -> bool:
+    def capacity(self) -> Capacity:
+        profile = self.profile
         if self._fleet:
-            return self._fleet.may_have_two_speakers
-        return self.profile.has_two_speakers or (self.profile.two_speakers and self.status.phase == "restoring")
+            two_speakers = self._fleet.may_have_two_speakers
+        else:
+            two_speakers = profile.has_two_speakers or (profile.two_speakers and self.status.phase == "restoring")
+        memory, max_takes = self.status.budget, self.serving.queue
+        return Capacity.of(profile, voice=self.voice, two_speakers=two_speakers, memory=memory, max_takes=max_takes)
 
     def forecast(self, jobs: list[JobRecord]) -> dict[str, QueueForecast]:
         """By id, for each unfinished job of a `queue.store.all()`."""
@@ -155,7 +158,7 @@ class Service:
 
     def _expire_jobs(self) -> None:
         with suppress(InputError, *DISK_ERRORS):
-            intake.warm_up(self.queue.folders.scratch, self.profile)
+            new_job.warm_up(self.queue.folders.scratch, self.profile)
         while not self._closed.wait(EXPIRY_POLL_SECONDS):
             with suppress(*DISK_ERRORS):
                 self.delete_expired()

@@ -12,7 +12,8 @@ from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.mp4 import check_output, mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack
 from warmtalk.pipeline.core import Pipeline, Progress, Window
-from warmtalk.request.inputs import Inputs, StrPath
+from warmtalk.request.files import StrPath
+from warmtalk.request.inputs import Inputs
 from warmtalk.request.provenance import provenance
 
 MAX_PENDING_WINDOWS = 3  # not yet encoded, before the pipeline is made to wait: each is 80 MB

@@ -14,7 +14,9 @@ from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.soundtrack import LiveSoundtrack
 from warmtalk.pipeline.core import Pipeline, Progress, Window
 from warmtalk.pipeline.generation import encode_windows, stand_in_notice
-from warmtalk.request.inputs import StrPath, read_live_inputs
+from warmtalk.request.files import StrPath
+from warmtalk.request.inputs import read_request
+from warmtalk.request.request import Request
 from warmtalk.request.rolling_buffer import buffer_samples, with_speech
 
 
@@ -43,7 +45,8 @@ class LiveSession:
         idle: bool = True,
     ) -> None:
         self._pipeline, self._sample_rate = pipeline, sample_rate
-        self._inputs = read_live_inputs(Path(picture), settings or Settings(), pipeline.profile)
+        request = Request({"source": Path(picture)}, settings=settings or Settings(), live=True)
+        self._inputs = read_request(request, pipeline.profile)
         self.settings, self.notes = self._inputs.settings, self._inputs.notes
         self.window_seconds = self.settings.new_frames / FPS
         self._queue = SpeechQueue(sample_rate, self.settings.new_frames, idle, pipeline.profile.limits.audio_minutes)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,16 +16,15 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.residency import Workload
 from warmtalk.config.settings import ResolvedSettings, Settings
 from warmtalk.config.windows import WindowSpec, plan_windows
-from warmtalk.errors import InputError
+from warmtalk.request.files import StrPath, given_files
+from warmtalk.request.request import Request
 from warmtalk.request.rolling_buffer import with_recorded_speech
-from warmtalk.request.validate import ROLES, CheckedRequest, check_request
+from warmtalk.request.validate import Capacity, CheckedRequest, validate
 from warmtalk.system.digests import sha256_of
 
 if TYPE_CHECKING:
     from warmtalk.media.read.earlier_video import KeptPart
     from warmtalk.media.read.recording import Recording
-
-StrPath = str | PathLike[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +43,7 @@ class Inputs:
     kept: KeptPart | None = None  # of a video that is continued
     hashes: Mapping[str, str] = field(default_factory=dict)  # of the files, by role
     requested: Settings | None = None  # before the preset and the profile filled them in
-    live_windows: Iterator[WindowSpec] | None = (
-        None  # a live session has these, as they come, in place of frames and waveforms
-    )
+    live_windows: Iterator[WindowSpec] | None = None  # a live session's, in place of frames and waveforms
 
     @property
     def speakers(self) -> int:
@@ -74,10 +70,8 @@ class Inputs:
 
     def source_frames(self, window_spec: WindowSpec) -> range:
         """The frames of a source video that a window is made from."""
-        return range(
-            window_spec.start,
-            window_spec.start + (0 if self.still else window_spec.length if self.settings.keep_motion else 1),
-        )
+        length = 0 if self.still else window_spec.length if self.settings.keep_motion else 1
+        return range(window_spec.start, window_spec.start + length)
 
     def takes(self) -> list[Inputs]:
         pairs = zip(self.settings.each_take(), (self.requested or self.settings).each_take(), strict=True)
@@ -89,46 +83,26 @@ def read_inputs(
     audio: StrPath,
     settings: Settings | None = None,
     profile: Profile | None = None,
-    *,
-    second_audio: StrPath | None = None,
-    soundtrack: StrPath | None = None,
-    continue_from: StrPath | None = None,
-    names: Mapping[Path, str] | None = None,
+    **files: StrPath | None,
 ) -> Inputs:
     """Read and check a job, with no model and no GPU. Raises `InputError`, whose `field` names the part at fault.
 
-    `source` is a picture, or a video to dub. `names` says what messages call a file, if not by its own name.
+    `source` is a picture, or a video to dub. Any further `files` go by role, such as `soundtrack=`.
     """
-    paths = source, audio, second_audio, soundtrack, continue_from
-    files = {role: Path(path) for role, path in zip(ROLES, paths, strict=True) if path is not None}
-    names_by_role = {role: names[path] for role, path in files.items() if names and path in names}
-    return _read(files, names_by_role, settings or Settings(), profile or Profile())
+    request = Request(given_files({"source": source, "audio": audio} | files), settings=settings or Settings())
+    return read_request(request, profile or Profile())
 
 
-def read_live_inputs(picture: Path, settings: Settings, profile: Profile, name: str | None = None) -> Inputs:
-    """Read and check what a live session starts from. The session adds its `live_windows`."""
-    refused = {"takes": settings.takes > 1, "boxes": settings.boxes, "split_channels": settings.split_channels}
-    for setting, value in refused.items():
-        if value:
-            raise InputError(f"{setting} has no place in a live session, which is one take of one speaker.", setting)
-    name = name or picture.name
-    inputs = _read({"source": picture}, {"source": name}, settings, replace(profile, first_window=None))
-    if not inputs.still:
-        raise InputError(f"{name} is a video, and a live session needs a still picture.", "source")
-    if inputs.settings.first_window != inputs.settings.window:
-        raise InputError("first_window has no effect in a live session, whose windows are all alike.", "first_window")
-    return inputs
+def read_request(request: Request, profile: Profile, capacity: Capacity | None = None) -> Inputs:
+    """Any text must have been spoken. A live session then adds its `live_windows`."""
+    from warmtalk.media.read.framing import output_crop  # not at the top, as in `validate`
 
-
-def _read(files: Mapping[str, Path], names: Mapping[str, str], requested: Settings, profile: Profile) -> Inputs:
-    from warmtalk.media.read.framing import output_crop  # not at the top, as in `check_request`
-
-    checked = check_request(files, requested, profile, names=names)
+    checked = validate(request, profile, capacity or Capacity.of(profile)).or_raise()
     source, settings = checked.source, checked.settings
     assert source and settings
     size = Size.parse(settings.size)
     crop = output_crop(source.size, size, settings.video_size, settings.focus_point) if settings.output_size else None
-    waveforms = [each.speech for each in checked.recordings]
+    waveforms = [each.speech for each in checked.speech]
     if len(checked.boxes) == 1:
         waveforms.append(np.zeros_like(waveforms[0]))
     return Inputs(
@@ -138,29 +112,27 @@ def _read(files: Mapping[str, Path], names: Mapping[str, str], requested: Settin
         waveforms=_align(waveforms, settings.speaking == "in-turn"),
         still=source.still,
         masks=checked.masks,
-        recordings=(checked.soundtrack,) if checked.soundtrack else tuple(checked.recordings),
-        notes=tuple(note.text for note in checked.notes),
-        files=tuple(path.absolute() for path in files.values()),
+        recordings=(checked.soundtrack,) if checked.soundtrack else tuple(checked.speech),
+        notes=tuple(text for _, text in checked.notes),
+        files=tuple(path.absolute() for path in request.files.values()),
         model=profile.model_spec,
         crop=crop,
-        kept=_kept_part(checked, files, names, profile, crop or Box(0, 0, *size)),
-        hashes={role: sha256_of(path) for role, path in files.items()},
-        requested=requested,
+        kept=_kept_part(checked, request, profile, crop or Box(0, 0, *size)),
+        hashes={role: sha256_of(path) for role, path in request.files.items()},
+        requested=request.settings,
     )
 
 
-def _kept_part(
-    checked: CheckedRequest, files: Mapping[str, Path], names: Mapping[str, str], profile: Profile, crop: Box
-) -> KeptPart | None:
+def _kept_part(checked: CheckedRequest, request: Request, profile: Profile, crop: Box) -> KeptPart | None:
     """An output size crops each frame. In the motion frames, their edges are repeated in place of what it removed."""
     from warmtalk.media.read.earlier_video import KeptPart
 
     if not (checked.earlier and checked.settings):
         return None
-    path, count, (width, height) = files["continue_from"], checked.kept_frames, Size.parse(checked.settings.size)
+    count, (width, height) = checked.kept_frames, Size.parse(checked.settings.size)
     last = [checked.earlier.frame(index, crop.size) for index in range(count - checked.settings.motion_frames, count)]
     margins = (0, 0), (crop.top, height - crop.bottom), (crop.left, width - crop.right), (0, 0)
-    name = names.get("continue_from", path.name)
+    path, name = request.files["continue_from"], request.name("continue_from")
     return KeptPart(path.absolute(), name, profile.limits, count, np.pad(last, margins, "edge"))
 
 

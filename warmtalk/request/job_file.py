@@ -6,6 +6,7 @@ import json
 import logging
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,15 +19,14 @@ from warmtalk.config.settings import FORM_OPTIONS, Settings, Speaking, override_
 from warmtalk.errors import InputError
 from warmtalk.media.read.files import check_file, unreadable_error
 from warmtalk.media.read.source import read_source
-from warmtalk.request.inputs import Inputs, StrPath, read_inputs
-from warmtalk.request.validate import ROLES, has_two_voices
+from warmtalk.request.files import FILES, SILENCE, StrPath, given_files
+from warmtalk.request.inputs import Inputs, read_request
+from warmtalk.request.request import Request
 from warmtalk.system.text import decode_text
 
 log = logging.getLogger(__name__)
 
-SILENCE = Path(__file__).with_name("silence.wav")  # a silent speaker's recording, padded like any shorter one
-
-_KEYS = ("prompt", "cond_video", "cond_image", "cond_audio")
+_UPSTREAM_ROLES = ("source", "audio", "second_audio")  # any other file goes by its role
 _SPEAKING: dict[str, Speaking] = {"para": "together", "add": "in-turn"}
 _MAX_BYTES = 10**6
 _BACKSLASH_ADVICE = "; write each \\ in a path as / or \\\\"
@@ -34,7 +34,7 @@ _BACKSLASH_ADVICE = "; write each \\ in a path as / or \\\\"
 
 @dataclass(frozen=True)
 class Job:
-    """The files and settings of one video. It holds none of their content, so a batch of any size is small."""
+    """A request as Python's users see it, with a field for each of the usual files."""
 
     source: Path
     audio: Path | None  # None until `text` has been spoken
@@ -43,33 +43,30 @@ class Job:
     text: str | None = None
     soundtrack: Path | None = None
     continue_from: Path | None = None
-
-    def __post_init__(self) -> None:
-        if self.settings.voice and self.text is None:
-            raise InputError("voice has no effect without a text to speak.", "voice")
-
-    @property
-    def files(self) -> dict[str, Path]:
-        """By role."""
-        return {role: Path(path) for role in ROLES if (path := getattr(self, role)) is not None}
+    other_files: Mapping[str, Path] = field(default_factory=dict, hash=False)  # by role
 
     def read(self, profile: Profile | None = None) -> Inputs:
         """As `read_inputs`."""
         if self.audio is None:
             raise InputError("The job has a text and no recording: speak it first, and set the job's audio.")
-        names = {SILENCE: "The absent speaker"}
-        inputs = read_inputs(**self.files, settings=self.settings, profile=profile, names=names)
-        return replace(inputs, notes=tuple(note for note in inputs.notes if not note.startswith(names[SILENCE])))
+        files = given_files({role: getattr(self, role, self.other_files.get(role)) for role in FILES})
+        return read_request(Request(files, self.text or "", self.settings, spoken=True), profile or Profile())
 
 
 def read_job(file: StrPath, settings: Settings | None = None, profile: Profile | None = None) -> Job:
     """Read one of upstream's `--input_json` files. Its values override those in `settings`. Raises `InputError`."""
-    path = Path(file)
+    request = read_job_file(Path(file), settings or Settings(), profile or Profile())
+    files = dict(request.files)
+    named: dict[str, Any] = {role: files.pop(role, None) for role in FILES if role in Job.__dataclass_fields__}
+    return Job(**named, settings=request.settings, text=request.text or None, other_files=files)
+
+
+def read_job_file(path: Path, settings: Settings, profile: Profile) -> Request:
     content = _read_json(path)
     try:
-        return _parse_job(content, path, settings or Settings(), profile or Profile())
+        return _parse_job(content, path, settings, profile)
     except InputError as error:
-        raise InputError(f"In {path.name}, {error}") from error
+        raise InputError(f"In {path.name}, {error}", error.field) from error
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -103,7 +100,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile: Profile) -> Job:
+def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile: Profile) -> Request:
     content = {key: value for key, value in content.items() if value is not None}
     prompt = content.get("prompt", settings.prompt)
     if not isinstance(prompt, str):
@@ -112,35 +109,39 @@ def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile:
         raise InputError('settings must be like {"seed": 7}.')
     own = {key: content.pop(key) for key in FORM_OPTIONS if key in content and key != "prompt"}
     settings = override_settings(replace(settings, prompt=prompt or settings.prompt), nested | own)
-    extras = {
-        key: find_file(key, content.pop(key), path.parent) for key in ("soundtrack", "continue_from") if key in content
-    }
-    source = find_file("cond_video", content.get("cond_video", content.get("cond_image")), path.parent)
-    text = None if content.get("cond_audio") else _parse_text(content.get("tts_audio"), path.name)
-    audio, second_audio = (None, None) if text else _parse_recordings(content.get("cond_audio"), path.parent)
+    further = [role for role in FILES if role in content and role not in _UPSTREAM_ROLES]
+    files = {role: find_file(role, content.pop(role), path.parent) for role in further}
+    files["source"] = find_file("cond_video", content.get("cond_video", content.get("cond_image")), path.parent)
+    text = "" if content.get("cond_audio") else _parse_text(content.get("tts_audio"), path.name)
+    if not text:
+        files |= _parse_recordings(content.get("cond_audio"), path.parent)
 
-    two_heard = has_two_voices(["second_audio"] * bool(second_audio), settings, text or "")
-    used = [*_KEYS, *["tts_audio"] * bool(text), *["audio_type", "bbox"] * two_heard]
+    two_heard = Request(files, text, settings).has_two_voices
+    used = ["prompt", "cond_video", "cond_image", "cond_audio"]
+    if text:
+        used.append("tts_audio")
+    if two_heard:
+        used += ["audio_type", "bbox"]
     if unused := [key for key in content if key not in used]:
         log.warning("In %s, nothing uses %s.", path.name, " or ".join(map(repr, unused)))
     if two_heard and "audio_type" in content:
         if (kind := str(content["audio_type"]).strip().lower()) not in _SPEAKING:
             raise InputError(f'audio_type must be "para" (together) or "add" (in turn), not {kind!r}.')
-        if second_audio:  # a dialogue, and the channels of one recording, set their own timing
+        if "second_audio" in files:  # a dialogue, and the channels of one recording, set their own timing
             settings = replace(settings, speaking=_SPEAKING[kind])
-    if SILENCE in (audio, second_audio):
+    if SILENCE in files.values():
         if settings.speaking == "in-turn":
             log.warning("In %s, the silent speaker takes no turn: the video is as long as the recording.", path.name)
         settings = replace(settings, speaking="together")
     if two_heard and "bbox" in content:
-        boxes = _parse_boxes(content["bbox"], read_source(source, profile.limits).size, path.name)
+        boxes = _parse_boxes(content["bbox"], read_source(files["source"], profile.limits).size, path.name)
         settings = replace(settings, boxes=";".join(",".join(map(str, box)) for box in boxes))
-    return Job(source, audio, settings, second_audio, text, **extras)
+    return Request(given_files(files), text, settings)
 
 
-def _parse_text(tts_audio: object, name: str) -> str | None:
+def _parse_text(tts_audio: object, name: str) -> str:
     if tts_audio is None:
-        return None
+        return ""
     if not isinstance(tts_audio, dict) or not isinstance(text := tts_audio.get("text"), str) or not text.strip():
         raise InputError('tts_audio must be like {"text": "Good morning."}.')
     if tts_audio.get("human2_voice") and not dialogue_turns(text):
@@ -150,7 +151,7 @@ def _parse_text(tts_audio: object, name: str) -> str | None:
     return text
 
 
-def _parse_recordings(cond_audio: object, folder: Path) -> tuple[Path, Path | None]:
+def _parse_recordings(cond_audio: object, folder: Path) -> dict[str, Path]:
     if not isinstance(cond_audio, dict) or cond_audio.keys() not in ({"person1"}, {"person1", "person2"}):
         raise InputError('cond_audio must be like {"person1": "speech.wav"}, with "person2" for a second speaker.')
     found = [
@@ -159,7 +160,7 @@ def _parse_recordings(cond_audio: object, folder: Path) -> tuple[Path, Path | No
     ]
     if set(found) == {SILENCE}:
         raise InputError("cond_audio names no recording.")
-    return found[0], found[1] if len(found) > 1 else None
+    return dict(zip(("audio", "second_audio"), found, strict=False))
 
 
 def find_file(key: str, value: object, folder: Path) -> Path:

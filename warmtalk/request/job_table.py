@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +15,14 @@ from warmtalk.config.limits import DEFAULT_LIMITS
 from warmtalk.config.settings import FORM_OPTIONS, Settings, override_settings
 from warmtalk.errors import InputError
 from warmtalk.media.read.files import check_file
-from warmtalk.request.job_file import Job, find_file
-from warmtalk.request.validate import ROLES
+from warmtalk.request.files import FILES, given_files
+from warmtalk.request.job_file import find_file
+from warmtalk.request.request import Request
 from warmtalk.system.text import decode_text
 
 log = logging.getLogger(__name__)
 
-COLUMNS = ("output", *ROLES, "text", *FORM_OPTIONS)
+COLUMNS = ("output", *FILES, "text", *FORM_OPTIONS)
 _SYNONYMS = {"name": "output", "picture": "source", "image": "source", "video": "source"}
 _DELIMITERS = ",;\t|"
 _MAX_BYTES, _MAX_ROWS, _MAX_TITLE_ROWS = 20 * 10**6, 10_000, 20
@@ -32,7 +33,7 @@ class Row(NamedTuple):
     cells: dict[str, str]  # by column, without the empty ones
     output: str  # the name of its video
 
-    def to_job(self, folder: Path, settings: Settings, source: Path | None = None) -> Job:
+    def to_request(self, folder: Path, settings: Settings, source: Path | None = None) -> Request:
         """Its cells override `settings` and `source`. Paths are looked for in `folder` first."""
         cells = self.cells
         if not self.output.isprintable() or re.search(r"[/\\]|^\.", self.output):
@@ -41,19 +42,13 @@ class Row(NamedTuple):
             settings = replace(settings, voice=None)
         if "" in cells:
             raise InputError(f"{cells['']!r:.40} is under no heading: a cell with the separator in it needs quotes.")
-        if ("audio" in cells) == ("text" in cells):
-            raise InputError("it needs either audio or a text, and has " + ("both." if "text" in cells else "neither."))
-        if "source" not in cells and source is None:
-            raise InputError("source is missing: fill that column, or give one picture for all rows as SOURCE.")
-        files = {"source": source, "audio": None} | {
-            role: find_file(role, cells[role], folder) for role in ROLES if role in cells
-        }
+        files = {role: find_file(role, cells[role], folder) for role in FILES if role in cells}
         own = {name: _with_decimal_point(name, cells[name]) for name in FORM_OPTIONS if name in cells}
-        return Job(**files, settings=override_settings(settings, own), text=cells.get("text"))  # type: ignore[arg-type]
+        return Request(given_files({"source": source} | files), cells.get("text", ""), override_settings(settings, own))
 
 
 def read_table(path: Path) -> list[Row]:
-    """Raises `InputError` for what is wrong with the whole table. A row's own faults show in `Row.to_job`."""
+    """Raises `InputError` for what is wrong with the whole table. A row's own faults show in `Row.to_request`."""
     check_file(path, path.name, DEFAULT_LIMITS)
     try:
         if path.stat().st_size > _MAX_BYTES:
@@ -79,7 +74,7 @@ def _parse_table(text: str, path: Path) -> list[Row]:
     rows: list[Row] = []
     for number, line in lines:
         cells: dict[str, str] = {}
-        for column, cell in zip([*columns, *[""] * len(line)], map(str.strip, line), strict=False):
+        for column, cell in zip_longest(columns, map(str.strip, line), fillvalue=""):
             if cell and column in ("", *COLUMNS):
                 cells[column] = f"{cells[column]}\n{cell}" if column in cells else cell
         if cells and [*map(_column, line)] != columns:  # joined tables repeat their headings

@@ -1,7 +1,7 @@
 """What a video records of how it was made, so that it can be made again, or need not be."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,17 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings, format_settings
 from warmtalk.media.read.earlier_video import PROVENANCE_FORMAT, read_provenance
 from warmtalk.request.inputs import Inputs
+from warmtalk.request.request import Request
+from warmtalk.speech import Voice, with_text_hash
+from warmtalk.system.digests import sha256_of
+
+
+def input_hashes(request: Request, voice: Voice, sha256: Callable[[Path], str] = sha256_of) -> dict[str, str]:
+    """By role, and the same before and after the text is spoken."""
+    hashes = {role: sha256(path) for role, path in request.files.items() if path.is_file()}
+    if not request.text:
+        return hashes
+    return with_text_hash(hashes, request.text, voice.choose(request.settings.voice, request.text))
 
 
 def provenance(inputs: Inputs, profile: Profile) -> dict[str, Any]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warmtalk.config.engine_spec import EngineSpec
+from warmtalk.config.engine_spec import EngineSpec, fixed_shapes
 from warmtalk.config.geometry import Box, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
+from warmtalk.config.residency import MemoryBudget, Workload
 from warmtalk.config.script import dialogue_turns
 from warmtalk.config.settings import (
     DEFAULT_PROMPT,
@@ -21,10 +23,14 @@ from warmtalk.config.settings import (
     SAMPLES_PER_FRAME,
     ResolvedSettings,
     Settings,
+    format_settings,
     override_settings,
 )
 from warmtalk.config.windows import WindowSpec, plan_windows, prompt_of
 from warmtalk.errors import InputError
+from warmtalk.request.files import FILES, SILENCE
+from warmtalk.request.request import Request
+from warmtalk.speech import Voice, check_text, estimate_seconds
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,140 +38,135 @@ if TYPE_CHECKING:
     from warmtalk.media.read.recording import Recording
     from warmtalk.media.read.source import Source
 
-# Of a request's files, and the `field` of an error about one.
-ROLES = ("source", "audio", "second_audio", "soundtrack", "continue_from")
+
+@dataclass(frozen=True)
+class Capacity:
+    """What this machine or server offers. Each default sets no limit."""
+
+    voice: Voice | None = None
+    two_speakers: bool = True  # their adapter is there
+    memory: MemoryBudget | None = None
+    max_takes: int | None = None
+    fixed_shapes: EngineSpec | None = None
+
+    @classmethod
+    def of(cls, profile: Profile, **offers: Any) -> Capacity:
+        return cls(fixed_shapes=fixed_shapes(profile), **offers)
 
 
-class RequestNote(NamedTuple):
-    role: str  # of the file, or the name of the setting, that it is about
-    text: str
+class Readers(NamedTuple):
+    source: Callable[[Path, Limits, str], Source]
+    recording: Callable[..., Recording]  # the same arguments, and those of `read_recording`
 
 
 @dataclass
 class CheckedRequest:
-    """What `check_request` found. Whatever depends on a missing or faulty part of the request stays empty."""
+    """What `validate` found. Whatever depends on a missing or faulty part of the request stays empty."""
 
+    problems: list[InputError] = field(default_factory=list)
+    notes: list[tuple[str, str]] = field(default_factory=list)  # the role or setting that each is about, and its text
     source: Source | None = None
     settings: ResolvedSettings | None = None
     boxes: list[Box] = field(default_factory=list)
     masks: np.ndarray | None = None
-    recordings: list[Recording] = field(default_factory=list)  # one for each speaker who is heard
+    recordings: dict[str, Recording] = field(default_factory=dict)  # every audio file, by role
+    speech: list[Recording] = field(default_factory=list)  # one for each speaker who is heard
     soundtrack: Recording | None = None  # if it is not their sum
     earlier: Source | None = None  # the video that is continued
     kept_frames: int = 0  # of that video
     frames: int = 0
     windows: list[WindowSpec] = field(default_factory=list)
-    notes: list[RequestNote] = field(default_factory=list)
+
+    def or_raise(self) -> CheckedRequest:
+        if self.problems:
+            raise self.problems[0]
+        return self
 
 
-def count_speakers(roles: Collection[str], settings: Settings, text: str = "") -> int:
-    """Two need their own adapter. With one box, the second is everyone outside it, and is silent."""
-    return 2 if settings.boxes or has_two_voices(roles, settings, text) else 1
+def validate(request: Request, profile: Profile, capacity: Capacity, draft: Readers | None = None) -> CheckedRequest:
+    """Read the files and check everything. It stops at the first step that finds a problem, so a refusal is quick.
 
-
-def has_two_voices(roles: Collection[str], settings: Settings, text: str = "") -> bool:
-    return "second_audio" in roles or settings.split_channels or bool(dialogue_turns(text))
-
-
-def check_request(
-    files: Mapping[str, Path],
-    settings: Settings,
-    profile: Profile,
-    *,
-    names: Mapping[str, str] | None = None,
-    text: str = "",
-    text_seconds: float = 0,
-    on_error: Callable[[InputError], None] | None = None,
-    source_reader: Callable[[Path, Limits, str | None], Source] | None = None,
-    recording_reader: Callable[[Path, Limits, str | None], Recording] | None = None,
-) -> CheckedRequest:
-    """Check as much of a request as is there. `files` and `names` go by role, and any role may be missing.
-
-    A `text` that has not been spoken yet stands in for the audio, and lasts about `text_seconds`. The first
-    `InputError` is raised, unless `on_error` collects them. A caller that checks the same files again and again passes
-    readers that cache.
+    A form that is still being filled passes `draft`, readers that cache. It may lack inputs, and every step is run.
     """
     # Not at the top, so that the pipeline can be imported, and benchmarked, where there are no media libraries.
     from warmtalk.media.read.recording import read_recording
     from warmtalk.media.read.source import read_source
 
-    names = {role: (names or {}).get(role) or path.name or str(path) for role, path in files.items()}
-    read_speech = partial(read_recording, normalize=not profile.model_spec.streams_audio)
-    check = _RequestCheck(files, names, settings, profile, partial(_attribute_errors, on_error=on_error))
-    check.speakers(text)
-    check.pictures(source_reader or read_source)
-    check.framing()
-    check.recordings(recording_reader or read_speech, read_speech, text_seconds)
-    check.timeline(is_estimate=bool(text_seconds))
+    profile = replace(profile, first_window=None) if request.live else profile
+    check = _Check(request, profile, capacity, draft or Readers(read_source, read_recording), request.settings)
+    check.pictures()
+    if not draft:
+        check.found.problems += request.missing_inputs()
+    for step in (check.live, check.speakers, check.text, check.framing, check.recordings, check.timeline, check.fit):
+        if draft or not check.found.problems:
+            step()
     return check.found
 
 
+def resolve_settings(settings: Settings, profile: Profile, picture: Size) -> ResolvedSettings:
+    """`Settings.resolved`, except that a clash with a default is blamed on the setting that the user gave."""
+    try:
+        return settings.resolved(profile, picture)
+    except InputError as error:
+        if error.field not in (given := format_settings(settings)):
+            error.field = next((name for name in re.findall(r"\w+", str(error)) if name in given), error.field)
+        raise
+
+
 @dataclass
-class _RequestCheck:
-    files: Mapping[str, Path]
-    names: Mapping[str, str]
-    settings: Settings
+class _Check:
+    request: Request
     profile: Profile
-    about: Callable[[str | None], AbstractContextManager[None]]
+    capacity: Capacity
+    read: Readers
+    settings: Settings  # the request's, with what it inherits from a video that it continues
     found: CheckedRequest = field(default_factory=CheckedRequest)
     speaker_count: int = 1
     has_own_prompts: bool = True
 
+    @contextmanager
+    def about(self, name: str | None) -> Iterator[None]:
+        """An `InputError` within becomes a problem with the field `name`, unless it names a field already."""
+        try:
+            yield
+        except InputError as error:
+            error.field = error.field or name
+            self.found.problems.append(error)
+
     def refuse(self, name: str, condition: object, message: str) -> None:
-        with self.about(name):
-            if condition:
-                raise InputError(message)
+        if condition:
+            self.found.problems.append(InputError(message, name))
 
-    def note(self, role: str, *texts: str) -> None:
-        self.found.notes += [RequestNote(role, text) for text in texts]
+    def note(self, name: str, *texts: str) -> None:
+        self.found.notes += [(name, text) for text in texts]
 
-    def speakers(self, text: str) -> None:
-        settings, has_second, is_dialogue = self.settings, "second_audio" in self.files, False
-        with self.about("text"):
-            is_dialogue = bool(dialogue_turns(text))
-            self.speaker_count = count_speakers(self.files, settings, text)
-        two_heard = has_two_voices(self.files, settings, text if is_dialogue else "")
-        boxes = Box.parse_all(settings.boxes)
-        if self.speaker_count == 2:
-            cause = "second_audio" if has_second else "boxes" if boxes else "text" if is_dialogue else "split_channels"
-            with self.about(cause):
-                self.profile.model_spec.check_two_speakers(cause)
-        no_second = "has no effect without a second speaker's audio."
-        self.refuse("speaking", settings.speaking and not has_second, f"speaking {no_second}")
-        self.refuse("boxes", len(boxes) == 2 and not two_heard, f"The second of the boxes {no_second}")
-        self.refuse("boxes", len(boxes) == 1 and two_heard, "boxes must have one box for each of the two speakers.")
-        self.refuse("second_audio", has_second and is_dialogue, "A dialogue has two speakers already.")
-        self.refuse(
-            "split_channels",
-            settings.split_channels and (has_second or text),
-            "split_channels takes both speakers from one recording, so it goes with no text and no second recording.",
-        )
-
-    def pictures(self, read: Callable[[Path, Limits, str | None], Source]) -> None:
+    def pictures(self) -> None:
         from warmtalk.media.read.earlier_video import read_provenance
 
-        found, model = self.found, self.profile.model_spec
-        if "source" in self.files:
+        found, files, name, model = self.found, self.request.files, self.request.name, self.profile.model_spec
+        if "source" in files:
             with self.about("source"):
-                found.source = read(self.files["source"], self.profile.limits, self.names["source"])
-                if not (found.source.still or model.dubs):
-                    raise InputError(f"{self.names['source']} is a video, and {model.name} cannot dub.")
+                found.source = self.read.source(files["source"], self.profile.limits, name("source"))
+                if not found.source.still and self.request.live:
+                    raise InputError(f"{name('source')} is a video, and a live session needs a still picture.")
+                if not found.source.still and not model.dubs:
+                    raise InputError(f"{name('source')} is a video, and {model.name} cannot dub.")
         if found.source and found.source.still:
             message = "keep_motion has no effect on a still picture: it keeps the motion of a video that is dubbed."
             self.refuse("keep_motion", self.settings.keep_motion, message)
-        if "continue_from" not in self.files:
+        if "continue_from" not in files:
             self.refuse("at", self.settings.at is not None, "at has no effect without a video to continue from.")
             return
         with self.about("continue_from"):
-            earlier = read(self.files["continue_from"], self.profile.limits, self.names["continue_from"])
+            earlier = self.read.source(files["continue_from"], self.profile.limits, name("continue_from"))
             if earlier.still:
-                raise InputError(f"{self.names['continue_from']} is a picture, and only a video can be continued.")
+                raise InputError(f"{name('continue_from')} is a picture, and only a video can be continued.")
             found.earlier = earlier
-            self._inherit(earlier, read_provenance(self.files["continue_from"]))
+            self._inherit(earlier, read_provenance(files["continue_from"]))
 
     def _inherit(self, earlier: Source, record: dict[str, Any]) -> None:
         """Where the request leaves them open, the size, the focus and the prompts are the earlier video's."""
-        settings, name = self.settings, self.names["continue_from"]
+        settings, name = self.settings, self.request.name("continue_from")
         size, recorded = _even(earlier.size), record.get("settings", {})
         if str(size) == recorded.get("output_size", recorded.get("size")):
             framing = {key: recorded.get(key) for key in ("size", "output_size", "focus")}
@@ -181,10 +182,55 @@ class _RequestCheck:
                 if key in recorded and not (key == "prompt_at" and settings.prompt_at)
             }
         self.settings, self.has_own_prompts = override_settings(settings, inherited), "prompt_at" not in inherited
-        if "soundtrack" in record.get("inputs", {}) and "soundtrack" not in self.files:
+        if "soundtrack" in record.get("inputs", {}) and "soundtrack" not in self.request.files:
             self.note(
                 "continue_from", f"{name} had a soundtrack of its own, which the result lacks unless it is given."
             )
+
+    def live(self) -> None:
+        if not self.request.live:
+            return
+        settings, unsupported = self.settings, "is not supported in a live session, which is one take of one speaker."
+        self.refuse("takes", settings.takes > 1, f"takes {unsupported}")
+        self.refuse("boxes", settings.boxes, f"boxes {unsupported}")
+        self.refuse("split_channels", settings.split_channels, f"split_channels {unsupported}")
+        differs = settings.first_window not in (None, settings.window or self.profile.window)
+        self.refuse("first_window", differs, "first_window has no effect in a live session, whose windows are alike.")
+
+    def speakers(self) -> None:
+        request, settings, has_second = self.request, self.settings, "second_audio" in self.request.files
+        is_dialogue, two_voices, boxes = False, has_second, Box.parse_all(settings.boxes)
+        with self.about("text"):
+            is_dialogue, two_voices = bool(dialogue_turns(request.unspoken_text)), request.has_two_voices
+        if two_voices or boxes:
+            self.speaker_count = 2
+            cause = "second_audio" if has_second else "boxes" if boxes else "text" if is_dialogue else "split_channels"
+            with self.about(cause):
+                self.profile.model_spec.check_two_speakers(cause)
+                if not self.capacity.two_speakers:
+                    subject = "A second speaker" if two_voices else "A box around a speaker"
+                    raise InputError(f"{subject} needs an adapter, which `{_restore_command(self.profile)}` adds.")
+        no_second = "has no effect without a second speaker's audio."
+        self.refuse("speaking", settings.speaking and not has_second, f"speaking {no_second}")
+        self.refuse("boxes", len(boxes) == 2 and not two_voices, f"The second of the boxes {no_second}")
+        self.refuse("boxes", len(boxes) == 1 and two_voices, "boxes must have one box for each of the two speakers.")
+        self.refuse("second_audio", has_second and is_dialogue, "A dialogue has two speakers already.")
+        self.refuse(
+            "split_channels",
+            settings.split_channels and (has_second or request.unspoken_text),
+            "split_channels takes both speakers from one recording, so it goes with no text and no second recording.",
+        )
+
+    def text(self) -> None:
+        request, text, voice = self.request, self.request.unspoken_text, self.capacity.voice
+        self.refuse("text", text and "audio" in request.files, "Give audio or text, not both.")
+        if not (request.text or request.live):
+            self.refuse("voice", self.settings.voice, "voice has no effect without a text to speak.")
+        elif voice:
+            with self.about("text"):
+                voices = voice.choose(self.settings.voice, request.text)
+                if text:
+                    check_text(text, *voices)
 
     def framing(self) -> None:
         from warmtalk.media.read.framing import framing_notes
@@ -192,59 +238,59 @@ class _RequestCheck:
 
         found, source = self.found, self.found.source
         with self.about(None):
-            settings = self.settings.resolved(self.profile, source.size if source else Size(1, 1))
+            settings = resolve_settings(self.settings, self.profile, source.size if source else Size(1, 1))
             if not source:
                 return
             found.settings, size = settings, Size.parse(settings.size)
             self.note("source", *source.notes, *framing_notes(source.size, size, settings.focus_point))
-            if self.profile.backend == "tensorrt":
-                EngineSpec.of(self.profile).require(settings, self.speaker_count)
+            if self.capacity.fixed_shapes:
+                self.capacity.fixed_shapes.require(settings, self.speaker_count)
             if self.speaker_count == 2:
                 with self.about("boxes"):
                     found.boxes = speaker_boxes(settings.boxes, source.size)
                     found.masks = token_masks(found.boxes, source.size, size, settings.focus_point)
 
-    def recordings(
-        self, read: Callable[[Path, Limits, str | None], Recording], uncached: Callable[..., Recording], seconds: float
-    ) -> None:
-        found, limits = self.found, self.profile.limits
-        for role in filter(self.files.__contains__, ("audio", "second_audio", "soundtrack")):
+    def recordings(self) -> None:
+        found, request, limits = self.found, self.request, self.profile.limits
+        read = partial(self.read.recording, normalize=not self.profile.model_spec.streams_audio)
+        for role in [role for role in FILES if role in request.files and FILES[role].kind == "audio"]:
             with self.about(role):
-                path, name = self.files[role], self.names[role]
-                recording = read(path, limits, name)
-                self.note(role, *recording.notes)
-                if role == "soundtrack":
-                    found.soundtrack = recording
-                elif role == "audio" and self.settings.split_channels:
+                path, name = request.files[role], request.name(role)
+                found.recordings[role] = recording = read(path, limits, name)
+                if path != SILENCE:
+                    self.note(role, *recording.notes)
+                if role == "audio" and self.settings.split_channels:
                     if (count := len(recording.channels)) != 2:
-                        raise InputError(
-                            f"split_channels needs two channels, and {name} has {count}.", "split_channels"
-                        )
+                        message = f"split_channels needs two channels, and {name} has {count}."
+                        raise InputError(message, "split_channels")
                     found.soundtrack = recording
-                    found.recordings += [uncached(path, limits, name, channel=channel) for channel in (0, 1)]
-                else:
-                    found.recordings.append(recording)
+                    found.speech += [read(path, limits, name, channel=channel) for channel in (0, 1)]
+                elif role in ("audio", "second_audio"):
+                    found.speech.append(recording)
+        found.soundtrack = found.recordings.get("soundtrack", found.soundtrack)
 
-        samples = [round(seconds * SAMPLE_RATE), *(len(each.speech) for each in found.recordings)]
+        text_samples = round(estimate_seconds(request.unspoken_text) * SAMPLE_RATE)
+        samples = [text_samples, *(len(each.speech) for each in found.speech)]
         found.frames = (sum(samples) if self.settings.speaking == "in-turn" else max(samples)) // SAMPLES_PER_FRAME
         self.refuse(
             "second_audio",
-            len(found.recordings) > 1 and found.frames / FPS > 60 * limits.audio_minutes + 1,
-            f"{' and '.join(each.name for each in found.recordings)} are too long in turn: "
+            len(found.speech) > 1 and found.frames / FPS > 60 * limits.audio_minutes + 1,
+            f"{' and '.join(each.name for each in found.speech)} are too long in turn: "
             f"the limit is {limits.audio_minutes:g} minutes of audio.",
         )
 
-    def timeline(self, is_estimate: bool) -> None:
+    def timeline(self) -> None:
         """What depends on the length. A text's is checked again once it has been spoken."""
-        found, settings = self.found, self.found.settings
+        found, settings, is_estimate = self.found, self.found.settings, bool(self.request.unspoken_text)
         if not (found.source and settings):
             return
         if found.earlier:
+            name = self.request.name("continue_from")
             with self.about("continue_from" if settings.at is None else "at"):
-                found.kept_frames = _kept_frames(found.earlier, self.names["continue_from"], settings)
+                found.kept_frames = _kept_frames(found.earlier, name, settings)
                 if not is_estimate and 0 < found.frames <= found.kept_frames:
                     raise InputError(
-                        f"Nothing is left to make: {found.kept_frames / FPS:g} s of {self.names['continue_from']} are "
+                        f"Nothing is left to make: {found.kept_frames / FPS:g} s of {name} are "
                         f"kept, and the audio, which is that of the whole result, ends at {found.frames / FPS:g} s."
                     )
         frames = max(found.frames, found.kept_frames + 1)
@@ -269,12 +315,28 @@ class _RequestCheck:
                 "soundtrack", f"{track.name} lasts {track.frames / FPS:.1f} s, and is {fitted} to {length:.1f} s."
             )
 
+    def fit(self) -> None:
+        """With no `memory`, as before a server's worker has loaded, a job that cannot fit is refused as it starts."""
+        most = self.capacity.max_takes or self.settings.takes
+        self.refuse("takes", self.settings.takes > most, f"takes must be at most {most}, the length of the queue.")
+        if self.capacity.memory and self.found.settings:
+            with self.about("size"):
+                workload = Workload.of_job(self.found.settings, self.found.frames, self.speaker_count)
+                self.capacity.memory.residency(workload)
+
+
+def _restore_command(profile: Profile) -> str:
+    stand_in = " --tiny" if profile.tiny else " --stand-in" if profile.stand_in else ""
+    return f"warmtalk restore --two-speakers{stand_in}"
+
 
 def _kept_frames(earlier: Source, name: str, settings: ResolvedSettings) -> int:
     length = round((earlier.seconds or 0) * FPS)
     kept = length if settings.at is None else round(settings.at * FPS)
     if settings.video_size != _even(earlier.size):
-        raise InputError(f"{name} is {earlier.size}, and cannot go on at {settings.video_size}.", "continue_from")
+        raise InputError(
+            f"{name} is {earlier.size}, and cannot be continued at {settings.video_size}.", "continue_from"
+        )
     if kept > length:
         raise InputError(f"at ({settings.at:g} s) is past the end of {name}, at {length / FPS:g} s.")
     if kept < settings.motion_frames:
@@ -284,15 +346,3 @@ def _kept_frames(earlier: Source, name: str, settings: ResolvedSettings) -> int:
 
 def _even(size: Size) -> Size:
     return Size(size.width // 2 * 2, size.height // 2 * 2)
-
-
-@contextmanager
-def _attribute_errors(name: str | None, on_error: Callable[[InputError], None] | None) -> Iterator[None]:
-    """An `InputError` within is about the field `name`, unless it already names one."""
-    try:
-        yield
-    except InputError as error:
-        error.field = error.field or name
-        if on_error is None:
-            raise
-        on_error(error)

@@ -6,25 +6,22 @@ import { FileInput } from "./file_input.js";
 import { openSectionOf } from "./problems.js";
 import { deleteOldBlobs, loadValue, saveValue } from "./storage.js";
 
-const ROLES = ["source", "audio", "second_audio", "soundtrack"];
 const UPLOAD_PATIENCE = 1000; // milliseconds for which a preview waits for uploads
-
-const byRole = (get) => Object.fromEntries(ROLES.map((role) => [role, get(role)]));
 
 export class Draft {
   // `widgets` is Gradio's side: see `_connect_widgets` in form.py.
   constructor(widgets, { onChange, onFileChange }) {
-    Object.assign(this, { widgets, onChange, values: { ...widgets.defaults } });
+    Object.assign(this, { widgets, onChange, roles: widgets.roles, values: { ...widgets.defaults } });
     const fileChanged = () => {
       this.#save();
       onFileChange();
     };
-    this.inputs = byRole((role) => new FileInput(byId(`field-${role}`), fileChanged));
+    this.inputs = this.#byRole((role) => new FileInput(byId(`field-${role}`), fileChanged));
   }
 
   async restore() {
     const { values, files } = loadValue("form") ?? { values: {}, files: {} };
-    await Promise.all(ROLES.map((role) => this.inputs[role].restore(files[role] ?? null)));
+    await Promise.all(this.roles.map((role) => this.inputs[role].restore(files[role] ?? null)));
     deleteOldBlobs(Object.values(files).map((file) => file?.key));
     this.#setValues(values);
   }
@@ -45,8 +42,8 @@ export class Draft {
   async fillFrom(job) {
     const { values, files } = await call("GET", `page/jobs/${job.id}/form`);
     const fetchFile = async (role) => new File([await download(job, role)], files[role]);
-    const theirs = await Promise.all(ROLES.map((role) => (files[role] ? fetchFile(role) : null)));
-    const ours = await Promise.all(ROLES.map((role) => this.inputs[role].read()));
+    const theirs = await Promise.all(this.roles.map((role) => (files[role] ? fetchFile(role) : null)));
+    const ours = await Promise.all(this.roles.map((role) => this.inputs[role].read()));
     const ourValues = { ...this.values };
     this.#fill(values, theirs);
     return () => this.#fill(ourValues, ours);
@@ -99,8 +96,12 @@ export class Draft {
     return Object.fromEntries(changed);
   }
 
+  #byRole(get) {
+    return Object.fromEntries(this.roles.map((role) => [role, get(role)]));
+  }
+
   #fill(values, files) {
-    ROLES.forEach((role, index) => this.inputs[role].set(files[index]));
+    this.roles.forEach((role, index) => this.inputs[role].set(files[index]));
     this.#setValues(values);
   }
 
@@ -109,13 +110,13 @@ export class Draft {
       this.values[name] = values[name] ?? initial;
       if (this.values[name] !== initial) openSectionOf(name);
     }
-    for (const role of ROLES) if (this.inputs[role].file) openSectionOf(role);
+    for (const role of this.roles) if (this.inputs[role].file) openSectionOf(role);
     this.widgets.setValues({ ...this.values });
     this.#save();
   }
 
   #save() {
-    const files = byRole((role) => this.inputs[role].file);
+    const files = this.#byRole((role) => this.inputs[role].file);
     byId("second-speaker").dataset.inUse = Boolean(files.second_audio);
     byId("unsaved").hidden = saveValue("form", { values: this.values, files }, { shared: true });
     this.onChange();

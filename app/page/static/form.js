@@ -4,7 +4,7 @@ import { Unreachable, randomKey } from "./api.js";
 import { onFocusChosen, showCrop } from "./crop.js";
 import { byId, formatDuration, setNotes, setText, sleep } from "./dom.js";
 import { Draft } from "./draft.js";
-import { goToFirstProblem, showProblems } from "./problems.js";
+import { goToFirstProblem, showProblems, withLabels } from "./problems.js";
 
 const TYPING_PAUSE = 150; // milliseconds
 const DOUBLE_CLICK = 800; // milliseconds for which Generate stays busy, however soon the server answers
@@ -102,7 +102,8 @@ export class Form {
   }
 
   get #problems() {
-    const problems = { ...this.#answer.problems, ...this.draft.problems({ complete: this.#complete }) };
+    const fromServer = withLabels(this.#answer.problems, this.widgets);
+    const problems = { ...fromServer, ...this.draft.problems({ complete: this.#complete }) };
     if (this.#lastJob?.problem && this.#lastJob.text === this.draft.text) problems.text = this.#lastJob.problem;
     return problems;
   }

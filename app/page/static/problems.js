@@ -30,6 +30,17 @@ export function showProblems(problems, labels) {
   );
 }
 
+// The server's problems, with each setting called as the form calls it. A name that is also a plain word counts only
+// at the start, and what the user typed, from the first quote on, stays as it is.
+export function withLabels(problems, { labels, roles }) {
+  const isSetting = (name) => Object.hasOwn(labels, name) && name !== "text" && !roles.includes(name);
+  const label = (word) => (isSetting(word) ? `“${labels[word]}”` : word);
+  const relabel = (message) => message.replace(/ ['"].*|^\w+|\w+_\w+|\bapg\b/gs, label);
+  return Object.fromEntries(
+    Object.entries(problems).map(([name, message]) => [name, isSetting(name) ? relabel(message) : message]),
+  );
+}
+
 export function goToFirstProblem() {
   const field = fields().find((each) => each.querySelector(".problem:not(:empty)"));
   if (field) goTo(field);

@@ -6,27 +6,41 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from anyio import from_thread, to_thread
-from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request
+from fastapi import APIRouter, Depends, Header, HTTPException, Query
+from fastapi import Request as HttpRequest
 from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from app.server.http.downloads import DeletableFileResponse, GrowingVideoResponse
 from app.server.http.errors import http_param
-from app.server.http.models import CancelledVideo, DeletedVideo, Health, JobError, Readiness, Status, Video, VideoList
+from app.server.http.models import (
+    CancelledVideo,
+    DeletedVideo,
+    Health,
+    JobError,
+    Readiness,
+    Speech,
+    Status,
+    Video,
+    VideoList,
+)
 from app.server.http.openapi import CREATE_BODY, ERRORS, REMIX_BODY, sends
 from app.server.http.uploads import UploadForm
 from app.server.jobs.estimates import QueueForecast
 from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
-from app.server.jobs.submission import Submission, remix
+from app.server.jobs.remix import remix
 from app.server.service import Service
 from app.server.workers.messages import MODEL_NAME
-from warmtalk.config.settings import FPS, Settings, parse_settings
+from warmtalk.config.settings import FPS, parse_settings
 from warmtalk.errors import InputError
+from warmtalk.request.files import FILES
+from warmtalk.request.request import Request
+from warmtalk.speech import Voice
 
-Download = Literal["video", "thumbnail", "source", "audio", "second_audio", "soundtrack", "continue_from"]
+Download = Literal["video", "thumbnail", *FILES]  # type: ignore[valid-type]
 IdempotencyKey = Annotated[
     str | None, Header(max_length=255, description="A request that is sent again with the same key is queued once.")
 ]
@@ -35,7 +49,7 @@ router = APIRouter(responses=ERRORS, generate_unique_id_function=lambda route: r
 _also_head = partial(router.head, include_in_schema=False)
 
 
-async def _service(request: Request) -> Service:
+async def _service(request: HttpRequest) -> Service:
     return request.app.state.service
 
 
@@ -56,13 +70,9 @@ JobDep = Annotated[JobRecord, Depends(_job)]
 
 
 @router.post("/v1/videos", openapi_extra=CREATE_BODY)
-async def create_video(service: ServiceDep, request: Request, idempotency_key: IdempotencyKey = None) -> Video:
+async def create_video(service: ServiceDep, request: HttpRequest, idempotency_key: IdempotencyKey = None) -> Video:
     """Checks the files and queues a job, or one for each take. Answers with the first."""
-
-    def complete(sent: Submission, fields: dict[str, Any]) -> Submission:
-        return replace(sent, settings=parse_settings(fields))
-
-    return await _submit(service, request, idempotency_key, UploadForm.receive, complete)
+    return await _submit(service, request, idempotency_key)
 
 
 @router.get("/v1/videos")
@@ -120,17 +130,13 @@ def stream_video(service: ServiceDep, job: JobDep) -> Response:
 
 @router.post("/v1/videos/{video_id}/remix", openapi_extra=REMIX_BODY)
 async def remix_video(
-    service: ServiceDep, job: JobDep, request: Request, idempotency_key: IdempotencyKey = None
+    service: ServiceDep, job: JobDep, request: HttpRequest, idempotency_key: IdempotencyKey = None
 ) -> Video:
     """Queues the job's request again, with the fields that are sent in place of its own.
 
     The new video keeps this one up to `at` seconds. With no `at`, it keeps all that a cancelled job had made.
     """
-
-    def complete(sent: Submission, fields: dict[str, Any]) -> Submission:
-        return remix(job, sent, fields, service.profile, partial(_intact_file, service, job))
-
-    return await _submit(service, request, idempotency_key, UploadForm.receive_changes, complete)
+    return await _submit(service, request, idempotency_key, earlier=job)
 
 
 @router.post("/v1/videos/{video_id}/cancel")
@@ -158,10 +164,11 @@ def status(service: ServiceDep) -> Status:
         stand_in=profile.tiny or profile.stand_in,
         sizes=[str(size) for size in profile.default_sizes],
         voices=list(service.voice.listed),
+        speech=_describe_speech(service.voice),
         limits=vars(profile.limits),
         unfinished=unfinished,
         room=max(0, service.serving.queue - unfinished),
-        two_speakers=service.takes_two_speakers(),
+        two_speakers=service.capacity().two_speakers,
         proof_video="v1/proof" if profile.paths.proof_video.is_file() else None,
     )
 
@@ -197,31 +204,41 @@ def metrics(service: ServiceDep) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-async def _submit(
-    service: Service,
-    request: Request,
-    key: str | None,
-    receive: Callable[[UploadForm, Request], Any],
-    complete: Callable[[Submission, dict[str, Any]], Submission],
-) -> Video:
-    """`complete` makes the whole request out of the files and text that were sent, and the remaining fields."""
-    in_thread = partial(to_thread.run_sync, limiter=request.app.state.submission_threads)
-    service.admission.check_room(key)
+async def _submit(service: Service, http: HttpRequest, key: str | None, earlier: JobRecord | None = None) -> Video:
+    """With an `earlier` job, what is sent are changes to its request."""
+    in_thread = partial(to_thread.run_sync, limiter=http.app.state.submission_threads)
+    service.submitter.check_room(key)
     incoming = await in_thread(service.queue.folders.incoming)
     try:
         form = UploadForm(Path(incoming.name), service.profile.limits.upload_gb * 1e9)
-        await receive(form, request)
-        fields = form.fields
-        fields.pop("model", None)  # OpenAI's clients send this and `seconds`
-        notes = ("seconds is not used: the video is as long as its audio.",) if fields.pop("seconds", "") else ()
-        if not isinstance(text := fields.pop("text", None) or "", str):
-            raise InputError("text must be a string.", "text")
-        sent = Submission(form.folder, form.names, Settings(), text, notes=notes, idempotency_key=key or None)
-        client_left = partial(from_thread.run, request.is_disconnected)
-        job = await in_thread(lambda: service.admission.submit(complete(sent, fields), client_left))
+        await (form.receive_changes(http) if earlier else form.receive(http))
+        job = await in_thread(_queue_form, service, form, key, earlier, partial(from_thread.run, http.is_disconnected))
     finally:
         incoming.cleanup()
     return await in_thread(get_video, service, job.id)
+
+
+def _queue_form(
+    service: Service, form: UploadForm, key: str | None, earlier: JobRecord | None, client_left: Callable[[], bool]
+) -> JobRecord:
+    fields = form.fields
+    fields.pop("model", None)  # OpenAI's clients send this and `seconds`
+    notes = ["seconds is not used: the video is as long as its audio."] if fields.pop("seconds", "") else []
+    if not isinstance(text := fields.pop("text", None) or "", str):
+        raise InputError("text must be a string.", "text")
+    request = Request({role: form.folder / role for role in form.names}, text, names=form.names)
+    if earlier:
+        request = remix(earlier, request, fields, form.folder, service.profile, partial(_intact_file, service, earlier))
+    else:
+        request = replace(request, settings=parse_settings(fields))
+    return service.submitter.submit(request, form.folder, key or None, notes, client_left)
+
+
+def _describe_speech(voice: Voice) -> Speech:
+    if voice.url:
+        return Speech(engine="server", voice=voice.voice, voices=list(voice.voices), model=voice.model)
+    first, others = voice.voice and Path(voice.voice).name, [Path(name).name for name in voice.voices]
+    return Speech(engine="piper", voice=first, voices=others, model=None)
 
 
 def _intact_file(service: Service, job: JobRecord, variant: str) -> Path:

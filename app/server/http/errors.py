@@ -5,6 +5,8 @@ from http import HTTPStatus
 
 from starlette.responses import Response
 
+from warmtalk.request.files import FILES
+
 _CODES = {
     400: "invalid_input",
     401: "invalid_token",
@@ -27,4 +29,4 @@ def error_response(
 
 def http_param(field: str | None) -> str | None:
     """An `InputError`'s field, as the API spells it."""
-    return "input_reference" if field == "source" else field
+    return FILES[field].http_field if field in FILES else field

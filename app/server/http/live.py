@@ -76,7 +76,7 @@ class _Connection:
         self._websocket, self._service, self._serving = websocket, service, service.serving
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[SessionEvent] = asyncio.Queue()
-        self._session = Session(service.queue, service.admission, service.profile, service.metrics, self._deliver)
+        self._session = Session(service.queue, service.profile, service.metrics, self._deliver)
         self._is_ready, self._unsent_bytes, self._frames_made = False, 0, 0
         self._speech_seconds, self._last_speech = 0.0, time.monotonic()
 
@@ -105,7 +105,7 @@ class _Connection:
         except TimeoutError:
             return SessionError("timeout", f"No start frame arrived within {seconds:g} s.")
         except InputError as error:
-            return SessionError("invalid_input", str(error))
+            return SessionError("invalid_input", str(error), error.field)
         except NoWorkerError as error:
             return SessionError("no_worker", str(error))
         except DISK_ERRORS as error:
@@ -119,8 +119,8 @@ class _Connection:
             raise InputError("image must be a picture's file in base64.") from error
         check_sample_rate(start.sample_rate)
         settings = override_settings(Settings(preset=self._serving.live_preset), start.settings)
-        voice, workers = self._service.voice, self._service.status.workers
-        self._session.open(picture, settings, start.sample_rate, start.idle, voice, workers)
+        voice, capacity, workers = self._service.voice, self._service.capacity(), self._service.status.workers
+        self._session.open(picture, settings, start.sample_rate, start.idle, voice, capacity, workers)
 
     async def _receive(self) -> bytes | _Start | _Text | _Control:
         message = await self._websocket.receive()
@@ -206,7 +206,8 @@ class _Connection:
                     return await self._send("ended", id=event.job_id)
 
     async def _send_error(self, error: SessionError) -> None:
-        await self._send("error", code=error.code, message=error.message)
+        param = "image" if error.field == "source" else error.field
+        await self._send("error", code=error.code, message=error.message, param=param)
 
     async def _send(self, kind: str, **fields: object) -> None:
         async with asyncio.timeout(self._serving.upload_stall_seconds):

@@ -107,6 +107,15 @@ class Readiness(_Model):
     phase: Phase
 
 
+class Speech(_Model):
+    """The profile's `speech:` section, without its paths and its address."""
+
+    engine: Literal["piper", "server"]
+    voice: str | None
+    voices: list[str]
+    model: str | None
+
+
 class Status(_Model):
     model_config = ConfigDict(extra="allow")
 
@@ -129,6 +138,7 @@ class Status(_Model):
     """Those that are warm."""
     voices: list[str]
     """Those that a request may choose. The first is the default."""
+    speech: Speech
     limits: dict[str, int | float]
     unfinished: int
     room: int

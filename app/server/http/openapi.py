@@ -11,17 +11,12 @@ from fastapi.responses import HTMLResponse, Response
 from app.server.http.models import ErrorResponse
 from warmtalk.config.options import Option
 from warmtalk.config.settings import FORM_OPTIONS
+from warmtalk.request.files import FILES
 
 Schema = dict[str, Any]
 
 _TYPES = {int: "integer", float: "number", bool: "boolean"}
-_FILES = {
-    "input_reference": "A picture, or a video to dub.",
-    "audio": "The speech, unless there is a text.",
-    "second_audio": "The second speaker's speech.",
-    "soundtrack": "The video's sound, while the lips follow the audio.",
-    "continue_from": "A video that is kept up to `at`. The audio is that of the whole result.",
-}
+_FILES = {file.http_field: file.help for file in FILES.values()}
 _TEXTS = {
     "text": "Words to speak, in place of audio. A dialogue is marked with (s1) and (s2).",
     "model": "Accepted for OpenAI's clients, and not used: a server has one model.",

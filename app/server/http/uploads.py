@@ -12,12 +12,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from app.server.jobs.intake import display_name
 from warmtalk.config.settings import FORM_OPTIONS
 from warmtalk.errors import InputError
-from warmtalk.request.validate import ROLES
+from warmtalk.request.files import FILE_FIELDS
 
-FILE_ROLES = {"input_reference" if role == "source" else role: role for role in ROLES}
 TEXT_FIELDS = {"text", "model", "seconds", *FORM_OPTIONS}  # which a client may send from a file
 MAX_TEXT_BYTES = 2**20  # of all that is not a file
 TEXT_TOO_LARGE = "The form's text is too large: the limit is 1 MB."
@@ -37,7 +35,7 @@ class UploadForm:
         kind, options = parse_options_header(request.headers.get("content-type", ""))
         if kind.lower() != b"multipart/form-data" or b"boundary" not in options:
             raise InputError("Send multipart/form-data, with the files input_reference and audio.")
-        if int(request.headers.get("content-length", 0)) > len(FILE_ROLES) * self._max_file_bytes + MAX_TEXT_BYTES:
+        if int(request.headers.get("content-length", 0)) > len(FILE_FIELDS) * self._max_file_bytes + MAX_TEXT_BYTES:
             raise self._too_large("The upload")
         received = 0
         try:
@@ -73,7 +71,7 @@ class UploadForm:
             fields = json.loads(body or b"{}")
         if not isinstance(fields, dict):
             raise InputError("Send a JSON object, or multipart/form-data.")
-        for field in fields.keys() & FILE_ROLES:
+        for field in fields.keys() & FILE_FIELDS:
             raise _not_a_file(field)
         self.fields = fields
         return None
@@ -91,22 +89,22 @@ class UploadForm:
         self._disposition = b""
         self._field = field = display_name(options.get(b"name", b"").decode(errors="replace"))
         repeatable = field in FORM_OPTIONS and FORM_OPTIONS[field].repeatable
-        if (field in self.fields and not repeatable) or FILE_ROLES.get(field) in self.names:
+        if (field in self.fields and not repeatable) or FILE_FIELDS.get(field) in self.names:
             raise InputError(f"{field} is given twice.", field)
         self._sink: BinaryIO = BytesIO()
-        if field.partition("[")[0] in FILE_ROLES:
-            if field not in FILE_ROLES or b"filename" not in options:
+        if field.partition("[")[0] in FILE_FIELDS:
+            if field not in FILE_FIELDS or b"filename" not in options:
                 raise _not_a_file(field)
-            self.names[FILE_ROLES[field]] = display_name(options[b"filename"].decode(errors="replace")) or field
-            self._sink = self._open.enter_context((self.folder / FILE_ROLES[field]).open("wb"))
+            self.names[FILE_FIELDS[field]] = display_name(options[b"filename"].decode(errors="replace")) or field
+            self._sink = self._open.enter_context((self.folder / FILE_FIELDS[field]).open("wb"))
         elif b"filename" in options and field not in TEXT_FIELDS:
-            raise InputError(f"{field!r} is not a field for a file. Those are {', '.join(FILE_ROLES)}.", field)
+            raise InputError(f"{field!r} is not a field for a file. Those are {', '.join(FILE_FIELDS)}.", field)
 
     def _on_data(self, data: bytes, start: int, end: int) -> None:
-        if self._field in FILE_ROLES:
+        if self._field in FILE_FIELDS:
             self._file_bytes += end - start
             if self._sink.tell() + end - start > self._max_file_bytes:
-                raise self._too_large(self.names[FILE_ROLES[self._field]])
+                raise self._too_large(self.names[FILE_FIELDS[self._field]])
         self._sink.write(data[start:end])
 
     def _on_end(self) -> None:
@@ -117,6 +115,12 @@ class UploadForm:
 
     def _too_large(self, name: str) -> HTTPException:
         return HTTPException(413, f"{name} is too large: the limit is {self._max_file_bytes / 1e9:g} GB a file.")
+
+
+def display_name(name: str) -> str:
+    """A file's name as it is shown and logged: with no folders, and nothing that cannot be printed."""
+    name = name.replace("\\", "/").rpartition("/")[2]
+    return "".join(letter if letter.isprintable() else " " for letter in name).strip()[-120:]
 
 
 async def read_text(request: Request) -> bytes:

@@ -1,10 +1,10 @@
 """The durable job queue, and the threads that work through it.
 
 record, store               a job, and its row in SQLite
-folder, folders             its files, and how they are added and removed
+folder                      its files, and how they are added and removed
 recovery                    at start-up: migrates an older folder, and recovers from a crash or a damaged database
-submission, admission       a request, and whether this server takes it
-intake, speech              from a request's files to a job's record, and from its text to its audio
+submit, new_job, remix      a request is queued once; its job's record; an earlier job's request, with changes
+tts_threads                 speak the texts of queued jobs
 queue                       a job's state transitions
 runner                      one attempt at a job on one worker
 session, commands           a live session on one worker, and what its client has sent

@@ -1,8 +1,10 @@
-"""One job's files. No name here comes from a user."""
+"""Jobs' folders: the files in one, and how they are added and removed. No name here comes from a user."""
 
 import os
+import shutil
 import tempfile
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +12,10 @@ from typing import BinaryIO
 
 from app.server.jobs.disk import file_checksum
 from app.server.jobs.record import JobRecord, ResumePoint
-from app.server.workers.messages import EncodedWindow, WorkRequest
+from app.server.workers.messages import EncodedWindow, RenderTask
+from warmtalk.config.workspace import Workspace
 from warmtalk.media.write.mp4 import cut_stream_to_mp4
+from warmtalk.request.request import Request
 from warmtalk.system.atomic import fsync, write_atomically
 
 
@@ -56,12 +60,15 @@ class JobFolder:
         """For an input or the video. A job from format 1 has no checksums."""
         return file.name not in job.checksums or file_checksum(file) == job.checksums[file.name]
 
-    def work_request(self, job: JobRecord) -> WorkRequest:
+    def request(self, job: JobRecord) -> Request:
         files = {role: self.input(role) for role in job.names}
-        window_state, model = (
-            (self.window_state(job.windows_done).read_bytes(), job.model) if job.windows_done else (None, None)
-        )
-        return WorkRequest(job.settings, files, job.names, window_state, model, job.requested, job.hashes)
+        return Request(files, job.text or "", job.requested or job.settings, job.names, spoken=not job.needs_speech)
+
+    def render_task(self, job: JobRecord) -> RenderTask:
+        if not job.windows_done:
+            return RenderTask(self.request(job), job.settings, job.hashes)
+        window_state = self.window_state(job.windows_done).read_bytes()
+        return RenderTask(self.request(job), job.settings, job.hashes, window_state, job.model)
 
     def write_window(self, window: EncodedWindow, offset: int) -> ResumePoint:
         """Touches nothing before `offset`, so the job's earlier points survive a crash in here."""
@@ -107,6 +114,51 @@ class JobFolder:
             path.unlink(missing_ok=True)
         if not job.is_cut_short or self.video.name in job.checksums:
             self.stream.unlink(missing_ok=True)
+
+
+class JobFolders:
+    """A crash leaves all of a request's jobs, or none."""
+
+    def __init__(self, paths: Workspace) -> None:
+        """Only for the server that holds the database's lock."""
+        self.root = paths.jobs.absolute()
+        self.scratch = paths.job_scratch.absolute()  # uploads on their way in, and deleted jobs on their way out
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir(exist_ok=True)
+        for arriving in self.root.glob("arriving-*"):
+            self._unpack(arriving)
+
+    def __getitem__(self, job_id: str) -> JobFolder:
+        return JobFolder(self.root / job_id)
+
+    def incoming(self) -> tempfile.TemporaryDirectory[str]:
+        """A folder in which to gather a job's files. It is removed unless they are added."""
+        return tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True)
+
+    def add(self, folders: Mapping[str, Path]) -> None:
+        """By job. One rename takes them all out of `scratch`, and after it the next start would do the rest."""
+        with self.incoming() as request:
+            for job_id, files in folders.items():
+                files.rename(Path(request, job_id))
+            fsync(Path(request))
+            arriving = Path(request).rename(self.root / f"arriving-{min(folders)}")
+        try:
+            fsync(self.root)
+            self._unpack(arriving)
+        except OSError:
+            shutil.rmtree(arriving, ignore_errors=True)
+            raise
+
+    def remove(self, job_id: str) -> None:
+        folder = self[job_id].path
+        with suppress(OSError):  # moved to where no late window can be written into it
+            folder = folder.rename(self.scratch / job_id)
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def _unpack(self, arriving: Path) -> None:
+        for folder in list(arriving.iterdir()):
+            folder.rename(self.root / folder.name)
+        arriving.rmdir()
 
 
 def read_fragment(stream: BinaryIO, job: JobRecord, index: int) -> bytes | None:

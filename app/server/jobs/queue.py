@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from app.server.config import ServerConfig
-from app.server.jobs.folder import JobFolder
-from app.server.jobs.folders import JobFolders
+from app.server.jobs.folder import JobFolder, JobFolders
 from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
 from app.server.jobs.store import JobStore
 from app.server.workers.messages import RunSession

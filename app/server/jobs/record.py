@@ -5,8 +5,8 @@ import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from warmtalk.config.script import dialogue_turns
 from warmtalk.config.settings import ResolvedSettings, Settings
+from warmtalk.request.request import spoken_roles
 
 JobStatus = Literal["queued", "in_progress", "completed", "failed", "cancelled"]
 UNFINISHED = ("queued", "in_progress")
@@ -65,8 +65,7 @@ class JobRecord:
 
     @property
     def spoken_roles(self) -> tuple[str, ...]:
-        """The recordings that are made of its text."""
-        return ("audio", "second_audio")[: 0 if self.text is None else 2 if dialogue_turns(self.text) else 1]
+        return spoken_roles(self.text)
 
     @property
     def is_cut_short(self) -> bool:

@@ -10,8 +10,7 @@ import av
 import safetensors
 
 from app.server.config import ServerConfig
-from app.server.jobs.folder import JobFolder
-from app.server.jobs.folders import JobFolders
+from app.server.jobs.folder import JobFolder, JobFolders
 from app.server.jobs.queue import JobQueue
 from app.server.jobs.record import JobRecord, ResumePoint
 from app.server.jobs.session_video import finish_session
@@ -21,7 +20,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
 from warmtalk.config.workspace import Workspace
 from warmtalk.errors import UnavailableError
-from warmtalk.request.validate import ROLES
+from warmtalk.request.files import FILES
 
 
 def open_queue(
@@ -96,7 +95,7 @@ def _from_files_alone(folder: JobFolder) -> JobRecord:
     job = JobRecord(
         id=folder.path.name,
         settings=Settings(size=str(size)).resolved(Profile(), size),
-        names={role: role for role in ROLES if folder.input(role).exists()},
+        names={role: role for role in FILES if folder.input(role).exists()},
         frames=frames,
         windows=1,
         windows_done=int(frames > 0),

@@ -21,7 +21,6 @@ from app.server.workers.messages import (
 )
 from warmtalk.errors import GenerationError, WarmtalkError, abbreviate
 from warmtalk.media.write.mp4 import stream_to_mp4
-from warmtalk.request.validate import count_speakers
 
 MAX_ASSEMBLIES = 3  # of a job whose stored windows keep being damaged
 
@@ -53,7 +52,7 @@ class JobRunner:
                 self._rewind(run, points, "its stored windows were damaged")
             try:
                 if run.job.windows_done < run.job.windows:
-                    render(folder.work_request(run.job), partial(self._on_report, run), run.stop.is_set)
+                    render(folder.render_task(run.job), partial(self._on_report, run), run.stop.is_set)
             except GenerationError:
                 _check_inputs(run.job, folder)  # the true cause, if the worker could not read one
                 raise
@@ -97,8 +96,8 @@ class JobRunner:
             self._queue.finish(run.job.id, "failed", describe_disk_error(error))
 
     def _store_window(self, run: JobRun, window: EncodedWindow) -> None:
-        job = run.job
-        point = self._queue.folders[job.id].write_window(window, job.stream_bytes)
+        job, folder = run.job, self._queue.folders[run.job.id]
+        point = folder.write_window(window, job.stream_bytes)
         self._queue.update(
             run,
             resume_points=[*job.resume_points, point],
@@ -110,7 +109,7 @@ class JobRunner:
         self._metrics.record_window(window.seconds)
         if window.window_state:
             self._queue.yield_to_session(run)
-        if 0 < window.index < job.windows - 1 and count_speakers(job.names, job.settings) == 1:  # a typical window
+        if 0 < window.index < job.windows - 1 and folder.request(job).speakers == 1:  # a typical window
             self._estimator.record(job.settings, window.seconds)
 
 

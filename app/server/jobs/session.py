@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from app.server.jobs.admission import Admission
 from app.server.jobs.commands import CommandQueue
 from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
-from app.server.jobs.folder import JobFolder
-from app.server.jobs.intake import create_job
+from app.server.jobs.new_job import create_job
 from app.server.jobs.queue import JobQueue, JobRun
 from app.server.jobs.record import JobRecord
 from app.server.jobs.session_video import finish_session
@@ -20,7 +18,8 @@ from app.server.workers.messages import Report, RunSession, SessionReady, Sessio
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, Settings
 from warmtalk.errors import InputError, WarmtalkError
-from warmtalk.request.inputs import read_live_inputs
+from warmtalk.request.request import Request
+from warmtalk.request.validate import Capacity
 from warmtalk.speech import Voice
 
 PICTURE_NAME = "the picture"
@@ -30,6 +29,7 @@ PICTURE_NAME = "the picture"
 class SessionError:
     code: str
     message: str
+    field: str | None = None  # of a refused request
 
 
 @dataclass(frozen=True)
@@ -44,25 +44,27 @@ class Session:
     """`deliver` is called from several threads and must not block. Its last event is a `SessionEnded`."""
 
     def __init__(
-        self,
-        queue: JobQueue,
-        admission: Admission,
-        profile: Profile,
-        metrics: Metrics,
-        deliver: Callable[[SessionEvent], None],
+        self, queue: JobQueue, profile: Profile, metrics: Metrics, deliver: Callable[[SessionEvent], None]
     ) -> None:
-        self._queue, self._admission, self._profile = queue, admission, profile
-        self._metrics, self._deliver = metrics, deliver
+        self._queue, self._profile, self._metrics, self._deliver = queue, profile, metrics, deliver
         self._error: SessionError | None = None
 
     def open(
-        self, picture: bytes, settings: Settings, sample_rate: int, idle: bool, voice: Voice, workers: int
+        self,
+        picture: bytes,
+        settings: Settings,
+        sample_rate: int,
+        idle: bool,
+        voice: Voice,
+        capacity: Capacity,
+        workers: int,
     ) -> None:
         """Raises `InputError`, or `NoWorkerError` if each of that many workers has a session."""
         self._queue.check_worker_for_session(workers)
         with self._queue.folders.incoming() as files:
-            self.job = job = _create_job(JobFolder(Path(files)), picture, settings, self._profile)
-            self._admission.check_memory(job.settings, frames=0, speakers=1)
+            (source := Path(files, "source")).write_bytes(picture)
+            request = Request({"source": source}, settings=settings, names={"source": PICTURE_NAME}, live=True)
+            self.job = job = create_job(request, Path(files), self._profile, capacity)
             self.window_seconds = job.settings.new_frames / FPS
             self._request = SessionRequest(job.settings, picture, sample_rate, idle)
             self.commands = CommandQueue(
@@ -132,13 +134,6 @@ class Session:
             self._deliver(error)
         job = self._queue.store.get(self.job.id)
         self._deliver(SessionEnded(job.id if job and job.status == "completed" else None))
-
-
-def _create_job(folder: JobFolder, picture: bytes, settings: Settings, profile: Profile) -> JobRecord:
-    folder.input("source").write_bytes(picture)
-    resolved = read_live_inputs(folder.input("source"), settings, profile, PICTURE_NAME).settings
-    job = create_job(folder.path, {"source": PICTURE_NAME}, resolved, "", profile)
-    return replace(job, live=True, requested=settings, frames=1, windows=1)
 
 
 def _after_window(job: JobRecord, window: SessionWindow) -> dict[str, Any]:

@@ -15,13 +15,13 @@ from app.server.workers.messages import (
     Commands,
     Emit,
     Heartbeat,
+    RenderTask,
     Report,
     RequestEnded,
     SessionRequest,
     WorkerDiedError,
     WorkerReady,
     WorkerWarning,
-    WorkRequest,
     forward_passes,
 )
 from warmtalk.config.profile import Profile
@@ -68,7 +68,7 @@ class LocalWorker:
         self._warm = True
         return ready
 
-    def render(self, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
+    def render(self, request: RenderTask, emit: Emit, stopped: Callable[[], bool]) -> None:
         replays = forward_passes(request.settings) if self._profile.cuda_graphs else 0
         self._send(request)
         self._conclude(self._await_answer(emit, stopped, self._serving.stall_seconds + replays * GRAPH_REPLAY_SECONDS))

@@ -2,25 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, Protocol
 
 from warmtalk.config.residency import MemoryBudget
-from warmtalk.config.settings import ResolvedSettings, Settings
+from warmtalk.config.settings import ResolvedSettings
 from warmtalk.errors import WarmtalkError
+from warmtalk.request.request import Request
 
 MODEL_NAME = "the model"  # the key of a `ModelReport` that the API shows
 
 
 @dataclass(frozen=True)
-class WorkRequest:
-    settings: ResolvedSettings
-    files: dict[str, Path]  # by role
-    names: dict[str, str]  # what the user calls them
+class RenderTask:
+    request: Request  # with any text spoken
+    settings: ResolvedSettings  # the request's, as they were resolved when it was queued
+    hashes: dict[str, str] | None = None  # of the inputs, for the video's own record
     window_state: bytes | None = None  # to resume: that of the last stored window
     model: dict[str, str] | None = None  # what generated the stored windows, if that is known
-    requested: Settings | None = None  # this and the inputs' `hashes` are for the video's own record
-    hashes: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,7 @@ Report = ModelReport | EncodedWindow | SessionReady | SessionWindow | WorkerProg
 Emit = Callable[[Report], None]
 # Emits a request's windows in turn, until the last or until the third argument returns True.
 # Raises `WorkerDiedError`, or a `WarmtalkError` if another attempt would not help.
-Render = Callable[[WorkRequest, Emit, Callable[[], bool]], None]
+Render = Callable[[RenderTask, Emit, Callable[[], bool]], None]
 # The same for a live session, whose commands it passes on, and closes at the end.
 RunSession = Callable[[SessionRequest, Emit, Callable[[], bool], Commands], None]
 

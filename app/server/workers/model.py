@@ -6,9 +6,8 @@ from pathlib import Path
 import av
 import torch
 
-from app.server.workers.messages import MODEL_NAME, Emit, WorkerProgress, WorkRequest
+from app.server.workers.messages import MODEL_NAME, Emit, RenderTask, WorkerProgress
 from warmtalk.pipeline.core import Pipeline
-from warmtalk.request.validate import count_speakers
 from warmtalk.system.digests import Digests
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 from warmtalk.weights.layout import MULTI_ADAPTER, SINGLE_ADAPTER
@@ -35,9 +34,9 @@ class ModelIdentity:
             **workspace_state.fingerprints(MULTI_ADAPTER),
         }
 
-    def for_request(self, request: WorkRequest) -> dict[str, str]:
-        speakers = count_speakers(request.files, request.settings)
+    def for_task(self, task: RenderTask) -> dict[str, str]:
+        speakers = task.request.speakers
         unused = MULTI_ADAPTER if speakers == 1 else SINGLE_ADAPTER
-        falls_back = not self._pipeline.is_loaded_for(request.settings, speakers)
+        falls_back = not self._pipeline.is_loaded_for(task.settings, speakers)
         parts = self._parts | {"the fallback from TensorRT": falls_back}
         return {name: str(value) for name, value in parts.items() if name != unused}

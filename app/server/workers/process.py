@@ -15,10 +15,10 @@ from app.server.workers.messages import (
     CancelRequest,
     Heartbeat,
     ModelReport,
+    RenderTask,
     RequestEnded,
     SessionRequest,
     WorkerProgress,
-    WorkRequest,
 )
 from app.server.workers.model import ModelIdentity
 from app.server.workers.render import render
@@ -55,17 +55,17 @@ def main(parent: Parent) -> NoReturn:
             if not pipeline.is_loaded():
                 raise ChildError("a rank died")
         match request := parent.receive():  # anything else was meant for a request that has ended
-            case WorkRequest():
+            case RenderTask():
                 _answer(partial(_run_job, pipeline, identity, request, parent), pipeline, parent)
             case SessionRequest():
                 _host_session(pipeline, request, parent)
 
 
-def _run_job(pipeline: Pipeline, identity: ModelIdentity, request: WorkRequest, parent: Parent) -> None:
-    model = identity.for_request(request)
-    changes = [part for part, before in (request.model or {}).items() if model.get(part, before) != before]
+def _run_job(pipeline: Pipeline, identity: ModelIdentity, task: RenderTask, parent: Parent) -> None:
+    model = identity.for_task(task)
+    changes = [part for part, before in (task.model or {}).items() if model.get(part, before) != before]
     parent.send(ModelReport(model, changes))
-    render(pipeline, replace(request, window_state=None) if changes else request, parent.send, stopped=parent.poll)
+    render(pipeline, replace(task, window_state=None) if changes else task, parent.send, stopped=parent.poll)
 
 
 def _host_session(pipeline: Pipeline, request: SessionRequest, parent: Parent) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from app.server.workers.messages import Emit, EncodedWindow, MemoryReport, WorkerProgress, WorkRequest
+from app.server.workers.messages import Emit, EncodedWindow, MemoryReport, RenderTask, WorkerProgress
 from warmtalk.pipeline.core import Pipeline, Progress, Window, WindowState
 from warmtalk.pipeline.generation import encode_windows, fragment_encoder
-from warmtalk.request.inputs import read_inputs
+from warmtalk.request.inputs import read_request
 
 PROGRESS_SECONDS = 0.2  # between reports
 INTERRUPT_SECONDS = 0.1  # between checks for a cancellation, while the inputs are read
@@ -19,18 +19,17 @@ class Cancelled(BaseException):
     """Not an `Exception`, so that no reader can take it for a damaged file."""
 
 
-def render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
+def render(pipeline: Pipeline, task: RenderTask, emit: Emit, stopped: Callable[[], bool]) -> None:
     """Call it on the main thread. `emit` and `stopped` are called from two threads, and must not block."""
     with suppress(Cancelled):
-        _render(pipeline, request, emit, stopped)
+        _render(pipeline, task, emit, stopped)
 
 
-def _render(pipeline: Pipeline, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
-    names = {path: request.names[role] for role, path in request.files.items()}
+def _render(pipeline: Pipeline, task: RenderTask, emit: Emit, stopped: Callable[[], bool]) -> None:
     with _interruptible(stopped):  # an hour of audio takes many seconds
-        inputs = read_inputs(**request.files, settings=request.settings, profile=pipeline.profile, names=names)
-    inputs = replace(inputs, requested=request.requested, hashes=request.hashes or inputs.hashes)
-    resume = WindowState.from_bytes(request.window_state) if request.window_state else None
+        inputs = read_request(replace(task.request, settings=task.settings), pipeline.profile)
+    inputs = replace(inputs, requested=task.request.settings, hashes=task.hashes or inputs.hashes)
+    resume = WindowState.from_bytes(task.window_state) if task.window_state else None
     reported = 0.0
 
     def raise_if_cancelled() -> None:

@@ -1,17 +1,30 @@
-"""Speaks a live session's texts in a child process, and hands over the sound as it comes."""
+"""The child processes that speak: a job's text into files, and a live session's texts as a stream."""
 
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, count
+from pathlib import Path
 from typing import NoReturn
 
 from warmtalk.errors import UnavailableError, WarmtalkError, describe
 from warmtalk.media.read.audio import resample
-from warmtalk.speech import Voice, synthesizer
+from warmtalk.request.request import Request
+from warmtalk.request.speak import speak_request
+from warmtalk.speech import Voice, synthesizer, write_speech
 from warmtalk.system.process import Child, ChildError, Parent
 
 POLL_SECONDS = 0.02  # between checks for an interruption; sound does not wait for this
+
+
+def speak_job(parent: Parent, request: Request, voice: Voice, folder: Path) -> None:
+    """Sends the spoken request, or a disk's `OSError`: the server reports those in one way, and without paths."""
+    try:
+        spoken = speak_request(request, voice, folder, write_speech)
+    except OSError as error:
+        parent.send(error)
+    else:
+        parent.send(spoken)
 
 
 class TtsProcess:

@@ -8,13 +8,13 @@ from pathlib import Path
 from app.server.workers.messages import (
     Emit,
     EncodedWindow,
+    RenderTask,
     Report,
     SessionRequest,
     SessionWindow,
     WorkerProgress,
     WorkerReady,
     WorkerWarning,
-    WorkRequest,
 )
 from app.server.workers.render import render
 from app.server.workers.samples import write_sample
@@ -23,6 +23,7 @@ from warmtalk.config.geometry import Size
 from warmtalk.config.models import Preset
 from warmtalk.config.settings import FPS, SAMPLE_RATE, ResolvedSettings, Settings
 from warmtalk.pipeline.core import Pipeline
+from warmtalk.request.request import Request
 
 SESSION_WINDOWS = 3  # of which the last is timed
 
@@ -30,10 +31,12 @@ SESSION_WINDOWS = 3  # of which the last is timed
 def warm_up(pipeline: Pipeline, emit: Emit, live_preset: Preset = "standard") -> WorkerReady:
     sizes = pipeline.profile.default_sizes
     # Two speakers come first, so that the usual adapter is the one left in place.
-    plan = [(sizes[0], 2)] * pipeline.profile.has_two_speakers + [(size, 1) for size in sizes]
+    plan = [(sizes[0], 2)] if pipeline.profile.has_two_speakers else []
+    plan += [(size, 1) for size in sizes]
     timings = {}
     for done, (size, speakers) in enumerate(plan):
-        emit(WorkerProgress(done / len(plan), f"Warming {size}" + " for two speakers" * (speakers == 2)))
+        label = f"Warming {size} for two speakers" if speakers == 2 else f"Warming {size}"
+        emit(WorkerProgress(done / len(plan), label))
         boxes = ";".join([f"0,0,{size.width},{size.height}"] * 2) if speakers == 2 else None
         settings = Settings(size=str(size), steps=1, boxes=boxes).resolved(pipeline.profile, size)
         if pipeline.is_loaded_for(settings, speakers):
@@ -92,5 +95,5 @@ def _run_sample_job(pipeline: Pipeline, settings: ResolvedSettings, speakers: in
         files = write_sample(Path(folder), Size.parse(settings.size), frames)
         if speakers == 2:
             files["second_audio"] = files["audio"]
-        render(pipeline, WorkRequest(settings, files, {role: role for role in files}), on_report, lambda: False)
+        render(pipeline, RenderTask(Request(files, settings=settings), settings), on_report, lambda: False)
     return seconds[-1]

@@ -41,7 +41,7 @@ def test_a_batch_that_is_run_again_makes_only_what_differs(generate, loads):
     write_audio("other.wav", voice(0.4))
     status, made, said = run("b,other.wav,1,\nd,gone.wav,,\nb,speech.wav,,\n")
     assert (status, made) == (1, ["b.mp4"])
-    assert said.index("row 3: audio is 'gone.wav'") < said.index("row 4: b.mp4 is the video of") < said.index("Wrote")
+    assert said.index("row 3: audio is 'gone.wav'") < said.index("row 2 already writes b.mp4") < said.index("Wrote")
 
 
 def test_the_flags_reach_the_video(generate, loads):

@@ -15,7 +15,7 @@ import av
 import pytest
 
 import warmtalk
-from app.cli import main
+from app.cli import main, running
 from tests.support.cli import ENVIRONMENT, JOB, QUICK, ROOT
 from tests.support.media_samples import cut, likeness, sound_of, voice, write_audio, write_video
 from tests.support.restore import RTX_4090, fake_nvidia_smi
@@ -133,11 +133,11 @@ def test_start_server_sh_runs_in_the_clone_with_the_users_paths(home):
     [
         ("face.png speech.wav", "--output"),
         ("-o x.mp4", "Give SOURCE and AUDIO"),
-        ("face.png -o x.mp4", "Give SOURCE and AUDIO"),
+        ("face.png -o x.mp4", "The speech is missing"),
         ("face.png speech.wav an unquoted prompt -o x.mp4", "unexpected extra"),
         ("face.png speech.wav -o x.mp4 --sed 1", "--seed"),
         ("face.png speech.wav -o x.mp4 --seed many", "seed must be"),
-        ("face.png speech.wav -o x.mp4 --preset best", "'best' is not one of"),
+        ("face.png speech.wav -o x.mp4 --preset best", "preset must be"),
         ("face.png speech.wav -o x.mp4 --size 100x100", "multiples of 16"),
         ("face.png speech.wav -o x.mp4 --negative-prompt blur", "no effect"),
         ("face.png speech.wav -o x.mp4 --speaking in-turn", "no effect"),
@@ -268,11 +268,11 @@ def test_a_batch_checks_first_loads_once_and_outlives_its_failures(generate, loa
     Path("jobs").mkdir()
     for name, job in jobs.items():
         Path("jobs", name).write_text(json.dumps(job))
-    read, make, held = warmtalk.Job.read, warmtalk.generate, weakref.WeakSet()
+    read, make, held = running.read_request, warmtalk.generate, weakref.WeakSet()
 
-    def read_alone(job, profile):
+    def read_alone(*arguments):
         assert not held
-        held.add(inputs := read(job, profile))
+        held.add(inputs := read(*arguments))
         return inputs
 
     def make_or_run_out(pipeline, inputs, *rest):
@@ -280,7 +280,7 @@ def test_a_batch_checks_first_loads_once_and_outlives_its_failures(generate, loa
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         return make(pipeline, inputs, *rest)
 
-    monkeypatch.setattr(warmtalk.Job, "read", read_alone)
+    monkeypatch.setattr(running, "read_request", read_alone)
     monkeypatch.setattr(warmtalk, "generate", make_or_run_out, raising=False)
     status, lines = generate("--job", "jobs", "-o", "out", *QUICK)
     assert (status, len(loads)) == (1, 1)

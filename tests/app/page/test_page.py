@@ -23,7 +23,7 @@ def test_a_first_visit_from_the_restore_to_a_download(page, server):
     expect(page.locator("#steps li").first).to_have_text("host")
     expect(page.locator("#stand-in")).to_be_visible()
     page.click("#generate")
-    expect(problem(page, "source")).to_have_text("Add a picture, or a video to dub.")
+    expect(problem(page, "source")).to_have_text("The picture is missing: add one, or a video to dub.")
     add_file(page, "source", "Zoë #1", PICTURE.read_bytes())
     expect(page.locator("#crop")).to_contain_text("at 32x32")
     add_file(page, "audio", "empty.wav", speech(1)[:44])

@@ -233,3 +233,18 @@ def assert_as_if_undisturbed(server, client, job_id):
 def packets(mp4):
     with av.open(io.BytesIO(mp4)) as container:
         return [(packet.pts, bytes(packet)) for packet in container.demux()]
+
+
+def test_the_server_speaks_a_commands_texts_and_a_batch_knows_their_videos(server, client, capsys):
+    Path("texts.csv").write_text("name,text,voice\na,Hello.,ben\nb,Hello.,en_US-john-medium\n")
+    batch = f"generate {PICTURE} --job texts.csv -o out --steps 1 --server {server.url}".split()
+    assert main.run(batch) == 1 and "row 3: voice must be one of anna, ben" in capsys.readouterr().err
+    (job,) = client.list()
+    assert (job["text"], job["settings"]["voice"], job["status"]) == ("Hello.", "ben", "completed")
+
+    client.delete(job["id"])
+    assert main.run(batch) == 1 and "1 of 2 videos are in out already" in capsys.readouterr().err
+    assert not list(client.list())
+
+    Path("mine.yaml").write_text("speech: {voice: en_US-john-medium}")
+    assert main.run([*batch, "--profile", "mine.yaml"]) == 2 and "its voices are anna, ben" in capsys.readouterr().err

@@ -89,7 +89,7 @@ def test_any_video_can_be_extended(tiny_pipeline, speech, tmp_path):
         ({"at": 2.5}, "at", "past the end of original.mp4"),
         ({"at": 0.1}, "at", "At least 0.2 s"),
         ({}, "continue_from", "Nothing is left to make"),
-        ({"at": 1, "output_size": "64x64"}, "continue_from", "cannot go on at 64x64"),
+        ({"at": 1, "output_size": "64x64"}, "continue_from", "cannot be continued at 64x64"),
     ],
 )
 def test_what_cannot_be_continued(speech, original, settings, field, cause):

@@ -4,7 +4,16 @@ import pytest
 
 from tests.support.server import PICTURE, speech
 from warmtalk import InputError, Limits, Profile, Settings, read_inputs
-from warmtalk.request.validate import check_request
+from warmtalk.media.read.recording import read_recording
+from warmtalk.media.read.source import read_source
+from warmtalk.request.request import Request
+from warmtalk.request.validate import Capacity, Readers, validate
+
+
+def draft(files, text="", **settings):
+    return validate(
+        Request(files, text, Settings(**settings)), Profile(), Capacity(), Readers(read_source, read_recording)
+    )
 
 
 @pytest.fixture
@@ -33,21 +42,20 @@ def test_an_unreadable_file_is_reported_under_its_role(files, tmp_path, role):
 def test_parts_that_do_not_fit_together_name_a_field(files, settings, speakers, field):
     profile = Profile(limits=Limits(audio_minutes=0.1))
     with pytest.raises(InputError) as raised:
-        check_request(dict(list(files.items())[: 1 + speakers]), Settings(**settings), profile)
+        read_inputs(**dict(list(files.items())[: 1 + speakers]), settings=Settings(**settings), profile=profile)
     assert raised.value.field == field
 
 
 def test_errors_can_be_collected_and_the_rest_is_still_checked(files, tmp_path):
-    errors = []
     given = files | {"audio": tmp_path / "notes.txt"}
-    checked = check_request(given, Settings(boxes="0,0,5,5;0,0,9999,9999"), Profile(), on_error=errors.append)
-    assert [error.field for error in errors] == ["boxes", "audio"]
+    checked = draft(given, boxes="0,0,5,5;0,0,9999,9999")
+    assert [error.field for error in checked.problems] == ["boxes", "audio"]
     assert checked.settings.size == read_inputs(**files).settings.size
     assert checked.frames == 125
 
 
 def test_an_unspoken_text_counts_by_its_estimate(files):
     del files["audio"]
-    assert check_request(files, Settings(), Profile(), text_seconds=2).frames == 125
-    assert check_request(files, Settings(speaking="in-turn"), Profile(), text_seconds=2).frames == 175
-    assert check_request({}, Settings(), Profile()).settings is None
+    assert draft(files, "a" * 30).frames == 125
+    assert draft(files, "a" * 30, speaking="in-turn").frames == 175
+    assert draft({}).settings is None

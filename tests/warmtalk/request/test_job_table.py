@@ -5,8 +5,9 @@ import io
 
 import pytest
 
-from warmtalk import InputError, Job, Settings
+from warmtalk import InputError, Settings
 from warmtalk.request.job_table import read_table
+from warmtalk.request.request import Request
 
 ROWS = [
     ["Name", "Text", "Audio", "Colour", "Color correction", "APG", "audio-guidance", "Prompt at"],
@@ -22,7 +23,9 @@ def jobs(tmp_path):
 
     def jobs(content):
         (path := tmp_path / "lessons.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-        return {row.output: row.to_job(tmp_path, Settings(seed=7), tmp_path / "face.png") for row in read_table(path)}
+        return {
+            row.output: row.to_request(tmp_path, Settings(seed=7), tmp_path / "face.png") for row in read_table(path)
+        }
 
     return jobs
 
@@ -49,8 +52,10 @@ def test_as_spreadsheets_save_it(jobs, tmp_path, caplog, content):
         seed=7, color_correction=0.5, apg=True, audio_guidance=2, prompt_at=("1.5 She waves.", "3 She nods.")
     )
     assert jobs(content) == {
-        "Café.mp4": Job(tmp_path / "face.png", None, settings, text='One; two,\n"three".'),
-        "lessons-02.mp4": Job(tmp_path / "face.png", tmp_path / "sounds/a.wav", Settings(seed=7)),
+        "Café.mp4": Request({"source": tmp_path / "face.png"}, 'One; two,\n"three".', settings),
+        "lessons-02.mp4": Request(
+            {"source": tmp_path / "face.png", "audio": tmp_path / "sounds/a.wav"}, "", Settings(seed=7)
+        ),
     }
     assert "nothing uses the column 'Colour'" in caplog.text
 
@@ -72,7 +77,6 @@ def test_a_text_with_commas_is_not_taken_for_the_headings(jobs):
         ("text,name\nHello,../up", "must be a plain file name"),
         ("text\nHello, world", "'world' is under no heading"),
         ('text,seed\n"Hello,1\nGoodbye,2\n', "quote"),
-        ("text,audio\nHello,sounds/a.wav", "has both"),
         ("audio\ngone.wav", "gone.wav"),
         ("text,seed\nHello,1.23E+18", "seed must be a whole number"),
         (b"PK\3\4\0\0", "save it as CSV"),

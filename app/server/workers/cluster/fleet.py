@@ -28,7 +28,7 @@ from app.server.workers.cluster.remote_request import RemoteRequest, pack
 from app.server.workers.cluster.remote_session import RemoteSession, forwarded
 from app.server.workers.cluster.replica import Replica, StartupReport
 from app.server.workers.local import CANCEL_POLL_SECONDS
-from app.server.workers.messages import Commands, Emit, SessionRequest, WorkerDiedError, WorkerReady, WorkRequest
+from app.server.workers.messages import Commands, Emit, RenderTask, SessionRequest, WorkerDiedError, WorkerReady
 from warmtalk.config.profile import Profile
 from warmtalk.errors import GenerationError, UnavailableError
 
@@ -102,7 +102,7 @@ class Fleet:
         failed = deployment.status == "DEPLOY_FAILED" and not (states["RUNNING"] or states["STARTING"])
         return FleetStatus(states["RUNNING"], reports, _last_line(deployment.message) if failed else None)
 
-    def render(self, request: WorkRequest, emit: Emit, stopped: Callable[[], bool]) -> None:
+    def render(self, request: RenderTask, emit: Emit, stopped: Callable[[], bool]) -> None:
         """Render on whichever replica is free first. Nothing is emitted until one has accepted the request."""
         with _as_worker_errors():
             self._call(pack(request), emit, stopped)

@@ -28,7 +28,7 @@ def placement(profile: Profile, replicas: int | None) -> dict[str, Any]:
         log.warning("The Ray cluster has no GPU, so the replicas run on its CPUs.")
         gpus = 0
     if not (room := _capacity(gpus)):
-        wanted = f"a CPU and {gpus} GPU{'s' * (gpus > 1)}" if gpus else "a CPU"
+        wanted = {0: "a CPU", 1: "a CPU and 1 GPU"}.get(gpus, f"a CPU and {gpus} GPUs")
         raise UnavailableError(f"No node of the Ray cluster offers {wanted}, as a replica needs: see `ray status`.")
     reserved = {"ray_actor_options": {"num_cpus": 1, "num_gpus": gpus}}
     if replicas is None:

@@ -12,19 +12,23 @@ from pathlib import Path
 
 import ray
 
-from app.server.workers.messages import WorkRequest
+from app.server.workers.messages import RenderTask
 
 CHUNK_BYTES = 2**24
 
 
 @dataclass(frozen=True)
 class RemoteRequest:
-    request: WorkRequest  # with no files
+    task: RenderTask  # with no files
     chunks: dict[str, list[ray.ObjectRef]]  # by role
 
 
-def pack(request: WorkRequest) -> RemoteRequest:
-    return RemoteRequest(replace(request, files={}), {role: _put(path) for role, path in request.files.items()})
+def pack(task: RenderTask) -> RemoteRequest:
+    return RemoteRequest(_with_files(task, {}), {role: _put(path) for role, path in task.request.files.items()})
+
+
+def _with_files(task: RenderTask, files: dict[str, Path]) -> RenderTask:
+    return replace(task, request=replace(task.request, files=files))
 
 
 def _put(path: Path) -> list[ray.ObjectRef]:
@@ -33,7 +37,7 @@ def _put(path: Path) -> list[ray.ObjectRef]:
 
 
 @contextmanager
-def unpacked(remote: RemoteRequest) -> Iterator[WorkRequest]:
+def unpacked(remote: RemoteRequest) -> Iterator[RenderTask]:
     """The request, with files on this machine. They have no names, so a replica that is killed leaves none behind."""
     with ExitStack() as stack:
         files = {}
@@ -42,4 +46,4 @@ def unpacked(remote: RemoteRequest) -> Iterator[WorkRequest]:
             file.writelines(map(ray.get, chunks))
             file.flush()
             files[role] = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-        yield replace(remote.request, files=files)
+        yield _with_files(remote.task, files)

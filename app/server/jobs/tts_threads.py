@@ -2,13 +2,16 @@
 
 import threading
 import time
+from dataclasses import replace
 
 from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
-from app.server.jobs.intake import SPOKEN_TEXT, inspect_inputs
+from app.server.jobs.new_job import record_fields
 from app.server.jobs.queue import JobQueue
 from app.server.jobs.record import UNFINISHED, JobRecord
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WarmtalkError
+from warmtalk.request.request import Request
+from warmtalk.request.validate import Capacity
 from warmtalk.speech import SERVER_TIMEOUT_SECONDS, Voice, estimate_seconds
 from warmtalk.system.process import Child, ChildError
 
@@ -22,9 +25,9 @@ def speak_queued_texts(
     """One thread's loop, until `closed`. The threads share `taken`, the jobs that they are speaking."""
     while job := _take(queue, closed, taken):
         try:
-            if _speak(job, queue, voice, closed):
-                names = job.names | dict.fromkeys(job.spoken_roles, SPOKEN_TEXT)
-                found = inspect_inputs(queue.folders[job.id], names, job.settings, profile)
+            if spoken := _speak(job, queue, voice, closed):
+                request = replace(spoken, settings=job.settings)
+                found = record_fields(request, queue.folders[job.id], profile, Capacity.of(profile))
                 merged = {"notes": [*job.notes, *found["notes"]], "checksums": found["checksums"] | job.checksums}
                 queue.store.update(job.id, UNFINISHED, **found | merged)
         except ChildError as cause:
@@ -51,21 +54,20 @@ def _take(queue: JobQueue, closed: threading.Event, taken: set[str]) -> JobRecor
     return None
 
 
-def _speak(job: JobRecord, queue: JobQueue, voice: Voice, closed: threading.Event) -> bool:
-    """Returns False if the job was cancelled, or the server is stopping."""
+def _speak(job: JobRecord, queue: JobQueue, voice: Voice, closed: threading.Event) -> Request | None:
+    """The job's request with its recordings, or None if the job was cancelled, or the server is stopping."""
     limit = 2 * SERVER_TIMEOUT_SECONDS + 4 * estimate_seconds(job.text or "")
     deadline = time.monotonic() + limit
-    paths = map(queue.folders[job.id].input, job.spoken_roles)
-    speakers = dict(zip(paths, voice.choose(job.settings.voice, job.text or ""), strict=True))
-    with Child("app.server.workers.speech:main", job.text, speakers) as child:
+    folder = queue.folders[job.id]
+    with Child("app.server.workers.tts_process:speak_job", folder.request(job), voice, folder.path) as child:
         while not closed.is_set() and (current := queue.store.get(job.id)) and not current.finished:
             if time.monotonic() > deadline:
                 raise ChildError(f"it had not finished after {limit:.0f} s")
             try:
-                disk_error = child.receive(POLL_SECONDS)
+                answer = child.receive(POLL_SECONDS)
             except TimeoutError:
                 continue
-            if disk_error:
-                raise disk_error
-            return True
-    return False
+            if isinstance(answer, OSError):
+                raise answer
+            return answer
+    return None

@@ -1,8 +1,8 @@
-"""A request for a video, before it is checked: as a client sent it, or as a change to an earlier job's."""
+"""An earlier job's request, with changes."""
 
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from app.server.jobs.record import JobRecord
@@ -12,59 +12,50 @@ from warmtalk.config.script import TimedPrompt
 from warmtalk.config.settings import Settings, override_settings
 from warmtalk.errors import InputError
 from warmtalk.media.read.source import read_source
-
-
-class ConflictError(InputError):
-    """The request is sound, but does not fit the job that it names."""
-
-
-@dataclass(frozen=True)
-class Submission:
-    folder: Path  # from `JobFolders.incoming`, with each file named after its role
-    names: dict[str, str]  # the user's name for each file, by role
-    settings: Settings
-    text: str = ""
-    spoken: bool = False  # the text's recordings are among the files already
-    notes: tuple[str, ...] = ()
-    idempotency_key: str | None = None
+from warmtalk.request.request import Request
 
 
 def remix(
-    job: JobRecord, changes: Submission, fields: Mapping[str, object], profile: Profile, locate: Callable[[str], Path]
-) -> Submission:
+    job: JobRecord,
+    changes: Request,
+    fields: Mapping[str, object],
+    folder: Path,
+    profile: Profile,
+    locate: Callable[[str], Path],
+) -> Request:
     """The job's request, with the files and text of `changes` and the settings in `fields`.
 
-    `locate` finds the job's file of a role, or its "video". What is inherited is copied into the folder of `changes`.
+    `locate` finds the job's file of a role, or its "video". What is inherited is copied into `folder`.
     """
-    if job.live and not (changes.text or "audio" in changes.names):
+    if job.live and not (changes.text or "audio" in changes.files):
         raise InputError("A live session keeps no speech to remix: send audio, or a text.", "audio")
     given = {name for name, value in fields.items() if value not in ("", None)}
-    text = changes.text or ("" if "audio" in changes.names else job.text or "")
-    speaks_anew = bool(changes.text or changes.names.keys() & {"audio", *job.spoken_roles} or "voice" in given)
+    text = changes.text or ("" if "audio" in changes.files else job.text or "")
+    speaks_anew = bool(changes.text or changes.files.keys() & {"audio", *job.spoken_roles} or "voice" in given)
     outdated = ("audio", *job.spoken_roles) if speaks_anew and (text or job.text) else ()
     inherited = {role: (role, name) for role, name in job.names.items() if role not in outdated}  # its file, and name
 
-    continues = "at" in given or "continue_from" in changes.names or job.is_cut_short
+    continues = "at" in given or "continue_from" in changes.files or job.is_cut_short
     before = replace(requested_settings(job, profile), seed=job.settings.seed)  # a random one has been drawn
     before = replace(before, voice=before.voice if text else None, at=None if continues else before.at)
     settings = override_settings(before, fields)
-    if settings.at == 0 and "continue_from" not in changes.names:
+    if settings.at == 0 and "continue_from" not in changes.files:
         settings = replace(settings, at=None)
         inherited.pop("continue_from", None)
     elif continues:
         inherited["continue_from"] = "video", f"{job.id}.mp4"
 
-    for role in inherited.keys() - changes.names.keys():
-        shutil.copyfile(locate(inherited[role][0]), changes.folder / role)
-    names = {role: name for role, (_, name) in inherited.items()} | changes.names
+    for role in inherited.keys() - changes.files.keys():
+        shutil.copyfile(locate(inherited[role][0]), folder / role)
+    names = {role: name for role, (_, name) in inherited.items()} | dict(changes.names)
     if continues and "continue_from" in names and "prompt" in given and "prompt_at" not in given:
         # An earlier timed prompt would outlast the new prompt.
-        video = changes.folder / "continue_from"
+        video = folder / "continue_from"
         kept = settings.at or read_source(video, profile.limits, names["continue_from"]).seconds or 0
         later = tuple(line for line in settings.prompt_at if TimedPrompt.parse(line).seconds > kept)
         settings = replace(settings, prompt_at=later)
     spoken = bool(text) and not speaks_anew and not job.needs_speech  # a voice need not say it the same way twice
-    return replace(changes, names=names, settings=settings, text=text, spoken=spoken)
+    return Request({role: folder / role for role in names}, text, settings, names, spoken)
 
 
 def requested_settings(job: JobRecord, profile: Profile) -> Settings:

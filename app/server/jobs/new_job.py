@@ -1,4 +1,4 @@
-"""From what a user sent to a job's record."""
+"""From a request to a new job's record."""
 
 import secrets
 import tempfile
@@ -19,35 +19,28 @@ from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
 from warmtalk.media.read.framing import output_crop
-from warmtalk.request.validate import check_request
-from warmtalk.speech import estimate_seconds
+from warmtalk.request.request import Request
+from warmtalk.request.validate import Capacity, validate
 
 THUMBNAIL_SIDE = 640
-SPOKEN_TEXT = "the spoken text"  # the name of a text's audio
 
 _reading = threading.Semaphore(4)  # an hour of audio takes a core and some hundreds of MB
 
 
-def display_name(name: str) -> str:
-    """A file's name as it is shown and logged: with no folders, and nothing that cannot be printed."""
-    name = name.replace("\\", "/").rpartition("/")[2]
-    return "".join(letter if letter.isprintable() else " " for letter in name).strip()[-120:]
-
-
 def create_job(
-    files: Path, names: dict[str, str], settings: Settings, text: str, profile: Profile, notes: Sequence[str] = ()
+    request: Request, folder: Path, profile: Profile, capacity: Capacity, notes: Sequence[str] = ()
 ) -> JobRecord:
-    """Check the files, each named after its role, and add a thumbnail. Raises `InputError`."""
-    unspoken = "" if "audio" in names else text
-    fields = inspect_inputs(JobFolder(files), names, settings, profile, unspoken)
-    file_notes = [] if unspoken else fields["notes"]  # some depend on the length, and are added once it is spoken
+    """Check the request, whose files are in `folder`, and add a thumbnail there. Raises `InputError`."""
+    fields = record_fields(request, JobFolder(folder), profile, capacity)
+    file_notes = [] if request.unspoken_text else fields["notes"]  # some depend on the length, so wait for the speech
     fields["notes"] = [*notes, *file_notes, *cold_start_notes(fields["settings"], profile)]
     return JobRecord(
         **fields,
         id=_new_id(),
         created_at=time.time(),
-        requested=settings,
-        text=text.encode(errors="replace").decode() or None,  # a lone surrogate could not be sent back as UTF-8
+        requested=request.settings,
+        live=request.live,
+        text=request.text.encode(errors="replace").decode() or None,  # UTF-8 cannot hold a lone surrogate
     )
 
 
@@ -62,14 +55,10 @@ def _new_id() -> str:
     return f"video_{secrets.token_hex(12)}"
 
 
-def inspect_inputs(
-    folder: JobFolder, names: dict[str, str], settings: Settings, profile: Profile, unspoken: str = ""
-) -> dict[str, Any]:
+def record_fields(request: Request, folder: JobFolder, profile: Profile, capacity: Capacity) -> dict[str, Any]:
     """The fields of a job's record that follow from its files. Writes the thumbnail, if there is none yet."""
-    files = {role: folder.input(role) for role in names}
-    seconds = estimate_seconds(unspoken)
     with _reading:
-        checked = check_request(files, settings, profile, names=names, text=unspoken, text_seconds=seconds)
+        checked = validate(request, profile, capacity).or_raise()
         assert checked.source and checked.settings
         if not folder.thumbnail.exists():
             size, focus = Size.parse(checked.settings.size), checked.settings.focus_point
@@ -80,12 +69,12 @@ def inspect_inputs(
             thumbnail.save(folder.thumbnail, quality=85)
     return {
         "settings": checked.settings,
-        "names": names,
+        "names": {role: request.name(role) for role in request.files},
         "frames": max(checked.frames, checked.kept_frames + 1),
         "kept_frames": checked.kept_frames,
         "windows": len(checked.windows),
-        "notes": [note.text for note in checked.notes],
-        "checksums": {path.name: file_checksum(path) for path in files.values()},
+        "notes": [text for _, text in checked.notes],
+        "checksums": {path.name: file_checksum(path) for path in request.files.values()},
     }
 
 
@@ -103,7 +92,7 @@ def cold_start_notes(settings: ResolvedSettings, profile: Profile) -> list[str]:
 
 
 def warm_up(scratch: Path, profile: Profile) -> None:
-    """The first submission would otherwise spend a second or two on imports."""
+    """The first request would otherwise spend a second or two on imports."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         files = write_sample(Path(folder), Size(32, 32), FPS)
-        create_job(Path(folder), {role: role for role in files}, Settings(), "", profile)
+        create_job(Request(files), Path(folder), profile, Capacity.of(profile))
