@@ -16,7 +16,7 @@ def load(
     """Load every model, and keep it on the device.
 
     It follows the restore in the profile's workspace, as far as that is still valid: the prepared weights, the layers
-    kept in 16 bits, the engines, and the verdict on each kernel. `prepared` and `engines` name such folders outright,
+    kept in 16 bits, the engines, and the proof of each kernel. `prepared` and `engines` name such folders outright,
     and the workspace is then not consulted. `on_block(done, total)` follows the DiT, which takes most of the time.
     """
     if is_restored(profile) and os.access(profile.home, os.W_OK):

@@ -18,13 +18,12 @@ from app.bench import baselines
 from app.bench.attention import sage_version, time_attentions
 from app.bench.kernels import kernel_flop, kernel_table, profile_kernels
 from app.bench.shares import project
-from warmtalk.backends.attention import attention_named, fastest_attention
-from warmtalk.backends.build import reference_dit
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.probe import Probe
-from warmtalk.backends.tensorrt.running import EngineDit, engine_dit
-from warmtalk.config.profile import GPU_COUNTS, Profile
+from warmtalk.backends.vae import vae_functions
+from warmtalk.config.profile import GPU_COUNTS, TENSORRT, Profile
 from warmtalk.config.residency import ALL_RESIDENT
+from warmtalk.config.runtime import Runtime, Variant
 from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, Settings, Size
 from warmtalk.config.windows import latent_frames
 from warmtalk.model.block import BlockSizes
@@ -32,22 +31,17 @@ from warmtalk.model.layers import HEAD_WIDTH, relative_error
 from warmtalk.model.stem import CONDITION_CHANNELS, LATENT_CHANNELS
 from warmtalk.pipeline.conditioning import Encoders
 from warmtalk.pipeline.core import DevicePipeline, Window
-from warmtalk.pipeline.memory import apply_residency, measure_budget
-from warmtalk.pipeline.runtime import Runtime
+from warmtalk.pipeline.memory import apply_residency, limit_fragmentation
 from warmtalk.pipeline.sampler import guidance_branches
 from warmtalk.request.inputs import Inputs
-from warmtalk.runtime.load import (
-    load_dit,
-    load_encoders,
-    load_vae,
-    open_profile_checkpoint,
-    open_weights,
-    vae_functions,
-)
-from warmtalk.runtime.select import choose_device, compute_dtype, select_runtime
+from warmtalk.runtime.device import DeviceChecks, choose_device
+from warmtalk.runtime.load import load_dit, load_encoders, open_profile_checkpoint, open_weights
+from warmtalk.runtime.select import EIGHT_BIT_BACKENDS, runtime_for, select_runtime
+from warmtalk.runtime.tensorrt import engine_bytes
 from warmtalk.system.machine import FIRST_WITH_FP8
 from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.engine_build import EngineBuildConfig, installed_tensorrt
+from warmtalk.weights.encoders import load_vae
 
 FORMAT = 1
 FP8_RATE = 1350e12  # about the best FP8 matrix rate of an H100, in FLOP/s
@@ -69,15 +63,17 @@ def bench(
     `engines` is a restore's folder of that name, built from the same weights.
     """
     device = choose_device(profile)
-    chosen = select_runtime(profile, device, Artifacts(engines=engines if profile.backend == "tensorrt" else None))
     weights = open_weights(profile, device)
+    checks, with_engines = DeviceChecks(device, weights), Artifacts(engines=engines)
+    chosen = select_runtime(profile, checks, with_engines if profile.needs_engines else Artifacts())
+    chosen = replace(chosen, budget=chosen.loading_budget)  # a benchmark loads no fallback beside engines
+    slow = runtime_for(Variant("reference", checks.sixteen_bit_attention(), False), profile, checks, Artifacts())
     checkpoint = open_profile_checkpoint(weights, profile)
     inputs = random_inputs(profile, settings, WARM_UP + windows + 1)  # the last is for the profiler
-    slow = Runtime("reference", chosen.attention)
-    slow, chosen = (replace(each, budget=measure_budget(profile, each, device)) for each in (slow, chosen))
     for_slow, for_chosen = (
         it.budget.residency(inputs.workload) if it.budget else ALL_RESIDENT for it in (slow, chosen)
     )
+    limit_fragmentation(chosen.budget)
     if for_chosen != ALL_RESIDENT:
         announce(f"The GPU has no room for the whole model, so {for_chosen}.")
     announce("Loading")
@@ -86,8 +82,7 @@ def bench(
 
     def plain() -> Dit:
         apply_residency(replace(for_slow, blocks=frozenset()), encoders, [], device)
-        dtype, attention = compute_dtype(device, torch.bfloat16), fastest_attention(device, False)
-        return reference_dit(checkpoint, device, dtype, attention, offloaded=for_slow.blocks)
+        return load_dit(slow, checkpoint, device, offloaded=for_slow.blocks)
 
     announce("Running the reference forward that errors are measured against")
     answer, _ = probe.run(plain())
@@ -100,18 +95,18 @@ def bench(
             contenders.append((lambda: baselines.compiled(plain()), slow))
     if profile.backend == "auto" and chosen.backend != "reference":
         contenders.append((plain, slow))
-    if chosen.backend != "tensorrt":
+    if not chosen.engines:
         contenders.append((partial(load_dit, chosen, checkpoint, device, offloaded=for_chosen.blocks), chosen))
     whole = replace(inputs, settings=replace(inputs.settings, first_window=inputs.settings.window))  # as engines need
     if engines:
-        fit = EngineBuildConfig.read(engines).spec
-        if chosen.backend == "tensorrt":
-            fit.require(whole.settings, 1)
-        if why := fit.why_unsupported(whole.settings, 1):
+        spec = EngineBuildConfig.read(engines).spec
+        if chosen.engines:
+            spec.require(whole.settings, 1)
+        if why := spec.why_unsupported(whole.settings, 1):
             announce(f"Leaving out tensorrt: the engines {why}.")
         else:
-            attention = attention_named(chosen.attention, device)
-            contenders.append((partial(engine_dit, engines, checkpoint, device, attention), chosen))
+            on_engines = runtime_for(chosen.variant.with_engines(), profile, checks, with_engines)
+            contenders.append((partial(load_dit, on_engines, checkpoint, device), chosen))
 
     tokens = probe.tokens
     floor = checkpoint.blocks * _block_flop(checkpoint.block_sizes, tokens) / FP8_RATE
@@ -120,13 +115,13 @@ def bench(
         dit = build()
         announce(f"Timing {dit.backend}")
         own = profile if runtime is chosen else replace(profile, cuda_graphs=False)
-        encode, decode = vae_functions(vae, runtime.fast_vae)
-        running = replace(runtime, fast_vae=decode != vae.decode)
-        pipeline = DevicePipeline(own, device, encoders, dit, encode, decode, lambda _: checkpoint, runtime=running)
-        job = whole if dit.backend == "tensorrt" else inputs
+        encode, decode = vae_functions(vae, runtime.fast_vae, runtime.fp16_vae_encoder)
+        pipeline = DevicePipeline(own, device, encoders, dit, encode, decode, lambda _: checkpoint, runtime=runtime)
+        has_fixed_shape = dit.backend == TENSORRT
+        job = whole if has_fixed_shape else inputs
         warm_up, timed = (WARM_UP, windows) if runtime is chosen else (1, 1)
         rows.append(_measure(pipeline, job, warm_up, timed, probe, answer, floor))
-        if with_shares and runtime is chosen and dit.backend != "tensorrt":
+        if with_shares and runtime is chosen and not has_fixed_shape:
             announce("Timing one rank's share")
             shares = [project(pipeline, whole, gpus) for gpus in GPU_COUNTS[1:]]
         del dit, pipeline
@@ -171,10 +166,9 @@ def _measure(
     window, by_stage = time_windows(results, warm_up, windows)
     forwards = inputs.settings.steps * len(guidance_branches(inputs.settings))
     forward = by_stage["denoise"] / forwards
-    outside = pipeline.dit.bytes if isinstance(pipeline.dit, EngineDit) else 0
-    peak_gb = (torch.cuda.max_memory_reserved() + outside) / 1e9 if on_gpu else None
+    peak_gb = (torch.cuda.max_memory_reserved() + engine_bytes(pipeline.dit)) / 1e9 if on_gpu else None
     kernels = []
-    if on_gpu and pipeline.dit.backend == "fp8":
+    if on_gpu and pipeline.dit.backend in EIGHT_BIT_BACKENDS:
         by_block = kernel_flop(pipeline.dit.blocks[0].sizes, probe.tokens, len(probe.text) + len(probe.image))
         flop = {name: each * len(pipeline.dit.blocks) * forwards for name, each in by_block.items()}
         kernels = kernel_table(profile_kernels(partial(next, results)), flop)

@@ -33,7 +33,7 @@ def bench(
     settings = Settings(size=size, window=window, motion_frames=motion_frames, preset=preset)
     if profile.gpus > 1:
         raise InputError("bench times one GPU: --shares projects more, and `generate --stand-in --gpus N` times them.")
-    if shares and (profile.backend == "tensorrt" or profile.cuda_graphs):
+    if shares and (profile.needs_engines or profile.cuda_graphs):
         raise InputError("--shares takes neither the tensorrt backend nor cuda_graphs, as --gpus does not.")
     if profile.two_speakers:
         console.print("bench times one speaker, whatever two_speakers says.")
@@ -82,7 +82,7 @@ def as_text(figures: dict[str, Any]) -> str:
         f"{machine.pop('device')}; " + ", ".join(f"{name} {version}" for name, version in machine.items()),
         f"{figures['model']}, {figures['weights']} weights; {figures['preset']} preset; {figures['window']} frames of "
         f"{figures['size']}, {figures['motion_frames']} of them motion frames; {figures['tokens']:,} tokens"
-        + "; CUDA graphs" * figures["cuda_graphs"]
+        + ("; CUDA graphs" if figures["cuda_graphs"] else "")
         + (f"; {figures['streamed_blocks']} blocks streamed" if figures["streamed_blocks"] else "")
         + (f"; an H100's floor is {figures['floor_seconds']:.3g} s a forward" if rows[0]["over_floor"] else ""),
         "",

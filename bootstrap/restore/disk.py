@@ -4,9 +4,9 @@ import math
 
 from bootstrap.restore.step import StepContext
 from warmtalk.config.profile import Profile
+from warmtalk.runtime.required_files import required_files
 from warmtalk.system.machine import GB, gigabytes
 from warmtalk.weights import layout, manifest
-from warmtalk.weights.derived.required_files import required_files
 from warmtalk.weights.manifest import PublishedFile
 
 

@@ -12,12 +12,12 @@ from bootstrap.steps import weights
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import NO_ROOM_FOR_GRAPHS, MemoryBudget, expected_budget, expected_calibration_budget
 from warmtalk.errors import UnavailableError
+from warmtalk.runtime.required_files import will_calibrate
 from warmtalk.system import machine
 from warmtalk.system.machine import GB, gigabytes
 from warmtalk.system.toolchain import toolchain_problems
 from warmtalk.weights.derived.calibration import calibrated_shape
 from warmtalk.weights.derived.folder import RECORD
-from warmtalk.weights.derived.required_files import will_calibrate
 
 RAM, TINY_RAM = 30 * GB, 2 * GB  # a machine sold as 32 GB reports a little less
 RAM_PER_RANK = 13 * GB  # most of it the text encoder's file, which is mapped while it loads
@@ -35,7 +35,7 @@ def check(context: StepContext) -> StepCheck:
     if isinstance(gpu, machine.Gpu) and len(gpus) < profile.gpus:
         problems.append(f"--gpus asks for {profile.gpus} GPUs, and this machine shows {len(gpus)}.")
     if not profile.tiny and isinstance(gpu, machine.Gpu):
-        if profile.backend == "tensorrt" and (fault := machine.tensorrt_driver_problem(gpu)):
+        if profile.needs_engines and (fault := machine.tensorrt_driver_problem(gpu)):
             problems.append(f"TensorRT cannot run, because {fault}: use --backend auto.")
         if profile.compile and profile.backend != "reference":
             problems += toolchain_problems()
@@ -83,7 +83,7 @@ def _gpu_memory_problems(profile: Profile, gpu: machine.Gpu, budgets: dict[str, 
         return [str(shortage)]
     if profile.cuda_graphs and residencies["serving"].encoders:
         return [NO_ROOM_FOR_GRAPHS]
-    if profile.backend == "tensorrt" and (problem := expected_budget(profile, gpu, "tensorrt").problem()):
+    if profile.needs_engines and (problem := expected_budget(profile, gpu).for_engines().problem()):
         return [f"Engines cannot be streamed, and need {problem}: use --backend auto."]
     if "calibrating" not in budgets and (problem := budgets["proving"].problem(shape := calibrated_shape(profile))):
         return [

@@ -1,6 +1,6 @@
 """The table of self-attention kernels. Each takes q, k and v as [tokens, heads, 128], and returns the same.
 
-A new kernel is a row of `ATTENTIONS`, and its name in `warmtalk.config.profile`, which cannot import torch.
+A new kernel is a row of `ATTENTIONS`, and one in `warmtalk.config.attention`, which cannot import torch.
 """
 
 import logging
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from warmtalk.config.attention import attentions_from
 from warmtalk.errors import UnavailableError
 from warmtalk.kernels.attention import hopper
 from warmtalk.kernels.attention.norm_rope import NormRope
@@ -38,7 +39,6 @@ class AttentionKernel:
     simulate: Attend = attend  # the rounding that it is allowed, in plain PyTorch, on any device
     fused: Callable[..., tuple[Tensor, Tensor | None]] | None = None  # as `hopper.attend_fused`
     needs_gpu: bool = True
-    optional: bool = False  # its library may be absent, so `auto` takes it only if a restore found it fastest
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.attend(q, k, v)
@@ -70,13 +70,13 @@ def _flash_attn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 ATTENTIONS = {
     kernel.name: kernel
-    for kernel in (  # those that are not optional: fastest first
+    for kernel in (  # in the order of `ATTENTION_SPECS`
         AttentionKernel("hopper", hopper.attend, bits=8, simulate=hopper.simulate, fused=hopper.attend_fused),
         AttentionKernel("cudnn", _cudnn),
         # How it rounds depends on its version and on the GPU. So it is held to ours, whose design follows it.
-        AttentionKernel("sage", _sage, bits=8, simulate=hopper.simulate, optional=True),
-        AttentionKernel("xformers", _xformers, optional=True),
-        AttentionKernel("flash-attn", _flash_attn, optional=True),
+        AttentionKernel("sage", _sage, bits=8, simulate=hopper.simulate),
+        AttentionKernel("xformers", _xformers),
+        AttentionKernel("flash-attn", _flash_attn),
         AttentionKernel("sdpa", attend, needs_gpu=False),
     )
 }
@@ -106,7 +106,8 @@ def fastest_attention(device: torch.device, eight_bit: bool) -> AttentionKernel:
     """The first row that runs here. Each one that should have run and does not is announced."""
     *candidates, last_resort = ATTENTIONS.values()
     for kernel in candidates:
-        if kernel.optional or (kernel.bits == 8 and not eight_bit) or (kernel.needs_gpu and device.type != "cuda"):
+        optional = kernel.name in attentions_from("package")
+        if optional or (kernel.bits == 8 and not eight_bit) or (kernel.needs_gpu and device.type != "cuda"):
             continue
         try:
             return attention_named(kernel.name, device)

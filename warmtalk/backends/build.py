@@ -1,6 +1,6 @@
 """Putting a `Dit` together for each backend, a block at a time."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -25,15 +25,13 @@ def reference_dit(
     dtype: torch.dtype,
     attention: AttentionKernel,
     on_block: OnBlock | None = None,
-    plan: PrecisionPlan = ALL_EIGHT_BIT,
     offloaded: Collection[int] = (),
 ) -> Dit:
     def make_block(_: int, state: State) -> Block:
         return reference.make_block(source.block_sizes, reference.cast(state, dtype))
 
     blocks = _load_blocks(source, make_block, device, offloaded, on_block)
-    attentions = planned_attentions(attention, plan, len(blocks), device)
-    return Dit("reference", load_stem(source, device), blocks, attentions, dtype)
+    return Dit("reference", load_stem(source, device), blocks, [attention] * len(blocks), dtype)
 
 
 def fp8_dit(
@@ -53,16 +51,7 @@ def fp8_dit(
         return fp8.make_block(source.block_sizes, state, ops)
 
     blocks = _load_blocks(source, make_block, device, offloaded, on_block)
-    attentions = planned_attentions(attention, plan, len(blocks), device)
-    return Dit("fp8", load_stem(source, device), blocks, attentions, torch.bfloat16)
-
-
-def planned_attentions(
-    attention: AttentionKernel, plan: PrecisionPlan, blocks: int, device: torch.device
-) -> Sequence[AttentionKernel]:
-    """`attention` in every block, but for those where it has 8 bits and the plan wants 16."""
-    sixteen_bit = fastest_attention(device, eight_bit=False) if attention.bits == 8 and plan.attentions else attention
-    return [sixteen_bit if index in plan.attentions else attention for index in range(blocks)]
+    return Dit("fp8", load_stem(source, device), blocks, [attention] * len(blocks), torch.bfloat16)
 
 
 def simulated(dit: Dit) -> Dit:

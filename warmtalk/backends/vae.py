@@ -14,9 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from warmtalk.errors import UnavailableError
+from warmtalk.kernels.vae import color as fast_color
 from warmtalk.kernels.vae import convolution, hopper_convolution
 from warmtalk.kernels.vae.convolution import convolve_plain
 from warmtalk.kernels.vae.epilogue import Epilogue, apply_epilogue
+from warmtalk.model.color import correct_color
+from warmtalk.model.layers import relative_error
+from warmtalk.model.stem import LATENT_CHANNELS
 from warmtalk.model.vae import (
     WHOLE_FRAME,
     CausalConv,
@@ -33,8 +38,42 @@ from warmtalk.model.vae import (
 log = logging.getLogger(__name__)
 
 CHUNK_FRAMES = 8  # at full resolution, which bounds the memory
+MAX_ERROR = 0.05  # bf16 costs about a fifth of this
+MAX_FP16_ERROR = 0.01  # of the encoder, which is usually off by a tenth of this
 
 Convolve = Callable[[Tensor, Tensor, Epilogue], None]
+
+
+def vae_functions(vae: Vae, fast: bool, fp16_encoder: bool) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """The encoder and the decoder."""
+    if not fast:
+        return vae.encode, vae.decode
+    return fast_encoder(vae) if fp16_encoder else encoder_in(vae, torch.float32), fast_decoder(vae)
+
+
+@torch.no_grad()
+def check_known_answers(vae: Vae) -> bool:
+    """Compare the fast VAE and colour correction with the plain ones on a small clip, which compiles every kernel.
+
+    Raises `UnavailableError` with the reason, and otherwise returns whether the encoder is right in fp16 too.
+    """
+    latent = torch.randn(LATENT_CHANNELS, 2, 6, 6, generator=torch.Generator().manual_seed(0))
+    latent = latent.to(vae.conv1.weight.device)
+    try:
+        frames = vae.decode(latent)
+        encoded = vae.encode(frames)
+        # Not `fast_encoder`, which would take a broken kernel's NaN for an overflow, and hide it.
+        fp16_is_right = relative_error(encoder_in(vae, torch.float16)(frames), encoded).item() <= MAX_FP16_ERROR
+        encode, decode = vae_functions(vae, True, fp16_is_right)
+        corrected = [correct(frames, frames[:, :1], 1.0) for correct in (fast_color.correct_color, correct_color)]
+        pairs = (decode(latent), frames), (encode(frames), encoded), corrected
+        errors = [relative_error(actual, expected).item() for actual, expected in pairs]
+    except Exception as failure:  # whatever Triton raises on a GPU that the kernels were not written for
+        raise UnavailableError(str(failure).strip().partition("\n")[0].rstrip(".")) from failure
+    for error in errors:
+        if not error <= MAX_ERROR:
+            raise UnavailableError(f"their answer is {error:.0%} off")
+    return fp16_is_right
 
 
 def fast_decoder(vae: Vae, dtype: torch.dtype = torch.bfloat16) -> Callable[..., Tensor]:

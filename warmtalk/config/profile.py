@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from warmtalk.config.attention import ATTENTION_SPECS, AttentionName
 from warmtalk.config.geometry import MAX_WINDOW, Size
 from warmtalk.config.limits import DEFAULT_LIMITS, Limits
 from warmtalk.config.models import MODELS, LayoutName, ModelName, ModelSpec
@@ -17,9 +18,7 @@ from warmtalk.errors import InputError, WeightsError
 
 WeightsKind = Literal["published", "stand-in", "tiny"]
 BackendName = Literal["auto", "reference", "fp8", "tensorrt"]
-AttentionName = Literal["auto", "hopper", "cudnn", "sage", "xformers", "flash-attn", "sdpa"]
-EIGHT_BIT_ATTENTIONS = ("hopper", "sage")  # a test keeps both in step with backends/attention.py, which needs torch
-UNRECORDABLE_ATTENTIONS = ("sage",)  # they launch on the default stream, which a CUDA graph silently leaves out
+TENSORRT: BackendName = "tensorrt"
 
 FULL_SIZES = ("832x448", "448x832", "640x640")
 TINY_SIZES = ("48x32", "32x48", "32x32")
@@ -118,7 +117,7 @@ class Profile(Validated):
         if self.gpus > 1 and (self.needs_engines or self.cuda_graphs):
             culprit = "cuda_graphs" if self.cuda_graphs else "The tensorrt backend"
             raise InputError(f"{culprit} needs gpus to be 1.", "gpus")
-        if self.cuda_graphs and self.attention in UNRECORDABLE_ATTENTIONS:
+        if self.cuda_graphs and self.attention != "auto" and not ATTENTION_SPECS[self.attention].recordable:
             raise InputError(f"cuda_graphs cannot record the {self.attention} attention.", "attention")
 
     @property
@@ -128,7 +127,7 @@ class Profile(Validated):
     @property
     def needs_engines(self) -> bool:
         """TensorRT was asked for by name, so no other backend takes the requests that its engines do not fit."""
-        return self.backend == "tensorrt"
+        return self.backend == TENSORRT
 
     @property
     def weights_kind(self) -> WeightsKind:

@@ -114,6 +114,10 @@ class MemoryBudget:
         """The proof simulates the DiT's kernels in plain PyTorch, which takes more room."""
         return replace(self, activations=self.activations._replace(dit_per_token=PLAIN.dit_per_token))
 
+    def for_engines(self) -> "MemoryBudget":
+        """An engine owns its weights, so none can be offloaded."""
+        return replace(self, block_bytes=(ENGINE,) * len(self.block_bytes), can_offload_blocks=False)
+
     def residency(self, job: Workload) -> Residency:
         """As much on the GPU as fits. Raises `InputError` if the job cannot fit, and names a size that can."""
         if problem := self.problem(job):
@@ -127,7 +131,7 @@ class MemoryBudget:
         workload = workload or self.usual
         if problem := self.problem(workload):
             size = replace(self, usual=Workload(Size(16, 16), 1))._largest_size(workload)
-            raise UnavailableError(  # by "out of memory", `prove` knows that this is no verdict on a kernel
+            raise UnavailableError(  # by "out of memory", `prove` knows that no kernel is at fault
                 f"The profile's window of {workload} would run out of memory: it needs {problem}."
                 + (f" With `sizes` of up to {size} in the profile, it fits." if size else "")
             )
@@ -201,8 +205,8 @@ def memory_budget(
     """For the full-size model on a GPU with that much free. `kernels` are ours, in both the DiT and the VAE."""
 
     def block_bytes(block: int) -> float:
-        in_fp8 = plan.fp8_linears(block) if backend == "fp8" else []
-        return ENGINE if backend == "tensorrt" else BLOCK_IN_16_BITS - sum(_LINEAR_WEIGHTS[name] for name in in_fp8)
+        in_fp8 = plan.fp8_linears(block) if backend != "reference" else []
+        return BLOCK_IN_16_BITS - sum(_LINEAR_WEIGHTS[name] for name in in_fp8)
 
     activations = WITH_KERNELS if kernels else PLAIN
     return MemoryBudget(
@@ -211,7 +215,6 @@ def memory_budget(
         block_bytes=tuple(map(block_bytes, range(BLOCKS))),
         activations=activations._replace(per_audio_frame=0) if profile.model_spec.streams_audio else activations,
         usual=Workload(profile.largest_size, profile.window),
-        can_offload_blocks=backend != "tensorrt",  # an engine owns its weights
         least_gpu=CUDA_CONTEXT + ALWAYS_RESIDENT + ENCODERS,  # the encoders are loaded by way of the GPU
         ranks=profile.gpus,
     )

@@ -1,6 +1,5 @@
 """A block's kernels as one set, so that they can be swapped for the plain functions that they equal."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -16,8 +15,6 @@ from warmtalk.kernels.gemm import plain as plain_gemm
 from warmtalk.model.block import KV
 from warmtalk.model.layers import HEAD_WIDTH, relative_error, rope_table, split_heads
 from warmtalk.model.speakers import affinity_rope
-
-log = logging.getLogger(__name__)
 
 MAX_ERROR = 0.03  # a few roundings of bf16 cost 0.006, and 0.02 where they tip roundings to FP8
 
@@ -77,6 +74,7 @@ HOPPER = COMPILED._replace(
     linear_residual=hopper_gemm.linear_residual,
     linear_gelu=hopper_gemm.linear_gelu,
 )
+KERNEL_SETS = {"plain": PLAIN, "portable": COMPILED, "hopper": HOPPER}  # by `Runtime.kernels`
 
 
 def check_gemm(device: torch.device) -> None:
@@ -90,17 +88,13 @@ def check(device: torch.device, width: int, ffn_width: int) -> None:
     _check(COMPILED, PLAIN, sample_calls(width, ffn_width, 64, device))
 
 
-def fastest(device: torch.device, width: int, ffn_width: int) -> FusedOps:
-    """The best set for a device that has passed `check`."""
-    if torch.cuda.get_device_capability(device) != (9, 0):
-        return COMPILED
+def check_hopper(device: torch.device, width: int, ffn_width: int) -> None:
+    """The same for `HOPPER`, on a device that has passed `check`."""
     try:  # with enough rows that every block of the GEMM takes several tiles
         _check(HOPPER, COMPILED, sample_calls(width, ffn_width, 2000, device))
-    except UnavailableError as reason:
+    except UnavailableError:
         torch.cuda.synchronize(device)  # raises again if the fault has poisoned CUDA, when nothing is left to try
-        log.warning("%s Falling back to PyTorch's GEMM and Triton's cross-attention, which are slower.", reason)
-        return COMPILED
-    return HOPPER
+        raise
 
 
 def _check(ops: FusedOps, checked: FusedOps, calls: list[tuple[str, tuple]]) -> None:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warmtalk.config.runtime import Runtime
 from warmtalk.pipeline.core import WindowState
-from warmtalk.pipeline.runtime import Runtime
 from warmtalk.request.inputs import Inputs
 
 
@@ -25,7 +25,7 @@ class RankJob(NamedTuple):
     live: bool = False  # the ranks then ask for each window's `WindowSpec`, and are sent no `NextWindow`
 
 
-class SpanWanted(NamedTuple):
+class WindowSpecWanted(NamedTuple):
     """The ranks are ready for a live session's next window."""
 
 

@@ -13,7 +13,7 @@ from warmtalk.backends.build import OnBlock
 from warmtalk.config.profile import Profile
 from warmtalk.config.windows import WindowSpec
 from warmtalk.errors import GenerationError, UnavailableError, WarmtalkError
-from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankJob, RankReady, SpanWanted
+from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankJob, RankReady, WindowSpecWanted
 from warmtalk.parallel.processes import RankProcesses
 from warmtalk.pipeline.core import Pipeline, Progress, Window, WindowState
 from warmtalk.request.inputs import Inputs
@@ -77,11 +77,11 @@ class ParallelPipeline(Pipeline):
         self, inputs: Inputs, window_specs: Iterator[WindowSpec], on_progress: OnProgress
     ) -> Iterator[Window]:
         self.ranks.broadcast(RankJob(_for_ranks(inputs), None, live=True))
-        self._receive(SpanWanted, on_progress)
+        self._receive(WindowSpecWanted, on_progress)
         for window_spec in window_specs:
             self.ranks.broadcast(window_spec)
             yield self._receive(Window, on_progress)
-            self._receive(SpanWanted, on_progress)
+            self._receive(WindowSpecWanted, on_progress)
 
     def _receive(self, kind: type[Message], on_progress: OnProgress) -> Message:
         while isinstance(message := self.ranks.receive(), Progress):

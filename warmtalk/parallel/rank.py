@@ -19,7 +19,15 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.windows import WindowSpec
 from warmtalk.errors import WarmtalkError, describe
 from warmtalk.parallel.group import RankGroup
-from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankFailure, RankJob, RankReady, SpanWanted
+from warmtalk.parallel.messages import (
+    BlocksLoaded,
+    EndJob,
+    NextWindow,
+    RankFailure,
+    RankJob,
+    RankReady,
+    WindowSpecWanted,
+)
 from warmtalk.parallel.split import split
 from warmtalk.pipeline.core import Pipeline, Progress
 from warmtalk.runtime.load import load_on_device
@@ -76,10 +84,10 @@ def _run_job(pipeline: Pipeline, group: RankGroup, inbox: _RankInbox, report: Ca
         report(progress)
 
     def live_windows() -> Iterator[WindowSpec]:
-        report(SpanWanted())
+        report(WindowSpecWanted())
         while isinstance(message := inbox.messages.get(), WindowSpec):
             yield message
-            report(SpanWanted())
+            report(WindowSpecWanted())
         inbox.messages.put(message)  # the `EndJob`, for the loop below
 
     job: RankJob = inbox.messages.get()

@@ -15,6 +15,7 @@ from torch import Tensor
 from warmtalk.backends.cuda_graphs import graphed
 from warmtalk.backends.dit import Dit
 from warmtalk.config.profile import Profile
+from warmtalk.config.runtime import Runtime
 from warmtalk.config.settings import ResolvedSettings
 from warmtalk.config.windows import WindowSpec, latent_frames
 from warmtalk.errors import GenerationError, InputError
@@ -24,7 +25,6 @@ from warmtalk.model.color import correct_color
 from warmtalk.model.stem import TimeEmbedding, grid_rope
 from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning, Encoders
 from warmtalk.pipeline.memory import apply_residency
-from warmtalk.pipeline.runtime import Runtime
 from warmtalk.pipeline.sampler import Noise, denoise
 from warmtalk.request.inputs import Inputs
 from warmtalk.system.timing import Stopwatch, nvtx
@@ -87,7 +87,7 @@ class Pipeline(ABC):
     """The models, loaded once. `warmtalk.load` makes one. It runs one job at a time."""
 
     profile: Profile  # as it was asked for
-    runtime: Runtime  # what that came to
+    runtime: Runtime  # what was selected for it
 
     @abstractmethod
     def describe(self) -> str:
@@ -175,9 +175,8 @@ class DevicePipeline(Pipeline):
             noise.prefetch((len(latent), latent_frames(settings.window), *latent.shape[2:]))
             conditioning.prefetch_after(window_spec)
             with stopwatch.stage("decode"):
-                frames = self.decode(
-                    latent[:, : latent_frames(window_spec.new.stop)]
-                )  # the last window may need only some
+                needed = latent_frames(window_spec.new.stop)  # the last window may not need them all
+                frames = self.decode(latent[:, :needed])
             with stopwatch.stage("color"):
                 correct = fast_color.correct_color if self.runtime.fast_vae else correct_color
                 frames = correct(frames, conditioning.first_picture, settings.color_correction)
@@ -207,9 +206,8 @@ class DevicePipeline(Pipeline):
         report: Callable[[float], None],
     ) -> Tensor:
         with stopwatch.stage("condition"):
-            condition, branches = conditioning.window(
-                window_spec, fold_audio=self._replay is None
-            )  # a graph would copy it
+            fold_audio = self._replay is None  # a graph would copy the folded audio
+            condition, branches = conditioning.window(window_spec, fold_audio=fold_audio)
             prefix = condition[MASK_CHANNELS:, :1] if motion is None else motion
             source = conditioning.source_latent(window_spec)
             shape = torch.Size([len(prefix), *condition.shape[1:]])

@@ -1,4 +1,4 @@
-"""Fitting the models into the GPU: how much room there is, and moving weights until a `Residency` holds."""
+"""Fitting the models into the GPU: moving weights until a `Residency` holds."""
 
 import os
 import warnings
@@ -7,26 +7,20 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from warmtalk.config.profile import Profile
-from warmtalk.config.residency import MemoryBudget, Residency, memory_budget
+from warmtalk.config.residency import MemoryBudget, Residency
 from warmtalk.pipeline.conditioning import Encoders
-from warmtalk.pipeline.runtime import Runtime
 from warmtalk.system.machine import GB
 from warmtalk.weights.offload import is_offloaded, make_resident, offload
 
 ROOMY = 64 * GB  # with less, the allocator cannot afford to fragment
 
 
-def measure_budget(profile: Profile, runtime: Runtime, device: torch.device) -> MemoryBudget | None:
-    """For models that are yet to be loaded. None where nothing is ever offloaded."""
-    if device.type != "cuda" or profile.tiny:
-        return None
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    budget = memory_budget(profile, free, runtime.backend, runtime.compile and runtime.fast_vae, runtime.plan)
-    if budget.gpu < ROOMY and not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
+def limit_fragmentation(budget: MemoryBudget | None) -> None:
+    """Call this before the models are loaded."""
+    if budget and budget.gpu < ROOMY and not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
+        torch.cuda.empty_cache()  # what the kernels' checks left cached could not be expanded
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its successor is not in torch 2.8
             torch.cuda.memory._set_allocator_settings("expandable_segments:True")
-    return budget
 
 
 def apply_residency(

@@ -1,7 +1,10 @@
 """Whether a variant of the DiT, or the fast VAE, gives the right result. docs/concepts/proof.md has the bounds."""
 
+import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,16 +16,22 @@ from warmtalk.backends.attention import fastest_attention
 from warmtalk.backends.build import simulated
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.probe import Probe
+from warmtalk.backends.vae import vae_functions
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
+from warmtalk.errors import UnavailableError, describe
 from warmtalk.model.vae import Vae
 from warmtalk.pipeline.core import DevicePipeline
 from warmtalk.pipeline.memory import apply_residency
 from warmtalk.request.inputs import Inputs, read_inputs
-from warmtalk.weights.derived import calibration
+from warmtalk.runtime.device import DeviceChecks
+from warmtalk.weights.derived import calibration, proof
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.results import CheckResult
+from warmtalk.weights.derived.results import Candidate, CheckResult, has_passed, is_transient
+from warmtalk.weights.encoders import load_vae
+
+log = logging.getLogger(__name__)
 
 Errors = tuple[float, float]  # over the whole result, and in its worst region
 
@@ -45,6 +54,36 @@ def measure_errors(actual: Tensor, expected: Tensor) -> Errors:
     return squared.mean().sqrt().item(), worst.sqrt().item()
 
 
+def verify_pipeline(pipeline: DevicePipeline, artifacts: Artifacts) -> bool:
+    """Whether a newly loaded pipeline may serve."""
+    variant = pipeline.runtime.variant
+    if variant.uses_engines and not has_passed(artifacts.results, variant.without_engines()):  # their baseline
+        if artifacts.proof_identity:
+            log.warning("The engines are unproved with %s; `warmtalk restore` proves them.", variant.attention)
+        return True
+    return verify_if_untried(variant, partial(verify_dit, pipeline, artifacts), pipeline.profile, artifacts)
+
+
+def verify_if_untried(
+    candidate: Candidate, verify: Callable[[], CheckResult], profile: Profile, artifacts: Artifacts
+) -> bool:
+    """Whether it may serve. A new result is added to `artifacts`, and to the workspace's proof."""
+    if not artifacts.proof_identity or has_passed(artifacts.results, candidate):
+        return True
+    try:
+        result = artifacts.results[str(candidate)] = verify()
+    except (RuntimeError, UnavailableError) as error:
+        if not is_transient(describe(error)):
+            raise
+        log.warning("This run is unproved, because %s could not be tried now (%s).", candidate, describe(error))
+        return True
+    path = profile.paths.proof
+    if proof.identity(path) == artifacts.proof_identity:
+        with suppress(OSError):  # in a read-only workspace, the next start tries it again
+            proof.write_results(path, proof.read_results(path) | {str(candidate): result})
+    return result.outcome != "rejected"
+
+
 def verify_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> CheckResult:
     """Run the calibration's forward pass, and compare it with the 16-bit model's answer."""
     folder, variant = pipeline.profile.paths.calibration, pipeline.runtime.variant
@@ -53,14 +92,14 @@ def verify_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> CheckResult:
     report = calibration.read_report(pipeline.profile)
     noise = report["rounding_error"], report.get("rounding_region_error", MARGINS[1] * report["rounding_error"])
 
-    budget = None if variant.backend == "tensorrt" or pipeline.profile.cuda_graphs else pipeline.runtime.budget
+    budget = None if variant.uses_engines or pipeline.profile.cuda_graphs else pipeline.runtime.budget
     if budget:
         residency = budget.for_proving().require(calibration.calibrated_shape(pipeline.profile))
         apply_residency(residency, pipeline.encoders, pipeline.dit.blocks, pipeline.device)
     velocity, seconds = probe.run(pipeline.dit)
-    errors, on_engines = measure_errors(velocity, answer), variant.backend == "tensorrt"
-    if on_engines:
-        baselines = iter([artifacts.results[str(variant.on("fp8"))].errors or noise])
+    errors = measure_errors(velocity, answer)
+    if variant.uses_engines:
+        baselines = iter([artifacts.results[str(variant.without_engines())].errors or noise])
     else:
         baselines = _baselines(pipeline.dit, probe, answer)
     for baseline in baselines:
@@ -71,7 +110,7 @@ def verify_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> CheckResult:
         result = _within_bounds(errors, (overall, region), "the 16-bit model's")
         if result.outcome == "passed":
             break
-    return replace(result, seconds=seconds, engines=artifacts.engines_fingerprint if on_engines else None)
+    return replace(result, seconds=seconds, engines=artifacts.engines_fingerprint if variant.uses_engines else None)
 
 
 def _baselines(dit: Dit, probe: Probe, answer: Tensor) -> Iterator[Errors]:
@@ -96,6 +135,11 @@ def _simulate(probe: Probe, dit: Dit) -> Tensor:
         return probe.run(simulated(dit))[0]
     finally:
         torch.set_float32_matmul_precision(precision)
+
+
+def verify_fast_vae(profile: Profile, checks: DeviceChecks, fp16_encoder: bool) -> CheckResult:
+    vae = load_vae(checks.weights, checks.device)
+    return verify_vae(vae, *vae_functions(vae, True, fp16_encoder), profile)
 
 
 @torch.no_grad()

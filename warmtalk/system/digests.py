@@ -52,7 +52,7 @@ class Digests:
         self._store({path: (_stamp(path), sha256) for path, sha256 in hashes.items()})
 
     def moved(self, source: Path, target: Path) -> None:
-        """WindowState a hash across a rename that we made ourselves."""
+        """Keep a hash across a rename that we made ourselves."""
         with self._lock:
             entry = self._known.pop(self._key(source), None)
         if entry:

@@ -1,4 +1,4 @@
-"""Loading the text, image and audio encoders from the published files into transformers' models."""
+"""Loading the text, image and audio encoders from the published files into transformers' models, and the VAE."""
 
 import math
 import re
@@ -11,6 +11,7 @@ from warmtalk.errors import WeightsError
 from warmtalk.model.audio import AudioEncoder
 from warmtalk.model.image import MEAN, STD, ImageEncoder
 from warmtalk.model.text import TextEncoder
+from warmtalk.model.vae import Vae
 from warmtalk.weights import layout
 from warmtalk.weights.offload import stream_when_called
 from warmtalk.weights.tensors import Weights, assign, fill, respell
@@ -137,3 +138,10 @@ def load_audio_encoder(weights: Weights, device: torch.device) -> AudioEncoder:
         renames["^"] = "wav2vec2."
     unused = r"quantizer\.|project_|(wav2vec2\.)?masked_spec_embed"
     return AudioEncoder(fill(model, tensors, device, torch.float32, renames, unused))
+
+
+def load_vae(weights: Weights, device: torch.device) -> Vae:
+    tensors = weights.tensors(layout.VAE)
+    with torch.device("meta"):
+        vae = Vae(tensors.shape("encoder.conv1.weight")[0])
+    return fill(vae, tensors, device, torch.float32)

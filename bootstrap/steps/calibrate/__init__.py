@@ -21,10 +21,10 @@ PRECOMPILING = 8 * GB  # of GPU memory, for three more processes
 
 
 def check(context: StepContext) -> StepCheck:
-    workspace_state = context.workspace_state
-    if why := workspace_state.cannot_run_model:
+    workspace = context.workspace_state
+    if why := workspace.cannot_run_model:
         return StepCheck("skipped", why)
-    if why := calibration.why_stale(workspace_state) or _why_outdated(workspace_state):
+    if why := calibration.why_stale(workspace) or _why_outdated(workspace):
         return StepCheck("needed", why)
     report = calibration.read_report(context.profile)
     plan = calibration.plan_from(report)
@@ -37,35 +37,34 @@ def check(context: StepContext) -> StepCheck:
 
 def run(context: StepContext) -> None:
     # A file that cannot be read must not cost the calibration that is there.
-    workspace_state = context.workspace_state
-    workspace_state.require_checkpoint()
+    workspace = context.workspace_state
+    workspace.require_checkpoint()
     sample = choose_sample(context)
-    has_fp8, to_prepare = not workspace_state.lacks_fp8, prepared.folder(workspace_state)
+    has_fp8, to_prepare = not workspace.lacks_fp8, prepared.folder(workspace)
     with ExitStack() as stack:
-        if has_fp8 and context.profile.compile and _has_room_to_precompile(workspace_state):
+        if has_fp8 and context.profile.compile and _has_room_to_precompile(workspace):
             for part in ("dit", "gemm", "vae"):  # their messages are never read
                 stack.enter_context(start_worker(context, f"{WORKER}:precompile", part))
         prepared_folder = stack.enter_context(to_prepare.building()) if has_fp8 and to_prepare.why_stale() else None
-        folder = stack.enter_context(calibration.new_folder(workspace_state).building())
+        folder = stack.enter_context(calibration.new_folder(workspace).building())
         sample.write(folder)
         (measured,) = run_worker(context, f"{WORKER}:calibrate_and_prepare", folder, prepared_folder)
         (folder / calibration.REPORT).write_text(json.dumps({"sample": sample.name} | measured, indent=1) + "\n")
 
 
-def _has_room_to_precompile(workspace_state: WorkspaceState) -> bool:
-    if not isinstance(workspace_state.gpu, Gpu):
+def _has_room_to_precompile(workspace: WorkspaceState) -> bool:
+    if not isinstance(workspace.gpu, Gpu):
         return False
-    budget = expected_calibration_budget(workspace_state.profile, workspace_state.gpu)
-    return workspace_state.profile.tiny or budget.gpu >= budget.gpu_bytes(budget.usual, ALL_RESIDENT) + PRECOMPILING
+    budget = expected_calibration_budget(workspace.profile, workspace.gpu)
+    return workspace.profile.tiny or budget.gpu >= budget.gpu_bytes(budget.usual, ALL_RESIDENT) + PRECOMPILING
 
 
-def _why_outdated(workspace_state: WorkspaceState) -> str | None:
+def _why_outdated(workspace: WorkspaceState) -> str | None:
     """Why a valid calibration is worth redoing. Only engines that were asked for by name are worth a download."""
-    profile, has_checkpoint = workspace_state.profile, not workspace_state.missing_checkpoint_files()
-    if has_checkpoint and calibration.folder(workspace_state).version != calibration.FORMAT:
-        return "an earlier release made it, and this one judges attention head by head"
-    wants_engines = profile.backend == "tensorrt" or (has_checkpoint and engines.were_built(profile))
-    can_have_engines = not (engines.not_applicable(workspace_state) or engines.why_unsupported(workspace_state))
-    if wants_engines and can_have_engines and not calibration.fits_engines(profile):
+    profile, has_checkpoint = workspace.profile, not workspace.missing_checkpoint_files()
+    if has_checkpoint and calibration.folder(workspace).version != calibration.FORMAT:
+        return "an earlier release made it, and this one measures attention head by head"
+    wants_engines = profile.needs_engines or (has_checkpoint and engines.were_built(profile))
+    if wants_engines and engines.can_be_built(workspace) and not calibration.fits_engines(profile):
         return "the size or window changed, and engines are calibrated for one"
     return None

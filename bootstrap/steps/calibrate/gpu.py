@@ -12,14 +12,15 @@ from bootstrap.restore.worker import progress_sender
 from warmtalk.config.precision import ALL_EIGHT_BIT
 from warmtalk.config.profile import Profile
 from warmtalk.errors import GenerationError, WeightsError
-from warmtalk.kernels import ops
 from warmtalk.runtime.calibrate import calibrate
-from warmtalk.runtime.load import assemble_pipeline, load_vae, open_profile_checkpoint, vae_functions
+from warmtalk.runtime.device import DeviceChecks, choose_device
+from warmtalk.runtime.load import load_pipeline, open_profile_checkpoint
 from warmtalk.runtime.prepare import apply_plan, preparing
-from warmtalk.runtime.select import choose_device, select_runtime
+from warmtalk.runtime.select import select_runtime, select_variant
 from warmtalk.runtime.verify import measure_errors, sample_inputs
+from warmtalk.system.machine import HOPPER
 from warmtalk.system.process import Parent
-from warmtalk.weights import layout
+from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.calibration import ANSWER, FRAMES, PROBE, plan_from
 from warmtalk.weights.tensors import WeightsFolder
 
@@ -31,10 +32,12 @@ def calibrate_and_prepare(parent: Parent, profile: Profile, folder: Path, prepar
     inputs = sample_inputs(profile, profile.default_sizes[0], profile.window, folder)
     profile = replace(profile, backend="reference", attention="auto", gpus=1)
     device, weights = choose_device(profile), WeightsFolder(profile.weights_folder)
-    runtime, checkpoint = select_runtime(profile, device), open_profile_checkpoint(weights, profile)
-    on_block = progress_sender(parent, "load the 16-bit model" + " and write it in FP8" * bool(prepared), "blocks")
+    runtime = select_runtime(profile, DeviceChecks(device, weights), Artifacts())
+    checkpoint = open_profile_checkpoint(weights, profile)
+    label = "load the 16-bit model and write it in FP8" if prepared else "load the 16-bit model"
+    on_block = progress_sender(parent, label, "blocks")
     with preparing(prepared, checkpoint, ALL_EIGHT_BIT) if prepared else nullcontext(checkpoint) as source:
-        pipeline = assemble_pipeline(profile, runtime, weights, source, device, on_block)
+        pipeline = load_pipeline(profile, runtime, weights, device, on_block, source)
         try:
             measurements, frames, probe, answer = calibrate(
                 pipeline, inputs, progress_sender(parent, "measure the layers", "forward passes")
@@ -58,11 +61,10 @@ def calibrate_and_prepare(parent: Parent, profile: Profile, folder: Path, prepar
 
 def precompile(parent: Parent, profile: Profile, part: Literal["dit", "gemm", "vae"]) -> None:
     """Fill the kernel cache while the calibration, which uses no kernel of ours, runs. `prove` reports any fault."""
-    device, weights = choose_device(profile), WeightsFolder(profile.weights_folder)
+    checks = DeviceChecks(choose_device(profile), WeightsFolder(profile.weights_folder))
     if part == "dit":
-        select_runtime(replace(profile, backend="fp8"), device)
-    elif part == "gemm":
-        config = weights.config(layout.DIT_CONFIG)
-        ops.fastest(device, config["dim"], config["ffn_dim"])
-    else:
-        vae_functions(load_vae(weights, device), fast=True)
+        select_variant(replace(profile, backend="auto"), checks, Artifacts())
+    elif part == "vae":
+        checks.check_fast_vae()
+    elif checks.compute_capability == HOPPER:
+        checks.check_hopper_kernels()

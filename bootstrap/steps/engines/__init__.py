@@ -6,6 +6,7 @@ with its reason, and `fp8` serves.
 
 from collections.abc import Iterator
 from importlib import metadata
+from typing import NamedTuple
 
 from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker
@@ -16,7 +17,13 @@ from warmtalk.system.atomic import write_atomically
 from warmtalk.system.machine import GB, bytes_under, gigabytes
 from warmtalk.system.process import ChildError
 from warmtalk.weights.derived import calibration, engines
-from warmtalk.weights.derived.engine_build import GRAPH, RECIPE, TIMING_CACHE, EngineBuildConfig, installed_tensorrt
+from warmtalk.weights.derived.engine_build import (
+    BUILD_CONFIG,
+    GRAPH,
+    TIMING_CACHE,
+    EngineBuildConfig,
+    installed_tensorrt,
+)
 from warmtalk.weights.derived.engines import BlockTimes, EngineStore
 from warmtalk.weights.derived.results import is_transient
 
@@ -26,14 +33,19 @@ SPARE_DISK = 2 * GB  # left for the proof and the first jobs
 BUILD_ANYWAY = "`warmtalk restore --backend tensorrt` builds them"
 
 
+class _Attempt(NamedTuple):
+    per_channel: bool  # weight scales, or else one for each matrix
+    last_resort: bool = False
+
+
 def check(context: StepContext) -> StepCheck:
-    workspace_state, optional = context.workspace_state, context.profile.backend == "auto"
-    if why := engines.not_applicable(workspace_state):
+    workspace, optional = context.workspace_state, context.profile.backend == "auto"
+    if why := engines.not_applicable(workspace):
         return StepCheck("skipped", why)
     if why := _why_unavailable(context):
         return StepCheck("skipped" if optional else "needed", why)
-    why, store = engines.why_unusable(workspace_state), EngineStore(workspace_state)
-    if why and optional and not calibration.why_stale(workspace_state) and (reason := _reason_to_skip(context, store)):
+    why, store = engines.why_unusable(workspace), EngineStore(workspace)
+    if why and optional and not calibration.why_stale(workspace) and (reason := _reason_to_skip(context, store)):
         return StepCheck("skipped", f"{reason.rstrip('.')}; {BUILD_ANYWAY}")
     if why:
         return StepCheck("needed", why)
@@ -69,7 +81,7 @@ def run(context: StepContext) -> StepCheck | None:
         if disk_full := machine.is_disk_full(error) or machine.free_bytes(store.path) < SPARE_DISK:
             store.clear()
             reason = f"The disk is full, so the half-built engines were deleted. {_space_needed(context)}"
-        if context.profile.backend == "tensorrt":
+        if context.profile.needs_engines:
             raise UnavailableError(reason) from error
         context.warn(f"Carrying on without engines, on the fp8 backend: {reason}")
         if is_transient(reason) and not disk_full:
@@ -131,7 +143,7 @@ def _complete(context: StepContext, store: EngineStore) -> None:
         bad.append(plan)
     build(context, store, sorted(bad))
     _require_valid(context, store, sorted(bad))
-    write_atomically(store.path / RECIPE, store.build_config().to_json())
+    write_atomically(store.path / BUILD_CONFIG, store.build_config().to_json())
     if bad or not (store.path / "VERSIONS.txt").exists():
         versions = {"TensorRT": installed_tensorrt(), "GPU": store.gpu.name, "driver": store.gpu.driver}
         versions |= {"torch": metadata.version("torch"), "graph": str(GRAPH)}
@@ -141,8 +153,10 @@ def _complete(context: StepContext, store: EngineStore) -> None:
 def _build_trial(context: StepContext, store: EngineStore, timed: bool) -> tuple[int, BlockTimes | None]:
     """Before minutes go into the rest, build one plan, and find the weight scales with which it is all FP8."""
     context.workspace_state.require_checkpoint()
-    # Engines that were asked for by name are built even if neither kind gives FP8.
-    for per_channel, last_resort in [(True, False), (False, False), *[(True, True)] * (not timed)]:
+    attempts = [_Attempt(per_channel=True), _Attempt(per_channel=False)]
+    if not timed:  # engines that were asked for by name are built even if neither kind gives FP8
+        attempts.append(_Attempt(per_channel=True, last_resort=True))
+    for per_channel, last_resort in attempts:
         build_config = store.build_config(per_channel)
         plan = _trial_plan(build_config)
         context.progress("try one engine", 0, 1, "plans")

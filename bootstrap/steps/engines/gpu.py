@@ -13,12 +13,16 @@ from warmtalk.backends.tensorrt.building import build_plans, fp8_output_width, i
 from warmtalk.backends.tensorrt.running import Engine, EngineResources
 from warmtalk.backends.tensorrt.timing import time_block
 from warmtalk.config.profile import Profile
+from warmtalk.config.runtime import ENGINE_FALLBACK
 from warmtalk.errors import UnavailableError
-from warmtalk.runtime.load import fused_ops, open_profile_checkpoint, open_weights
-from warmtalk.runtime.select import choose_device, select_runtime
+from warmtalk.kernels.ops import KERNEL_SETS
+from warmtalk.runtime.device import DeviceChecks, choose_device
+from warmtalk.runtime.load import open_profile_checkpoint, open_weights
+from warmtalk.runtime.select import select_kernels, select_variant
 from warmtalk.system.process import Parent
 from warmtalk.weights.checkpoint import Checkpoint
 from warmtalk.weights.derived import calibration, prepared
+from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.engine_build import EngineBuildConfig, answer_path, plan_path
 from warmtalk.weights.derived.results import is_transient
 from warmtalk.weights.prepared import open_prepared
@@ -42,12 +46,13 @@ def build_trial(
     is_fp8 = is_all_fp8(layers, build_config.spec.tokens, fp8_output_width(build_config, plan, checkpoint.block_sizes))
     times = None
     if timed and is_fp8 is not False:
-        runtime = select_runtime(replace(profile, backend="fp8"), device)
+        checks = DeviceChecks(device, open_weights(profile, device))
+        variant = select_variant(replace(profile, backend=ENGINE_FALLBACK), checks, Artifacts())
         sizes, linears = checkpoint.block_sizes, calibration.read_plan(profile).fp8_linears(plan)
         state = fp8.quantise_block(checkpoint.read_block(plan, device), linears)
-        block = fp8.make_block(sizes, state, fused_ops(runtime, sizes, device))
+        block = fp8.make_block(sizes, state, KERNEL_SETS[select_kernels(variant, checks)])
         inputs = KnownInput.draw(checkpoint.stem_sizes, build_config.spec, device).expanded()
-        times = time_block(engine, block, attention_named(runtime.attention, device), inputs)
+        times = time_block(engine, block, attention_named(variant.attention, device), inputs)
     parent.send((is_fp8, times))
 
 

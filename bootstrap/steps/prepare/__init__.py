@@ -11,12 +11,12 @@ from warmtalk.weights.derived import calibration, prepared
 
 
 def check(context: StepContext) -> StepCheck:
-    workspace_state, folder = context.workspace_state, context.profile.paths.prepared
-    if why := workspace_state.cannot_run_model or workspace_state.lacks_fp8:
+    workspace, folder = context.workspace_state, context.profile.paths.prepared
+    if why := workspace.cannot_run_model or workspace.lacks_fp8:
         return StepCheck("skipped", why)
-    if calibration.why_stale(workspace_state):
+    if calibration.why_stale(workspace):
         return StepCheck("needed", "it follows calibrate, which has to run")
-    if why := prepared.why_stale(workspace_state):
+    if why := prepared.why_stale(workspace):
         return StepCheck("needed", why)
     return StepCheck("ok", f"the DiT, merged and in FP8: {gigabytes(bytes_under(folder))} in {folder}")
 

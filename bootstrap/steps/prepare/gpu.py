@@ -4,9 +4,9 @@ from pathlib import Path
 
 from bootstrap.restore.worker import progress_sender
 from warmtalk.config.profile import Profile
+from warmtalk.runtime.device import choose_device
 from warmtalk.runtime.load import open_profile_checkpoint
 from warmtalk.runtime.prepare import write_prepared
-from warmtalk.runtime.select import choose_device
 from warmtalk.system.process import Parent
 from warmtalk.weights.derived.calibration import read_plan
 from warmtalk.weights.tensors import WeightsFolder

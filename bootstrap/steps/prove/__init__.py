@@ -8,37 +8,27 @@ from dataclasses import replace
 from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker
 from warmtalk.config.profile import Profile
+from warmtalk.config.runtime import Variant
 from warmtalk.errors import UnavailableError, WarmtalkError, abbreviate
+from warmtalk.runtime.select import Capabilities, allowed_variants, best_variant, next_candidate
 from warmtalk.system.process import ChildError
-from warmtalk.weights.derived import calibration, engines, prepared, proof
-from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.results import (
-    Candidate,
-    Capabilities,
-    CheckResult,
-    Results,
-    Variant,
-    allowed_variants,
-    best_variant,
-    failed_result,
-    format_table,
-    is_transient,
-    next_candidate,
-)
-from warmtalk.weights.derived.workspace_state import WorkspaceState
+from warmtalk.weights.derived import proof
+from warmtalk.weights.derived.artifacts import Artifacts, valid_artifacts
+from warmtalk.weights.derived.results import Candidate, CheckResult, Results, failed_result, format_table, is_transient
 
 
 def check(context: StepContext) -> StepCheck:
     """Names what this profile will run on, and fails if that is nothing."""
-    workspace_state = context.workspace_state
-    if why := workspace_state.cannot_run_model:
+    workspace = context.workspace_state
+    if why := workspace.cannot_run_model:
         return StepCheck("skipped", why)
-    if stale := proof.stale_input(workspace_state):
+    if stale := proof.stale_input(workspace):
         return StepCheck("needed", f"it follows {stale[0]}, which has to run")
-    if why := proof.folder(workspace_state).why_stale():
-        return StepCheck("needed", why)
+    artifacts = valid_artifacts(workspace)
+    if artifacts.why_unproved:
+        return StepCheck("needed", artifacts.why_unproved)
 
-    capabilities, results = proof.capabilities(workspace_state), proof.current_results(workspace_state)
+    capabilities, results = Capabilities.of(workspace.compute_capability, artifacts), artifacts.results
     profile = _effective_profile(context.profile, capabilities)
     if candidate := next_candidate(profile, capabilities, results):
         return StepCheck("needed", f"{candidate} has not been tried")
@@ -53,14 +43,15 @@ def check(context: StepContext) -> StepCheck:
 
 
 def run(context: StepContext) -> None:
-    workspace_state = context.workspace_state
-    if stale := proof.stale_input(workspace_state):
+    workspace = context.workspace_state
+    if stale := proof.stale_input(workspace):
         raise WarmtalkError(f"prove needs {stale[0]} to run first: {stale[1]}.")
-    folder, video = proof.folder(workspace_state), context.profile.paths.proof_video
+    folder, video = proof.folder(workspace), context.profile.paths.proof_video
     if folder.why_stale():
         with folder.building():
             pass
-    capabilities, results = proof.capabilities(workspace_state), proof.current_results(workspace_state)
+    artifacts = valid_artifacts(workspace)
+    capabilities, results = Capabilities.of(workspace.compute_capability, artifacts), artifacts.results
     profile = _effective_profile(context.profile, capabilities)
     if not video.exists():  # what passed is tried again, to make one
         results = {name: result for name, result in results.items() if result.outcome != "passed"}
@@ -68,7 +59,7 @@ def run(context: StepContext) -> None:
     earlier = dict(results)
     try:
         while next_candidate(profile, capabilities, results):
-            _run_checks(replace(context, profile=profile), capabilities, results)
+            _run_checks(replace(context, profile=profile), capabilities, replace(artifacts, results=results))
     finally:
         if video.exists():
             folder.register(video.name)
@@ -82,9 +73,9 @@ def run(context: StepContext) -> None:
         raise _nothing_passed(profile, capabilities, results)
 
 
-def _run_checks(context: StepContext, capabilities: Capabilities, results: Results) -> None:
-    """One worker adds to `results` until nothing is left to try. If it dies, what it was trying is rejected."""
-    artifacts, path = _artifacts(context.workspace_state, results), context.profile.paths.proof
+def _run_checks(context: StepContext, capabilities: Capabilities, artifacts: Artifacts) -> None:
+    """One worker adds to the results until nothing is left to try. If it dies, what it was trying is rejected."""
+    results, path = artifacts.results, context.profile.paths.proof
     candidate: Candidate | None = None
     try:
         for candidate, result in run_worker(context, "bootstrap.steps.prove.gpu:run_checks", capabilities, artifacts):
@@ -98,26 +89,15 @@ def _run_checks(context: StepContext, capabilities: Capabilities, results: Resul
             raise UnavailableError(
                 f"{candidate} could not be tried now. {error} Nothing was rejected: restore again once there is room."
             ) from error
-        on_engines = isinstance(candidate, Variant) and candidate.backend == "tensorrt"
+        on_engines = isinstance(candidate, Variant) and candidate.uses_engines
         fingerprint = artifacts.engines_fingerprint if on_engines else None
         results[str(candidate)] = CheckResult("rejected", str(error), engines=fingerprint)
         proof.write_results(path, results)
 
 
-def _artifacts(workspace_state: WorkspaceState, results: Results) -> Artifacts:
-    profile, built = workspace_state.profile, engines.fingerprint(workspace_state)
-    return Artifacts(
-        plan=calibration.read_plan(profile),
-        prepared=None if prepared.why_stale(workspace_state) else profile.paths.prepared,
-        engines=profile.paths.engines if built else None,
-        engines_fingerprint=built,
-        results=results,
-    )
-
-
 def _effective_profile(profile: Profile, capabilities: Capabilities) -> Profile:
     """Without engines, `tensorrt` is proved as `auto`: the engines step has said why there are none."""
-    return replace(profile, backend="auto") if profile.backend == "tensorrt" and not capabilities.engines else profile
+    return replace(profile, backend="auto") if profile.needs_engines and not capabilities.engines else profile
 
 
 def _nothing_passed(profile: Profile, capabilities: Capabilities, results: Results) -> UnavailableError:

@@ -1,4 +1,4 @@
-"""Try what the results lacks: the calibration's forward pass, and then a whole window as a job would make it."""
+"""Try what has no result yet: the calibration's forward pass, and then a whole window as a job would make it."""
 
 import gc
 from dataclasses import replace
@@ -10,37 +10,32 @@ from bootstrap.steps.prove.video import write_comparison
 from warmtalk.backends.attention import WrongAnswerError, attention_named, time_attention
 from warmtalk.backends.probe import Probe
 from warmtalk.config.profile import Profile
+from warmtalk.config.runtime import Variant
 from warmtalk.errors import GenerationError, UnavailableError
-from warmtalk.pipeline.runtime import Runtime
-from warmtalk.runtime.load import load_pipeline, verify_fast_vae
-from warmtalk.runtime.select import check_kernels, choose_device, dit_config
-from warmtalk.runtime.verify import sample_inputs, verify_dit
+from warmtalk.runtime.device import DeviceChecks, choose_device
+from warmtalk.runtime.load import load_pipeline
+from warmtalk.runtime.select import Capabilities, best_variant, next_candidate, runtime_for, select_vae
+from warmtalk.runtime.verify import sample_inputs, verify_dit, verify_fast_vae
 from warmtalk.system.process import ChildError, Parent
+from warmtalk.weights import layout
 from warmtalk.weights.derived import calibration
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.results import (
-    Capabilities,
-    CheckResult,
-    Timing,
-    Variant,
-    best_variant,
-    is_transient,
-    next_candidate,
-)
+from warmtalk.weights.derived.results import CheckResult, Timing, is_transient
 from warmtalk.weights.tensors import WeightsFolder
 
 
 def run_checks(parent: Parent, profile: Profile, capabilities: Capabilities, artifacts: Artifacts) -> None:
-    """Sends (candidate, None) before each result and (candidate, result) after. A CUDA error ends the process."""
+    """Sends (candidate, None) before each check, and (candidate, result) after. A CUDA error ends the process."""
     device = _require_device(profile, capabilities)
     while candidate := next_candidate(profile, capabilities, artifacts.results):
         parent.send((candidate, None))
+        checks = DeviceChecks(device, WeightsFolder(profile.weights_folder))
         if isinstance(candidate, Variant):
-            result = _try_variant(parent, profile, candidate, capabilities, artifacts, device)
+            result = _try_variant(parent, profile, candidate, capabilities, artifacts, checks)
         elif isinstance(candidate, Timing):
-            result = _time_alone(candidate.attention, profile, device)
+            result = _time_alone(candidate.attention, profile, checks)
         else:
-            result = verify_fast_vae(profile, WeightsFolder(profile.weights_folder), device)
+            result = _try_fast_vae(profile, checks)
         if result.outcome != "passed" and is_transient(result.reason):
             raise ChildError(result.reason.rstrip("."))
         artifacts.results[str(candidate)] = result
@@ -55,13 +50,21 @@ def _require_device(profile: Profile, capabilities: Capabilities) -> torch.devic
     return device
 
 
-def _time_alone(name: str, profile: Profile, device: torch.device) -> CheckResult:
+def _try_fast_vae(profile: Profile, checks: DeviceChecks) -> CheckResult:
+    works, fp16_encoder = select_vae(checks, {})
+    if not works:
+        return CheckResult("unavailable", "Its kernels failed their check on a small clip.")
+    return verify_fast_vae(profile, checks, fp16_encoder)
+
+
+def _time_alone(name: str, profile: Profile, checks: DeviceChecks) -> CheckResult:
     """The time that the calibration's forward pass would spend in this attention."""
+    device, config = checks.device, checks.weights.config(layout.DIT_CONFIG)
     try:
         attention = attention_named(name, device)
     except UnavailableError as reason:
         return CheckResult("rejected" if isinstance(reason, WrongAnswerError) else "unavailable", str(reason))
-    probe, config = Probe.load(profile.paths.calibration / calibration.PROBE, device), dit_config(profile)
+    probe = Probe.load(profile.paths.calibration / calibration.PROBE, device)
     seconds = time_attention(attention, probe.tokens, config["num_heads"], device)
     return CheckResult("passed", seconds=config["num_layers"] * seconds)
 
@@ -72,16 +75,17 @@ def _try_variant(
     variant: Variant,
     capabilities: Capabilities,
     artifacts: Artifacts,
-    device: torch.device,
+    checks: DeviceChecks,
 ) -> CheckResult:
-    fingerprint = artifacts.engines_fingerprint if variant.backend == "tensorrt" else None
-    pinned, weights = replace(profile, backend=variant.backend, gpus=1), WeightsFolder(profile.weights_folder)
+    fingerprint = artifacts.engines_fingerprint if variant.uses_engines else None
+    pinned = replace(profile, backend=variant.backend, gpus=1)
     try:
-        check_kernels(variant, profile, device)
+        checks.check_variant(variant)
+        runtime = runtime_for(variant, pinned, checks, artifacts)
         on_block = progress_sender(parent, f"load {variant}", "blocks")
-        pipeline = load_pipeline(pinned, Runtime.of(variant, artifacts), weights, device, on_block)
+        pipeline = load_pipeline(pinned, runtime, checks.weights, checks.device, on_block)
     except UnavailableError as reason:
-        wrong = isinstance(reason, WrongAnswerError) or variant.backend == "tensorrt"
+        wrong = isinstance(reason, WrongAnswerError) or variant.uses_engines
         return CheckResult("rejected" if wrong else "unavailable", str(reason), engines=fingerprint)
     result = verify_dit(pipeline, artifacts)
     if result.outcome != "passed":

@@ -15,12 +15,12 @@ from bootstrap.steps.weights.headers import check_headers
 from bootstrap.steps.weights.hub import HubClient, Listing
 from warmtalk.config.profile import Profile
 from warmtalk.errors import WeightsError, abbreviate
+from warmtalk.runtime.required_files import required_files
 from warmtalk.system import machine
 from warmtalk.system.atomic import rename_durably
 from warmtalk.system.machine import gigabytes
 from warmtalk.system.records import locked, read_record, write_record
 from warmtalk.weights import manifest
-from warmtalk.weights.derived.required_files import required_files
 from warmtalk.weights.manifest import PublishedFile
 
 FORMAT = 1

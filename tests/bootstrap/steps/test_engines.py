@@ -31,8 +31,8 @@ from warmtalk.system.machine import find_gpu
 from warmtalk.system.process import ChildError
 from warmtalk.weights import layout
 from warmtalk.weights.derived.engine_build import (
+    BUILD_CONFIG,
     GRAPH,
-    RECIPE,
     EngineBuildConfig,
     answer_path,
     installed_tensorrt,
@@ -102,8 +102,8 @@ def test_a_check_counts_on_one_machine_only(built, tmp_path, monkeypatch, old, n
     for plan in build_config.plans:
         store.mark_validated(plan)
     store.set_trial_result(True)
-    assert why(built) == f"{RECIPE} missing or damaged"
-    (store.path / RECIPE).write_text(build_config.to_json())
+    assert why(built) == f"{BUILD_CONFIG} missing or damaged"
+    (store.path / BUILD_CONFIG).write_text(build_config.to_json())
     assert why(built, "ok").startswith("3 engines for 17 frames of 48x32, built by TensorRT-RTX")
     fake_nvidia_smi(tmp_path / "bin", monkeypatch, H100.replace(old, new))
     assert why(built) == UNCHECKED

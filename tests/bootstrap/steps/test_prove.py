@@ -3,6 +3,7 @@
 import shutil
 import time
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import av
@@ -17,11 +18,12 @@ from tests.support.restore import delete_checkpoint, outcomes, plant, restore_ti
 from warmtalk import UnavailableError
 from warmtalk.backends import attention
 from warmtalk.backends.dit import Dit
+from warmtalk.config.runtime import Variant
 from warmtalk.model.layers import attend
+from warmtalk.runtime.select import Capabilities
 from warmtalk.system.process import ChildError
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.proof import read_results, write_results
-from warmtalk.weights.derived.results import Capabilities, Variant
+from warmtalk.weights.derived.proof import COMPUTING, NOT_COMPUTING, code_digest, read_results, write_results
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="expects the variants that a CPU offers")
 
@@ -42,6 +44,34 @@ def test_it_ends_up_to_date_until_a_library_changes(proved, monkeypatch):
     assert warmtalk.load(proved).runtime.backend == "reference" and snapshot(proved.paths.proof) == before
     monkeypatch.setattr("warmtalk.weights.derived.proof.LIBRARIES", ("torch",))
     assert statuses(proved) == ["ok", "ok", "needed"]
+
+
+@pytest.mark.parametrize(
+    ("file", "computes"),
+    [
+        ("request/job_table.py", False),
+        ("client.py", False),
+        ("media/write/mp4.py", False),
+        ("weights/manifest.py", False),
+        ("model/block.py", True),
+        ("kernels/attention/hopper_attend.cu", True),
+        ("kernels/ptx.cuh", True),
+        ("backends/vae.py", True),
+        ("weights/lora.py", True),
+        ("pipeline/sampler.py", True),
+        ("runtime/verify.py", True),
+    ],
+)
+def test_only_code_that_computes_makes_a_proof_stale(tmp_path, file, computes):
+    package = Path(warmtalk.__file__).parent
+    copy = shutil.copytree(package, tmp_path / "warmtalk", ignore=shutil.ignore_patterns("__pycache__"))
+    (copy / file).write_text((package / file).read_text() + "\n")
+    assert (code_digest(copy) != code_digest(package)) == computes
+
+
+def test_no_pattern_of_computing_code_is_left_behind_by_a_move():
+    package = Path(warmtalk.__file__).parent
+    assert [pattern for pattern in COMPUTING + NOT_COMPUTING if not any(package.glob(pattern))] == []
 
 
 def test_the_video_has_both_models_side_by_side_with_sound(proved):
@@ -114,7 +144,7 @@ def test_off_hopper_the_attentions_are_timed_and_the_fastest_that_is_right_passe
     for name, kernel in kernels.items():
         monkeypatch.setitem(attention.ATTENTIONS, name, attention.AttentionKernel(name, kernel, needs_gpu=False))
     monkeypatch.setattr(attention, "TIMED_SECONDS", 0.2)
-    a100, artifacts = Capabilities(gpu=True, fp8=False, hopper=False, checkpoint=True, engines=False), Artifacts()
+    a100, artifacts = Capabilities.of((8, 0), Artifacts()), Artifacts()
     monkeypatch.setattr("bootstrap.steps.prove.gpu._require_device", lambda *_: torch.device("cpu"))
     run_checks(mock.Mock(), proved, a100, artifacts)
     assert [(name, result.outcome) for name, result in artifacts.results.items()] == [

@@ -50,7 +50,7 @@ def test_from_building_to_serving(prepared, caplog):
     for backend in ("auto", "tensorrt"):
         pipeline = warmtalk.load(replace(prepared, backend=backend))
         assert "tensorrt backend" in warm_up(pipeline, lambda _: None).device
-        assert (pipeline.load_fp8 is not None, pipeline._fp8) == (backend == "auto", None)
+        assert (pipeline.load_fallback is not None, pipeline._fallback) == (backend == "auto", None)
 
     flip_a_byte(prepared.home / "engines/block1.plan")
     assert warmtalk.load(prepared).dit.backend != "tensorrt"

@@ -8,13 +8,15 @@ import torch
 from tests.support.reference import CPU, relative_error
 from warmtalk.backends import attention
 from warmtalk.backends.attention import ATTENTIONS, AttentionKernel, WrongAnswerError, fastest_attention
-from warmtalk.config.profile import EIGHT_BIT_ATTENTIONS, AttentionName
+from warmtalk.config.attention import ATTENTION_SPECS, AttentionName
 from warmtalk.model.layers import attend
 
 
 def test_the_profile_names_every_row_of_the_table():
     assert get_args(AttentionName) == ("auto", *ATTENTIONS)
-    assert tuple(name for name, kernel in ATTENTIONS.items() if kernel.bits == 8) == EIGHT_BIT_ATTENTIONS
+    assert [(name, it.bits) for name, it in ATTENTIONS.items()] == [
+        (name, it.bits) for name, it in ATTENTION_SPECS.items()
+    ]
 
 
 @pytest.mark.parametrize(("eight_bit", "expected"), [(True, "new"), (False, "sdpa")])

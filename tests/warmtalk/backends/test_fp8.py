@@ -57,7 +57,9 @@ def block_errors(layout, device, grid, attention, outliers=False, linears=LINEAR
 
     exact = run(reference.make_block(sizes, state), attend, torch.float32)
     quantised = fp8.quantise_block(state, linears)
-    fused = fused or (ops.PLAIN if device == CPU else ops.fastest(device, sizes.width, sizes.ffn_width))
+    if fused is None and device != CPU:
+        fused = ops.HOPPER if torch.cuda.get_device_capability(device) == (9, 0) else ops.COMPILED
+    fused = fused or ops.PLAIN
     ours = run(fp8.make_block(sizes, quantised, fused), kernel := attention_named(attention, device))
     plain = run(fp8.make_simulated_block(sizes, quantised), kernel.simulate)
     return relative_error(ours, exact), relative_error(plain, exact)

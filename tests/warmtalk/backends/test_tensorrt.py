@@ -154,7 +154,7 @@ def test_an_engine_is_timed_beside_the_same_block_on_fp8(tiny_pipeline, monkeypa
 def test_a_check_imports_no_torch_and_only_an_engine_imports_tensorrt():
     code = (
         "import sys, bootstrap.steps.engines, bootstrap.steps.prove, bootstrap.steps.calibrate;"
-        "import warmtalk.weights.derived.required_files; print('torch' in sys.modules);"
+        "import warmtalk.runtime.required_files; print('torch' in sys.modules);"
         "import bootstrap.steps.engines.gpu;"
         "print(any(name.startswith('tensorrt') for name in sys.modules))"
     )

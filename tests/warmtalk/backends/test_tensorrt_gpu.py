@@ -38,7 +38,7 @@ from warmtalk.model.block import BlockContext
 from warmtalk.model.layers import attend, split_heads
 from warmtalk.model.stem import grid_rope
 from warmtalk.runtime.load import open_profile_checkpoint
-from warmtalk.weights.derived.engine_build import RECIPE, EngineBuildConfig, installed_tensorrt, plan_path
+from warmtalk.weights.derived.engine_build import BUILD_CONFIG, EngineBuildConfig, installed_tensorrt, plan_path
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 from warmtalk.weights.stand_in import StandIn
 
@@ -99,7 +99,7 @@ def build_for(folder, plain, settings, scales):
     fit = EngineSpec(settings.size, settings.window, timesteps(settings.schedule, settings.steps, settings.shift))
     build_config = EngineBuildConfig(fit, len(plain.dit.blocks), scales, [])
     list(build_plans(folder, plain.checkpoint_for(1), build_config, build_config.plans, CUDA))
-    (folder / RECIPE).write_text(build_config.to_json())
+    (folder / BUILD_CONFIG).write_text(build_config.to_json())
     return build_config
 
 

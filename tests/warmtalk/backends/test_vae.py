@@ -11,7 +11,6 @@ from warmtalk.backends.vae import encoder_in, fast_decoder, fast_encoder
 from warmtalk.kernels.vae.convolution import convolve_plain
 from warmtalk.kernels.vae.epilogue import apply_epilogue_plain
 from warmtalk.model.vae import HALO, Vae
-from warmtalk.runtime import load
 
 
 @pytest.fixture(autouse=True)
@@ -122,11 +121,12 @@ def test_an_fp16_kernel_that_is_wrong_is_found_at_load(cpu_vae, monkeypatch, cap
         return backend._cudnn_kernel(weight * gain if dtype == torch.float16 else weight, upsample)
 
     monkeypatch.setattr(backend, "_choose_kernel", choose)
-    monkeypatch.setattr(load.fast_color, "correct_color", load.correct_color)
-    encode, decode = load.vae_functions(cpu_vae, fast=True)
+    monkeypatch.setattr(backend.fast_color, "correct_color", backend.correct_color)
+    fp16_is_right = backend.check_known_answers(cpu_vae)
+    encode, decode = backend.vae_functions(cpu_vae, True, fp16_is_right)
     frames, broken = torch.rand(3, 5, 16, 16), gain != 1
     assert decode != cpu_vae.decode and (error(encode(frames), cpu_vae.encode(frames)) < 1e-5) == broken
-    assert ["known answer in fp16" in message for message in caplog.messages] == [True] * broken
+    assert fp16_is_right != broken and not caplog.text
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)

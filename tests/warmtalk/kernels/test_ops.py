@@ -1,13 +1,18 @@
 """Each fused op equals its plain function, and compiles for each GPU with FP8."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from tests.support.reference import CPU, relative_error
 from tests.support.triton_aot import SHARED_BYTES, compiled_for
 from warmtalk import UnavailableError
+from warmtalk.config.runtime import Variant
 from warmtalk.kernels import ops
 from warmtalk.kernels.ops import COMPILED, HOPPER, PLAIN, as_tensors, check, sample_calls
+from warmtalk.runtime.device import DeviceChecks
+from warmtalk.runtime.select import select_kernels
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +46,15 @@ def test_every_op_equals_its_plain_function(width, ffn_width, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "ffn_width"), [(5120, 13824), (256, 688)])
 def test_a_hopper_gpu_gets_its_own_kernels(hopper_gpu, width, ffn_width):
-    assert ops.fastest(torch.device(hopper_gpu), width, ffn_width) is HOPPER
+    checks = DeviceChecks(torch.device(hopper_gpu), Mock(config=lambda _: {"dim": width, "ffn_dim": ffn_width}))
+    assert select_kernels(Variant("fp8", "hopper", True), checks) == "hopper"
 
 
 @pytest.mark.gpu
 def test_a_wrong_hopper_kernel_is_replaced_out_loud(hopper_gpu, monkeypatch, caplog):
     monkeypatch.setattr(ops, "HOPPER", HOPPER._replace(linear=lambda x, weight, bias: HOPPER.linear(x, weight, -bias)))
-    assert ops.fastest(torch.device(hopper_gpu), 256, 688) is COMPILED
+    checks = DeviceChecks(torch.device(hopper_gpu), Mock(config=lambda _: {"dim": 256, "ffn_dim": 688}))
+    assert select_kernels(Variant("fp8", "hopper", True), checks) == "portable"
     assert "linear is" in caplog.text and "Falling back to PyTorch's GEMM" in caplog.text
 
 

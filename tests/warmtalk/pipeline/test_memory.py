@@ -31,7 +31,8 @@ def load(tiny_folder, tmp_path):
         profile = Profile(weights=tiny_folder, tiny=True, workspace=tmp_path, **choices)
         with (
             mock.patch("torch.cuda.is_available", return_value=device == "cuda"),
-            mock.patch("warmtalk.runtime.load.measure_budget", return_value=budget),
+            mock.patch("warmtalk.runtime.select._budget", return_value=budget),
+            mock.patch("warmtalk.runtime.load.limit_fragmentation"),
         ):
             return warmtalk.load(profile)
 

@@ -2,21 +2,26 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+import warmtalk
 from warmtalk import InputError, Profile, UnavailableError
 from warmtalk.config.precision import PrecisionPlan
+from warmtalk.config.runtime import Runtime, Variant
 from warmtalk.kernels.gemm import plain
-from warmtalk.pipeline.runtime import Runtime
-from warmtalk.runtime import select
-from warmtalk.runtime.select import check_kernels, select_runtime
+from warmtalk.runtime import load, select
+from warmtalk.runtime.device import DeviceChecks
+from warmtalk.runtime.select import Capabilities, next_candidate, select_runtime
+from warmtalk.system.machine import GB
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.results import Capabilities, CheckResult, next_candidate
+from warmtalk.weights.derived.results import CheckResult
+from warmtalk.weights.stand_in import StandIn
 
-CUDA, H100 = torch.device("cuda", 0), Capabilities(gpu=True, fp8=True, hopper=True, checkpoint=True, engines=False)
-RTX_4090, A100 = H100._replace(hopper=False), H100._replace(hopper=False, fp8=False)
+CPU = torch.device("cpu")
+H100, RTX_4090, A100 = (Capabilities.of(each, Artifacts()) for each in ((9, 0), (8, 9), (8, 0)))
 VAE, HOPPER, CUDNN = "the fast VAE, 81 frames of 640x640", "fp8 with hopper", "fp8 with cudnn"
 ENGINES = "tensorrt with hopper"
 PASSED, REJECTED = CheckResult("passed", seconds=1.5), CheckResult("rejected", "it is wrong.")
@@ -31,15 +36,15 @@ TIMINGS = {
 SAGE, FLASH = "fp8 with sage", "fp8 with flash-attn"
 
 
-@pytest.fixture(autouse=True)
-def _h100(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
-    monkeypatch.setattr(select, "check_kernels", lambda *_: None)
+def gpu(**changes):
+    """The checks of an H100 on which every kernel works."""
+    facts = {"compute_capability": (9, 0), "device_name": "H100", "free_bytes": 80 * GB}
+    answers = {"check_fast_vae.return_value": True, "sixteen_bit_attention.return_value": "cudnn"}
+    return Mock(DeviceChecks, **facts | answers | changes)
 
 
-def selected(results, artifacts=RESTORED, **profile):
-    return select_runtime(Profile(**profile), CUDA, replace(artifacts, results=results))
+def selected(results, artifacts=RESTORED, checks=None, **profile):
+    return select_runtime(Profile(**profile), checks or gpu(), replace(artifacts, results=results))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +73,18 @@ def test_a_restore_tries_the_expected_winner_first_and_stops_at_a_pass(capabilit
 
 
 def test_it_follows_the_calibrations_plan_in_silence(caplog):
-    assert selected({HOPPER: PASSED}) == Runtime("fp8", "hopper", True, True, RESTORED.plan, RESTORED.prepared)
+    chosen = selected({HOPPER: PASSED})
+    assert chosen.budget.gpu == 80 * GB
+    assert replace(chosen, budget=None) == Runtime(
+        "fp8",
+        "hopper",
+        "cudnn",
+        "hopper",
+        fast_vae=True,
+        fp16_vae_encoder=True,
+        plan=RESTORED.plan,
+        prepared=RESTORED.prepared,
+    )
     assert not caplog.text
 
 
@@ -90,11 +106,8 @@ def test_what_the_restore_rejected_is_replaced_out_loud_or_refused(caplog):
         ((8, 6), {}, "reference with cudnn", "Running the reference backend on the GPU"),
     ],
 )
-def test_off_hopper_it_follows_the_timings_and_says_one_sentence(
-    monkeypatch, caplog, capability, results, expected, sentence
-):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert str(selected(results).variant) == expected
+def test_off_hopper_it_follows_the_timings_and_says_one_sentence(caplog, capability, results, expected, sentence):
+    assert str(selected(results, checks=gpu(compute_capability=capability)).variant) == expected
     (message,) = caplog.messages
     assert message.startswith(sentence)
 
@@ -110,25 +123,25 @@ def test_sage_cannot_be_recorded_in_a_cuda_graph():
     ids=["absent", "wrong"],
 )
 def test_without_pytorchs_fp8_gemm_reference_runs_and_says_so(monkeypatch, caplog, gemm, reason):
-    def check_on_cpu(variant, profile, _):
-        check_kernels(variant._replace(attention="sdpa"), profile, torch.device("cpu"))
+    def check_on_cpu(variant):
+        DeviceChecks(CPU, StandIn("tiny", CPU)).check_variant(variant._replace(attention="sdpa"))
 
-    monkeypatch.setattr(select, "check_kernels", check_on_cpu)
+    checks = gpu(check_variant=check_on_cpu)
     monkeypatch.setattr(plain, "linear", gemm)
-    assert selected({}).backend == "reference"
+    assert selected({}, checks=checks).backend == "reference"
     (message,) = caplog.messages
     assert message.startswith("PyTorch's FP8 GEMM") and reason in message and "Falling back to reference" in message
     with pytest.raises(UnavailableError, match=reason):
-        selected({}, backend="fp8", compile=False)
+        selected({}, checks=checks, backend="fp8", compile=False)
 
 
-def test_kernels_that_do_not_compile_are_left_out(monkeypatch, caplog):
-    def check(variant, *_):
+def test_kernels_that_do_not_compile_are_left_out(caplog):
+    def check(variant):
         if variant.compile:
             raise UnavailableError("No compiler.")
 
-    monkeypatch.setattr(select, "check_kernels", check)
-    assert str(selected({}).variant) == f"{CUDNN}, no kernels" and caplog.text.count("No compiler.") == 1
+    chosen = selected({}, checks=gpu(check_variant=check))
+    assert str(chosen.variant) == f"{CUDNN}, no kernels" and caplog.text.count("No compiler.") == 1
 
 
 @pytest.mark.parametrize(
@@ -138,3 +151,42 @@ def test_kernels_that_do_not_compile_are_left_out(monkeypatch, caplog):
 def test_auto_takes_engines_only_if_they_passed_and_won(result, backend):
     built = replace(RESTORED, engines=Path("engines"), engines_fingerprint="1")
     assert selected({HOPPER: PASSED, ENGINES: result}, built).backend == backend
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected", "sentence"),
+    [
+        ({"check_hopper_kernels.side_effect": UnavailableError("Wrong.")}, ("portable", True, True), "PyTorch's GEMM"),
+        ({"check_fast_vae.side_effect": UnavailableError("wrong")}, ("hopper", False, False), "the plain VAE"),
+        ({"check_fast_vae.return_value": False}, ("hopper", True, False), "fp32"),
+    ],
+)
+def test_a_part_that_misses_its_known_answer_is_replaced_out_loud(caplog, fault, expected, sentence):
+    chosen = selected({}, checks=gpu(**fault))
+    assert (chosen.kernels, chosen.fast_vae, chosen.fp16_vae_encoder) == expected
+    (message,) = caplog.messages
+    assert f"Falling back to {sentence}" in message
+
+
+def test_auto_leaves_engines_that_do_not_fit_the_gpu(caplog):
+    named, small = replace(RESTORED, engines=Path("engines")), gpu(free_bytes=30 * GB)
+    assert selected({}, named).engines == named.engines and not caplog.text
+    chosen = selected({}, named, small)
+    assert (chosen.backend, chosen.engines) == ("fp8", None) and "because the engines need" in caplog.text
+    assert selected({}, named, small, backend="tensorrt").backend == "tensorrt"
+
+
+def test_engines_that_do_not_load_are_rejected_and_it_selects_again(tmp_path, monkeypatch, caplog):
+    def on_cpu(variant, *rest):
+        return runtime_for(Variant(variant.backend, "sdpa", False), *rest)
+
+    runtime_for = select.runtime_for
+    monkeypatch.setattr(select, "runtime_for", on_cpu)
+    monkeypatch.setattr(load, "DeviceChecks", lambda *_: gpu())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    profile = Profile(tiny=True, workspace=tmp_path)
+    pipeline = warmtalk.load(profile, engines=tmp_path)
+    assert (pipeline.dit.backend, pipeline.runtime.backend, pipeline.runtime.engines) == ("fp8", "fp8", None)
+    assert caplog.text.count("the engines did not load") == 1
+    with pytest.raises(UnavailableError, match="has no engines of this release"):
+        warmtalk.load(replace(profile, backend="tensorrt"), engines=tmp_path)

@@ -7,8 +7,8 @@ from bootstrap.steps.calibrate.sample import choose_sample
 from tests.support.reference import CPU
 from tests.support.restore import context_of
 from warmtalk import Profile
-from warmtalk.runtime.load import load_vae
 from warmtalk.runtime.verify import MARGINS, measure_errors, verify_vae
+from warmtalk.weights.encoders import load_vae
 from warmtalk.weights.stand_in import StandIn
 
 FP8_ERROR = 0.06  # of a full-size forward

@@ -10,7 +10,7 @@ from torch import nn
 from tests.support.reference import CPU
 from warmtalk import Profile
 from warmtalk.config.precision import ALL_EIGHT_BIT
-from warmtalk.pipeline.runtime import Runtime
+from warmtalk.config.runtime import Runtime
 from warmtalk.runtime.load import load_dit, open_profile_checkpoint
 from warmtalk.runtime.prepare import write_prepared
 from warmtalk.weights import offload as mechanism

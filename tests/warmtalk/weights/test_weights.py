@@ -14,9 +14,9 @@ from warmtalk import Profile, WeightsError
 from warmtalk.backends.attention import attention_named
 from warmtalk.backends.build import fp8_dit, reference_dit
 from warmtalk.kernels.ops import PLAIN
-from warmtalk.runtime.load import load_encoders, load_vae, open_profile_checkpoint
+from warmtalk.runtime.load import load_encoders, open_profile_checkpoint
 from warmtalk.weights import layout
-from warmtalk.weights.encoders import load_audio_encoder
+from warmtalk.weights.encoders import load_audio_encoder, load_vae
 from warmtalk.weights.stand_in import StandIn
 from warmtalk.weights.tensors import WeightsFolder, open_tensors
 from warmtalk.weights.transfer import CHUNK_BYTES, upload

@@ -21,7 +21,7 @@ from warmtalk.weights.checkpoint import State
 
 DISTINCT = 3  # tokens in a frame
 BY_TOKEN = ("x", "attended", "rope")
-# This tells a working engine from a broken one. How precise it is, `prove` judges on real activations.
+# This tells a working engine from a broken one. `prove` measures its precision, on real activations.
 MIN_ALLOWED = 0.1
 MARGIN = 3  # over the error of the same rounding in bf16
 

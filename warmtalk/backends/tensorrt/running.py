@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warmtalk.backends.attention import AttentionKernel
-from warmtalk.backends.build import OnBlock, load_stem, planned_attentions
+from warmtalk.backends.build import OnBlock, load_stem
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.tensorrt import library
 from warmtalk.backends.tensorrt.answers import KnownInput
 from warmtalk.backends.tensorrt.graph import trt_type
 from warmtalk.config.engine_spec import EngineSpec
-from warmtalk.config.precision import PrecisionPlan
+from warmtalk.config.profile import TENSORRT
 from warmtalk.errors import UnavailableError
 from warmtalk.model.block import KV, BlockContext
 from warmtalk.model.layers import split_heads
@@ -156,11 +156,8 @@ def engine_dit(
         engines[-1](warm_up, resources.scratch())  # a first run loads its kernels, which no job should wait for
         if on_block and plan >= 0:
             on_block(plan + 1, build_config.blocks)
-    attentions = planned_attentions(
-        attention, PrecisionPlan(attentions=frozenset(build_config.attentions)), build_config.blocks, device
-    )
     entry, *blocks = engines
-    return EngineDit("tensorrt", stem, blocks, attentions, torch.bfloat16, entry, build_config.spec)
+    return EngineDit(TENSORRT, stem, blocks, [attention] * len(blocks), torch.bfloat16, entry, build_config.spec)
 
 
 def _deserialise(path: Path) -> Any:

@@ -4,12 +4,14 @@ import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from warmtalk.config.attention import ATTENTION_SPECS
 from warmtalk.config.precision import ALL_EIGHT_BIT, PrecisionPlan
 from warmtalk.config.profile import Profile
+from warmtalk.config.runtime import ENGINE_FALLBACK, Variant
 from warmtalk.errors import UnavailableError
 from warmtalk.system.digests import Digests
 from warmtalk.weights.derived import calibration, engines, prepared, proof
-from warmtalk.weights.derived.results import Results, allowed_variants, engines_won
+from warmtalk.weights.derived.results import Results, engines_won
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ class Artifacts:
     has_checkpoint: bool = True
     results: Results = field(default_factory=dict)
     proof_identity: str | None = None  # if the proof is valid, so that further results can be added to it
+    why_unproved: str | None = None  # if a restore is out of date
 
 
 def is_restored(profile: Profile) -> bool:
@@ -39,43 +42,49 @@ def named_artifacts(prepared_folder: Path | None, engines_folder: Path | None) -
     return Artifacts(plan, prepared_folder, engines_folder)
 
 
-def find_artifacts(profile: Profile) -> Artifacts:
-    """Those that are still valid. Anything that is not is announced."""
-    if not is_restored(profile):
-        return Artifacts()
-    workspace_state, paths = WorkspaceState(profile, Digests(profile.home, remember=False)), profile.paths
-    built = engines.fingerprint(workspace_state)
-    if profile.backend == "tensorrt" and not built:
-        hopeless = engines.not_applicable(workspace_state) or engines.why_unsupported(workspace_state)
-        advice = "use --backend auto" if hopeless else "`warmtalk restore --backend tensorrt` builds them"
-        raise UnavailableError(f"The engines cannot be used ({engines.why_unusable(workspace_state)}); {advice}.")
-
-    has_prepared, plan = not prepared.why_stale(workspace_state), ALL_EIGHT_BIT
+def valid_artifacts(workspace: WorkspaceState) -> Artifacts:
+    paths, built = workspace.profile.paths, engines.fingerprint(workspace)
+    has_prepared, plan = not prepared.why_stale(workspace), ALL_EIGHT_BIT
     if has_prepared:
         plan = prepared.read_plan(paths.prepared)
-    elif not calibration.why_stale(workspace_state):
-        plan = calibration.read_plan(profile)
-
-    stale_input = proof.stale_input(workspace_state)
-    if why := stale_input[1] if stale_input else proof.folder(workspace_state).why_stale():
-        slowly = "" if has_prepared or workspace_state.lacks_fp8 else ", and the weights are merged anew"
-        log.warning(
-            "The restore is out of date (%s), so this run is unproved%s; `warmtalk restore` updates it.", why, slowly
-        )
-    elif not built and not engines.not_applicable(workspace_state):
-        stored = proof.read_results(paths.proof)
-        variants = allowed_variants(profile, proof.capabilities(workspace_state), stored)
-        if any(engines_won(stored, variant) for variant in variants):
-            log.warning("Running without the engines, which changed since they were proved; a restore repairs them.")
+    elif not calibration.why_stale(workspace):
+        plan = calibration.read_plan(workspace.profile)
+    stale_input = proof.stale_input(workspace)
+    why_unproved = stale_input[1] if stale_input else proof.folder(workspace).why_stale()
     return Artifacts(
         plan=plan,
         prepared=paths.prepared if has_prepared else None,
         engines=paths.engines if built else None,
         engines_fingerprint=built,
-        has_checkpoint=not workspace_state.missing_checkpoint_files(),
-        results=proof.machine_rejections(workspace_state) if why else proof.current_results(workspace_state),
-        proof_identity=None if why else proof.identity(paths.proof),
+        has_checkpoint=not workspace.missing_checkpoint_files(),
+        results=proof.machine_rejections(workspace) if why_unproved else proof.current_results(workspace),
+        proof_identity=None if why_unproved else proof.identity(paths.proof),
+        why_unproved=why_unproved,
     )
+
+
+def find_artifacts(profile: Profile) -> Artifacts:
+    """`valid_artifacts` for loading, which announces whatever is no longer valid."""
+    if not is_restored(profile):
+        return Artifacts()
+    workspace = WorkspaceState(profile, Digests(profile.home, remember=False))
+    artifacts = valid_artifacts(workspace)
+    if profile.needs_engines and not artifacts.engines:
+        advice = "use --backend auto"
+        if engines.can_be_built(workspace):
+            advice = "`warmtalk restore --backend tensorrt` builds them"
+        raise UnavailableError(f"The engines cannot be used ({engines.why_unusable(workspace)}); {advice}.")
+    if why := artifacts.why_unproved:
+        slowly = "" if artifacts.prepared or workspace.lacks_fp8 else ", and the weights are merged anew"
+        log.warning(
+            "The restore is out of date (%s), so this run is unproved%s; `warmtalk restore` updates it.", why, slowly
+        )
+    elif not artifacts.engines and not engines.not_applicable(workspace):
+        stored = proof.read_results(profile.paths.proof)
+        attentions = [name for name in ATTENTION_SPECS if profile.attention in ("auto", name)]
+        if any(engines_won(stored, Variant(ENGINE_FALLBACK, name, profile.compile)) for name in attentions):
+            log.warning("Running without the engines, which changed since they were proved; a restore repairs them.")
+    return artifacts
 
 
 def kernel_cache_variables(profile: Profile) -> dict[str, str]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.errors import UnavailableError
 
-GRAPH = 1  # raise it when the same weights and recipe should give other plans, or other known answers
-RECIPE, TIMING_CACHE = "calibration.json", "timing.cache"
+GRAPH = 1  # raise it when the same weights and build config should give other plans, or other known answers
+BUILD_CONFIG, TIMING_CACHE = "calibration.json", "timing.cache"
 ENTRY = -1  # the plan before block 0's
 
 RTX = "TensorRT-RTX"
@@ -47,7 +47,7 @@ class EngineBuildConfig:
     @classmethod
     def read(cls, folder: Path) -> "EngineBuildConfig":
         try:
-            stored = json.loads((folder / RECIPE).read_bytes())
+            stored = json.loads((folder / BUILD_CONFIG).read_bytes())
         except (OSError, ValueError):
             stored = {}
         if stored.pop("format", None) != GRAPH:

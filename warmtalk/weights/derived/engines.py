@@ -16,8 +16,8 @@ from warmtalk.system.machine import Gpu
 from warmtalk.system.records import read_record, write_record
 from warmtalk.weights.derived import calibration
 from warmtalk.weights.derived.engine_build import (
+    BUILD_CONFIG,
     GRAPH,
-    RECIPE,
     TIMING_CACHE,
     EngineBuildConfig,
     answer_path,
@@ -28,6 +28,7 @@ from warmtalk.weights.derived.folder import RECORD, describe_changes, hash_json
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 FORMAT = 1
+VALIDATED_ON = "answered_on"  # a plan's key for the GPU and driver on which it gave its known answer
 
 
 class BlockTimes(NamedTuple):
@@ -44,66 +45,64 @@ class BlockTimes(NamedTuple):
         return self.engine < self.fp8
 
 
-def not_applicable(workspace_state: WorkspaceState) -> str | None:
-    """Why there is no question of engines."""
-    profile = workspace_state.profile
-    if profile.backend not in ("auto", "tensorrt"):
+def not_applicable(workspace: WorkspaceState) -> str | None:
+    """Why this profile has no use for engines on this machine."""
+    profile = workspace.profile
+    if profile.backend != "auto" and not profile.needs_engines:
         return f"the {profile.backend} backend uses no engines"
     if profile.gpus > 1:
         return f"engines take a whole window, and {profile.gpus} GPUs each take a part"
-    return None if isinstance(workspace_state.gpu, Gpu) else f"it needs a GPU, but {workspace_state.gpu}"
+    return None if isinstance(workspace.gpu, Gpu) else f"it needs a GPU, but {workspace.gpu}"
 
 
-def why_unsupported(workspace_state: WorkspaceState) -> str | None:
+def why_unsupported(workspace: WorkspaceState) -> str | None:
     """Why none can be built or run."""
-    profile = workspace_state.profile
+    profile = workspace.profile
     if (profile.first_window or profile.window) < profile.window:
         return "the profile's shorter first_window would fit no engine"
-    if (
-        isinstance(workspace_state.gpu, Gpu)
-        and not profile.tiny
-        and (problem := expected_budget(profile, workspace_state.gpu, "tensorrt").problem())
-    ):
+    if workspace.lacks_fp8:
+        return workspace.lacks_fp8
+    gpu = workspace.gpu
+    if isinstance(gpu, Gpu) and not profile.tiny and (problem := expected_budget(profile, gpu).for_engines().problem()):
         return f"engines cannot be streamed, and need {problem}"
-    return workspace_state.lacks_fp8 or (None if installed_tensorrt() else "TensorRT is not installed")
+    return None if installed_tensorrt() else "TensorRT is not installed"
 
 
-def why_unusable(workspace_state: WorkspaceState) -> str | None:
-    if why := not_applicable(workspace_state) or why_unsupported(workspace_state):
+def can_be_built(workspace: WorkspaceState) -> bool:
+    return not (not_applicable(workspace) or why_unsupported(workspace))
+
+
+def why_unusable(workspace: WorkspaceState) -> str | None:
+    if why := not_applicable(workspace) or why_unsupported(workspace):
         return why
-    store = EngineStore(workspace_state)
+    store = EngineStore(workspace)
     if not store.is_calibrated:
         why = store.why_stale()
-        return f"{why}, and " * bool(why) + "they follow calibrate, which has to run"
+        calibrate_first = "they follow calibrate, which has to run"
+        return f"{why}, and {calibrate_first}" if why else calibrate_first
     return store.why_incomplete()
 
 
-def fingerprint(workspace_state: WorkspaceState) -> str | None:
+def fingerprint(workspace: WorkspaceState) -> str | None:
     """A hash of the plans, if they can be used."""
-    return None if why_unusable(workspace_state) else EngineStore(workspace_state).fingerprint()
+    return None if why_unusable(workspace) else EngineStore(workspace).fingerprint()
 
 
 def were_built(profile: Profile) -> bool:
     """Whether a whole set was once built in this workspace, for whichever inputs."""
-    return (profile.paths.engines / RECIPE).is_file()
+    return (profile.paths.engines / BUILD_CONFIG).is_file()
 
 
 class EngineStore:
     """Only on a machine with a GPU. All but `why_stale` needs `is_calibrated`."""
 
-    def __init__(self, workspace_state: WorkspaceState) -> None:
-        assert isinstance(workspace_state.gpu, Gpu)
-        self.path, self.gpu, self._workspace_state = (
-            workspace_state.profile.paths.engines,
-            workspace_state.gpu,
-            workspace_state,
-        )
+    def __init__(self, workspace: WorkspaceState) -> None:
+        assert isinstance(workspace.gpu, Gpu)
+        self.path, self.gpu, self._workspace = workspace.profile.paths.engines, workspace.gpu, workspace
         self._machine = f"{self.gpu.machine}, driver {self.gpu.driver}"
         self._record = read_record(self.path / RECORD, FORMAT)
-        self.is_calibrated = not calibration.why_stale(workspace_state) and calibration.fits_engines(
-            workspace_state.profile
-        )
-        self._report = calibration.read_report(workspace_state.profile) if self.is_calibrated else {}
+        self.is_calibrated = not calibration.why_stale(workspace) and calibration.fits_engines(workspace.profile)
+        self._report = calibration.read_report(workspace.profile) if self.is_calibrated else {}
 
     @property
     def per_channel(self) -> bool | None:
@@ -121,7 +120,7 @@ class EngineStore:
         return self._record.get("failure", {}).get(self._machine)
 
     def build_config(self, per_channel: bool | None = None) -> EngineBuildConfig:
-        """By default, with the weight scales that were settled on. Each kind is judged by its own error."""
+        """By default, with the weight scales that were settled on. Each kind is held to its own error."""
         report, plan = self._report, calibration.plan_from(self._report)
         per_channel = self.per_channel is not False if per_channel is None else per_channel
         errors = report["static_errors"] if per_channel else report.get("per_matrix_errors", report["static_errors"])
@@ -130,7 +129,7 @@ class EngineStore:
             for name, scale in report["static_scales"].items()
             if name not in plan.linears and errors[name] <= calibration.MAX_LAYER_ERROR
         }
-        spec = replace(EngineSpec.of(self._workspace_state.profile), timesteps=report["timesteps"])
+        spec = replace(EngineSpec.of(self._workspace.profile), timesteps=report["timesteps"])
         return EngineBuildConfig(spec, len(report["attention_errors"]), scales, sorted(plan.attentions), per_channel)
 
     def why_stale(self) -> str | None:
@@ -147,9 +146,9 @@ class EngineStore:
             return f"{self.names(damaged)} missing or damaged"
         if unvalidated := self.unvalidated():
             return f"{self.names(unvalidated)} not yet checked on this GPU and driver"
-        path = self.path / RECIPE
+        path = self.path / BUILD_CONFIG
         is_current = path.is_file() and path.read_bytes() == self.build_config().to_json().encode()
-        return None if is_current else f"{RECIPE} missing or damaged"
+        return None if is_current else f"{BUILD_CONFIG} missing or damaged"
 
     def needs_building(self) -> bool:
         return bool(self.why_stale() or self.damaged())
@@ -157,11 +156,11 @@ class EngineStore:
     def damaged(self) -> list[int]:
         """The plans that are damaged or missing."""
         plans = self.build_config().plans
-        found = iter(self._workspace_state.sha256(*(path for plan in plans for path in self._files(plan))))
+        found = iter(self._workspace.sha256(*(path for plan in plans for path in self._files(plan))))
         return [plan for plan in plans if [next(found), next(found)] != self._entry(plan).get("sha256")]
 
     def unvalidated(self) -> list[int]:
-        return [plan for plan in self.build_config().plans if self._entry(plan).get("answered_on") != self._machine]
+        return [plan for plan in self.build_config().plans if self._entry(plan).get(VALIDATED_ON) != self._machine]
 
     def names(self, plans: list[int]) -> str:
         return abbreviate([plan_path(self.path, plan).name for plan in plans])
@@ -185,10 +184,10 @@ class EngineStore:
             path.unlink(missing_ok=True)
 
     def mark_built(self, plan: int) -> None:
-        self._set_entry(plan, {"sha256": self._workspace_state.sha256(*self._files(plan))})
+        self._set_entry(plan, {"sha256": self._workspace.sha256(*self._files(plan))})
 
     def mark_validated(self, plan: int) -> None:
-        self._set_entry(plan, self._entry(plan) | {"answered_on": self._machine})
+        self._set_entry(plan, self._entry(plan) | {VALIDATED_ON: self._machine})
 
     def set_trial_result(self, per_channel: bool, times: BlockTimes | None = None) -> None:
         self._record["per_channel"] = per_channel  # first, since it decides which layers stay in 16 bits
@@ -198,8 +197,8 @@ class EngineStore:
         self._write(failure={self._machine: reason} if reason else {})
 
     def _made_from(self) -> dict[str, Any]:
-        spec = EngineSpec.of(self._workspace_state.profile)
-        made_from = self._workspace_state.dit_sources() | {
+        spec = EngineSpec.of(self._workspace.profile)
+        made_from = self._workspace.dit_sources() | {
             "the GPU model": self.gpu.name,
             "TensorRT's version": installed_tensorrt(),
             "the size or window": [spec.frame_tokens, spec.window],

@@ -21,7 +21,7 @@ RECORD = "record.json"
 class DerivedFolder:
     """A step's `check` reports `why_stale()`, and its `run` writes inside `with building() as folder`."""
 
-    workspace_state: WorkspaceState
+    workspace: WorkspaceState
     path: Path
     version: int  # of the format; raise it when the same inputs should give other files
     made_from: Mapping[str, Any]  # JSON values, under names that a user can read in "<name> changed"
@@ -36,7 +36,7 @@ class DerivedFolder:
         if changed := describe_changes(record["made_from"], self.made_from):
             return changed
         files = record["files"]
-        found = self.workspace_state.sha256(*(self.path / name for name in files))
+        found = self.workspace.sha256(*(self.path / name for name in files))
         if damaged := [name for name, sha256 in zip(files, found, strict=True) if sha256 != files[name]]:
             return f"{abbreviate(damaged)} missing or damaged"
         return None
@@ -58,15 +58,15 @@ class DerivedFolder:
         with atomic_folder(self.path) as new:
             yield new
             names = sorted(str(path.relative_to(new)) for path in new.rglob("*") if path.is_file())
-            files = dict(zip(names, self.workspace_state.sha256(*(new / name for name in names)), strict=True))
+            files = dict(zip(names, self.workspace.sha256(*(new / name for name in names)), strict=True))
             write_record(new / RECORD, self.version, {"made_from": dict(self.made_from), "files": files})
         for name in names:
-            self.workspace_state.digests.moved(new / name, self.path / name)
+            self.workspace.digests.moved(new / name, self.path / name)
 
     def register(self, name: str) -> None:
         """Record a file that was added to the finished folder, or replaced in it."""
         record = self.record()
-        (record["files"][name],) = self.workspace_state.sha256(self.path / name)
+        (record["files"][name],) = self.workspace.sha256(self.path / name)
         write_record(self.path / RECORD, self.version, record)
 
 

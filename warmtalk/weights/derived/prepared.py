@@ -12,18 +12,16 @@ FORMAT = 1
 MODEL = "model.json"  # the sizes, and the layers in 16 bits
 
 
-def folder(workspace_state: WorkspaceState) -> DerivedFolder:
-    return DerivedFolder(workspace_state, workspace_state.profile.paths.prepared, FORMAT, workspace_state.dit_sources())
+def folder(workspace: WorkspaceState) -> DerivedFolder:
+    return DerivedFolder(workspace, workspace.profile.paths.prepared, FORMAT, workspace.dit_sources())
 
 
-def why_stale(workspace_state: WorkspaceState) -> str | None:
+def why_stale(workspace: WorkspaceState) -> str | None:
     """While there is no valid calibration, the plan that the folder was written by is the best one known."""
-    stored = folder(workspace_state)
+    stored = folder(workspace)
     if why := stored.why_stale():
         return why
-    if not calibration.why_stale(workspace_state) and read_plan(stored.path) != calibration.read_plan(
-        workspace_state.profile
-    ):
+    if not calibration.why_stale(workspace) and read_plan(stored.path) != calibration.read_plan(workspace.profile):
         return "the layers kept in 16 bits changed"
     return None
 

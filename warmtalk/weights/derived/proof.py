@@ -1,15 +1,15 @@
-"""proof/: the results on what has been tried with this GPU, these weights and these libraries, and a video of it."""
+"""proof/: the results of what has been tried with this GPU, these weights and these libraries, and a video of it."""
 
 import hashlib
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
-from warmtalk.system.machine import HOPPER, Gpu
+from warmtalk.system.machine import Gpu
 from warmtalk.system.records import read_record, write_record
 from warmtalk.weights.derived import calibration, engines, prepared
 from warmtalk.weights.derived.folder import RECORD, DerivedFolder, describe_changes, hash_json
-from warmtalk.weights.derived.results import Capabilities, CheckResult, Results
+from warmtalk.weights.derived.results import CheckResult, Results
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 FORMAT = 2
@@ -18,36 +18,29 @@ LIBRARIES = (
     *("torch", "triton", "transformers", "cuda-bindings", "nvidia-"),
     *("xformers", "flash-attn", "flash_attn", "sageattention"),
 )
+# The code that a proof runs or is decided by, as patterns under warmtalk/. A change to any other leaves it valid.
+COMPUTING = (
+    *("model/**/*", "kernels/**/*", "backends/**/*", "weights/*", "pipeline/*"),
+    *("runtime/load.py", "runtime/verify.py", "config/precision.py", "config/schedule.py"),
+)
+NOT_COMPUTING = ("weights/manifest.py", "weights/stand_in.py", "pipeline/generation.py", "pipeline/live.py")
 
 
-def folder(workspace_state: WorkspaceState) -> DerivedFolder:
+def folder(workspace: WorkspaceState) -> DerivedFolder:
     made_from = {
-        "the calibration": calibration.folder(workspace_state).fingerprint(),
-        "the prepared weights": prepared.folder(workspace_state).fingerprint(),
+        "the calibration": calibration.folder(workspace).fingerprint(),
+        "the prepared weights": prepared.folder(workspace).fingerprint(),
     }
-    return DerivedFolder(
-        workspace_state, workspace_state.profile.paths.proof, FORMAT, made_from | _machine(workspace_state)
-    )
+    return DerivedFolder(workspace, workspace.profile.paths.proof, FORMAT, made_from | _machine(workspace))
 
 
-def stale_input(workspace_state: WorkspaceState) -> tuple[str, str] | None:
+def stale_input(workspace: WorkspaceState) -> tuple[str, str] | None:
     """The first of the steps before `prove` whose folder is not valid, and why."""
-    if why := calibration.why_stale(workspace_state):
+    if why := calibration.why_stale(workspace):
         return "calibrate", why
-    if not workspace_state.lacks_fp8 and (why := prepared.why_stale(workspace_state)):
+    if not workspace.lacks_fp8 and (why := prepared.why_stale(workspace)):
         return "prepare", why
     return None
-
-
-def capabilities(workspace_state: WorkspaceState) -> Capabilities:
-    gpu = workspace_state.gpu
-    return Capabilities(
-        gpu=isinstance(gpu, Gpu),
-        fp8=isinstance(gpu, Gpu) and not workspace_state.lacks_fp8,
-        hopper=isinstance(gpu, Gpu) and gpu.capability in (HOPPER, ()),  # if nvidia-smi does not say, a result will
-        checkpoint=not workspace_state.missing_checkpoint_files(),
-        engines=engines.fingerprint(workspace_state) is not None,
-    )
 
 
 def read_results(path: Path) -> Results:
@@ -58,19 +51,19 @@ def read_results(path: Path) -> Results:
         return {}
 
 
-def current_results(workspace_state: WorkspaceState) -> Results:
-    """Without what it says of engines that are no longer the ones here."""
-    built = engines.fingerprint(workspace_state)
-    results = read_results(workspace_state.profile.paths.proof)
+def current_results(workspace: WorkspaceState) -> Results:
+    """Without the results of engines that have since been rebuilt or lost."""
+    built = engines.fingerprint(workspace)
+    results = read_results(workspace.profile.paths.proof)
     return {name: result for name, result in results.items() if result.engines in (None, built)}
 
 
-def machine_rejections(workspace_state: WorkspaceState) -> Results:
+def machine_rejections(workspace: WorkspaceState) -> Results:
     """What was rejected with this GPU and these libraries, on whichever weights. A wrong kernel stays wrong."""
-    made_from = read_record(workspace_state.profile.paths.proof / RECORD, FORMAT).get("made_from")
-    if made_from is None or describe_changes(made_from, _machine(workspace_state)):
+    made_from = read_record(workspace.profile.paths.proof / RECORD, FORMAT).get("made_from")
+    if made_from is None or describe_changes(made_from, _machine(workspace)):
         return {}
-    return {name: result for name, result in current_results(workspace_state).items() if result.outcome == "rejected"}
+    return {name: result for name, result in current_results(workspace).items() if result.outcome == "rejected"}
 
 
 def write_results(path: Path, results: Results) -> None:
@@ -82,20 +75,17 @@ def identity(path: Path) -> str:
     return hash_json(read_record(path / RECORD, FORMAT).get("made_from"))
 
 
-def _machine(workspace_state: WorkspaceState) -> dict[str, object]:
-    gpu = workspace_state.gpu
+def _machine(workspace: WorkspaceState) -> dict[str, object]:
+    gpu = workspace.gpu
     installed = (each for each in metadata.distributions() if (each.name or "").lower().startswith(LIBRARIES))
     return {
         "the GPU or its driver": [gpu.name, gpu.driver] if isinstance(gpu, Gpu) else [],
         "a library": sorted({f"{each.name} {each.version}" for each in installed}),
-        "warmtalk's code": _code_digest(),
+        "warmtalk's code": code_digest(Path(__file__).parents[2]),
     }
 
 
-def _code_digest() -> str:
-    """Of all that makes a window or judges one, so that an update is proved again."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[2].rglob("*")):
-        if path.suffix in (".py", ".cu", ".cuh"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+def code_digest(package: Path) -> str:
+    found = {path for pattern in COMPUTING for path in package.glob(pattern) if path.suffix in (".py", ".cu", ".cuh")}
+    paths = sorted(found - {package / name for name in NOT_COMPUTING})
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -27,6 +27,10 @@ class WorkspaceState:
         return f"the {gpu.name} has no FP8" if isinstance(gpu, Gpu) and gpu.lacks_fp8 else None
 
     @property
+    def compute_capability(self) -> tuple[int, ...] | None:
+        return self.gpu.capability if isinstance(self.gpu, Gpu) else None
+
+    @property
     def cannot_run_model(self) -> str | None:
         return None if self.profile.tiny or isinstance(self.gpu, Gpu) else f"it needs a GPU, but {self.gpu}"
 

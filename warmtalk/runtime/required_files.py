@@ -1,30 +1,31 @@
 """Which published files a restore has to have: 17 GB beside valid prepared weights, and otherwise 93."""
 
+from warmtalk.runtime.select import Capabilities, best_variant
 from warmtalk.system.records import read_record
 from warmtalk.weights import layout, manifest
-from warmtalk.weights.derived import calibration, engines, prepared, proof
+from warmtalk.weights.derived import calibration, engines, prepared
+from warmtalk.weights.derived.artifacts import valid_artifacts
 from warmtalk.weights.derived.folder import RECORD
-from warmtalk.weights.derived.results import best_variant
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 from warmtalk.weights.manifest import PublishedFile
 
 
-def required_files(workspace_state: WorkspaceState) -> list[PublishedFile]:
+def required_files(workspace: WorkspaceState) -> list[PublishedFile]:
     """Those that serving, or a step that must run, will read; and the others that are there, to be verified.
 
     The answer can change once they have been fetched, since another encoder makes the calibration stale.
     """
-    files = manifest.files_for(workspace_state.profile)
-    missing = workspace_state.missing_checkpoint_files()
-    if not missing or _needs_checkpoint(_AfterFetching(**vars(workspace_state))):
+    files = manifest.files_for(workspace.profile)
+    missing = workspace.missing_checkpoint_files()
+    if not missing or _needs_checkpoint(_AfterFetching(**vars(workspace))):
         return files
     return [file for file in files if file.path not in missing]
 
 
-def will_calibrate(workspace_state: WorkspaceState) -> bool:
+def will_calibrate(workspace: WorkspaceState) -> bool:
     """As far as that can be known before the weights are fetched."""
-    has_one = (workspace_state.profile.paths.calibration / RECORD).exists()  # with none, nothing has to be hashed
-    return not has_one or bool(calibration.why_stale(_AfterFetching(**vars(workspace_state))))
+    has_one = (workspace.profile.paths.calibration / RECORD).exists()  # with none, nothing has to be hashed
+    return not has_one or bool(calibration.why_stale(_AfterFetching(**vars(workspace))))
 
 
 class _AfterFetching(WorkspaceState):
@@ -41,19 +42,18 @@ class _AfterFetching(WorkspaceState):
         return {name: sha256 if sha256 == expected.get(name) else None for name, sha256 in found.items()}
 
 
-def _needs_checkpoint(workspace_state: WorkspaceState) -> bool:
-    profile = workspace_state.profile
-    if calibration.why_stale(workspace_state) or prepared.why_stale(workspace_state):
+def _needs_checkpoint(workspace: WorkspaceState) -> bool:
+    profile = workspace.profile
+    if calibration.why_stale(workspace) or prepared.why_stale(workspace):
         return True
     if profile.backend == "reference":
         return True
-    if workspace_state.cannot_run_model:  # a volume is being filled for another machine
+    if workspace.cannot_run_model:  # a volume is being filled for another machine
         return False
-    if profile.backend == "tensorrt" and not (
-        engines.not_applicable(workspace_state) or engines.why_unsupported(workspace_state)
-    ):
-        store = engines.EngineStore(workspace_state)
+    if profile.needs_engines and engines.can_be_built(workspace):
+        store = engines.EngineStore(workspace)
         return not store.is_calibrated or store.needs_building()
-    results = {} if proof.folder(workspace_state).why_stale() else proof.current_results(workspace_state)
-    variant = best_variant(profile, proof.capabilities(workspace_state), results)
+    artifacts = valid_artifacts(workspace)
+    results = {} if artifacts.why_unproved else artifacts.results
+    variant = best_variant(profile, Capabilities.of(workspace.compute_capability, artifacts), results)
     return variant is not None and variant.backend == "reference"
