@@ -25,9 +25,9 @@ def bench(
     motion_frames: Annotated[int | None, typer.Option(metavar="N", help="Frames kept from the window before.")] = None,
     preset: Annotated[Preset, typer.Option(metavar="NAME", help=f"One of {', '.join(PRESETS)}.")] = "standard",
     windows: Annotated[int, typer.Option(min=1, max=100, metavar="N", help="How many windows to time.")] = 4,
-    baselines: Annotated[bool, typer.Option(metavar="", help="Time the eager and the compiled baseline too.")] = True,
-    shares: Annotated[bool, typer.Option(metavar="", help="Project 2, 4 and 8 GPUs from one rank's share.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print the figures as JSON.")] = False,
+    baselines: Annotated[bool, typer.Option(help="Time the eager and the compiled baseline too.")] = True,
+    shares: Annotated[bool, typer.Option(help="Project 2, 4 and 8 GPUs from one rank's share.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Time this machine, on stand-in weights unless --weights names others."""
     settings = Settings(size=size, window=window, motion_frames=motion_frames, preset=preset)

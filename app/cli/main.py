@@ -54,7 +54,9 @@ def run(arguments: list[str]) -> int:
     try:
         with memory_explained():
             words = _join_pairs(map(_not_a_flag, arguments)) or ["--help"]
-            return cli(words, prog_name="warmtalk", standalone_mode=False) or 0
+            command = typer.main.get_command(cli)
+            _hide_switch_types(command)
+            return command(words, prog_name="warmtalk", standalone_mode=False) or 0
     except usage_error as error:
         sentence = " ".join(error.format_message().replace("Value error, ", "").split())
         console.print(sentence if sentence.endswith((".", "?")) else f"{sentence}.", style="red")
@@ -62,6 +64,15 @@ def run(arguments: list[str]) -> int:
     except WarmtalkError as error:
         console.print(str(error), style="red")
         return 1 if isinstance(error, GenerationError) else 2
+
+
+def _hide_switch_types(command: Any) -> None:
+    """Typer's help shows <bool> after a switch, its own --help included, as if the switch took a value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_switch_types(subcommand)
 
 
 def _join_pairs(words: Iterable[str]) -> list[str]:

@@ -73,6 +73,13 @@ def test_the_help_fits_80_columns():
     assert "--apg-norm-threshold" in shown and "…" not in shown and max(map(len, shown.splitlines())) <= 80
 
 
+@pytest.mark.parametrize("command", ["", "up", "generate", "restore", "backup", "bench", "jobs", "jobs list"])
+def test_the_help_shows_no_value_after_a_switch(command, capsys):
+    assert main.run([*command.split(), "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert "--help" in shown and "bool" not in shown
+
+
 def test_importing_the_command_line_imports_nothing_heavy():
     modules = start("-c", "import sys, app.cli.main; print(*sys.modules)").communicate(timeout=300)[0].split()
     assert "app.cli.main" in modules
