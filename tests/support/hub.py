@@ -1,4 +1,7 @@
-"""A Hugging Face hub and its CDN on loopback, for the real client to talk to, with faults on demand."""
+"""A Hugging Face hub and its CDN on loopback, for the real client to talk to, with faults on demand.
+
+As on the real CDN, an address that was signed for a request with a range serves that range alone.
+"""
 
 import hashlib
 import re
@@ -11,26 +14,26 @@ from functools import cache, partial
 from types import SimpleNamespace
 
 from bootstrap.steps.weights import hub as client
-from bootstrap.steps.weights.download import MIB
+from bootstrap.steps.weights.headers import HEADER_BYTES
 from tests.support.loopback import QuietHandler, local_server
 from warmtalk.weights import layout, manifest
 
-CUT = MIB // 4  # bytes that arrive before a cut or a stall
-_counting = threading.Lock()
+MIB = 2**20
+CUT = 10 * MIB  # what huggingface_hub writes at a time: a cut or a stall comes just after as many bytes
 
 
 class LoopbackHub:
     def __init__(self, contents):
         self.contents = contents  # by "repository@commit/path"
         self.faults = defaultdict(list)  # by file name: what its next downloads meet, in order
-        self.refusals = []  # (status, headers) for the next requests of any kind
+        self.refusals = []  # (status, headers) or None, for the next requests to the hub
         self.listed_sizes = {}  # by file name, where the hub should claim another
         self.serves_ranges = True
-        self.bytes_per_second = None  # on each connection
+        self.resumes = True  # whether an address that was signed for the whole file serves a range of it too
+        self.offers_xet = False  # and then refuses a token for it, as a mirror may
         self.barrier = None  # at which every download waits
         self.token = None
-        self.signature = 0  # raise it, and the CDN refuses the addresses that were given out so far
-        self.requests = []  # the file's name, for each request of any kind
+        self.requests = []  # the file's name, for each request to the hub; those to the CDN are not counted
         self.downloads = []  # (file name, first byte)
         self.bytes_sent = Counter()  # by file name
         self.cdn_saw_token = False
@@ -39,7 +42,8 @@ class LoopbackHub:
     @contextmanager
     def running(self):
         """Yields the hub's address."""
-        with local_server(partial(_Handler, self)) as address, local_server(partial(_Handler, self)) as self.cdn:
+        with local_server(partial(_Handler, self)) as address, local_server(partial(_Handler, self)) as cdn:
+            self.cdn = cdn.replace("127.0.0.1", "localhost")  # huggingface_hub 1.x tells the two apart by host name
             try:
                 yield address
             finally:
@@ -65,7 +69,7 @@ def publishing(contents, monkeypatch):
     ]
     monkeypatch.setattr(manifest, "FILES", files)
     monkeypatch.setattr(manifest, "LAYOUT", "tiny")
-    monkeypatch.setattr(client, "POLICY", replace(client.POLICY, first_pause=0.01))
+    monkeypatch.setattr(client, "FIRST_PAUSE", 0.01)
     monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None, time=time.time))
     hub = LoopbackHub({file.origin: contents[file.path] for file in files})
     with hub.running() as address:
@@ -93,15 +97,20 @@ class _Handler(QuietHandler):
 
     def do_GET(self):
         hub = self.hub
-        route = re.fullmatch(r"(?:/signed(\d+))?/(.+?/.+?)/resolve/(\w+)/(.+)", self.path)
-        signature, repository, commit, path = route.groups()
+        if self.path == "/xet-token":
+            hub.requests.append("xet-token")
+            return self.respond(404)
+        route = re.fullmatch(r"(?:/signed-for-([^/]+))?/(.+?/.+?)/resolve/(\w+)/(.+)", self.path)
+        signed_range, repository, commit, path = route.groups()
         content, name = hub.contents.get(f"{repository}@{commit}/{path}"), path.rpartition("/")[2]
-        hub.requests.append(name)
-        if hub.refusals:
-            return self.respond(*hub.refusals.pop(0))
-        if signature:
+        asked_range = self.headers.get("Range", "bytes=all").removeprefix("bytes=")
+        if signed_range:
             hub.cdn_saw_token |= "Authorization" in self.headers
-            return self.send_content(name, content) if int(signature) == hub.signature else self.respond(403)
+            is_valid = signed_range == asked_range or (signed_range == "all" and hub.resumes)
+            return self.send_content(name, content) if is_valid else self.respond(403)
+        hub.requests.append(name)
+        if hub.refusals and (refusal := hub.refusals.pop(0)):
+            return self.respond(*refusal)
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.respond(403)
         if content is None:
@@ -110,8 +119,10 @@ class _Handler(QuietHandler):
             linked = {
                 "X-Linked-Etag": f'"{_sha256(content)}"',
                 "X-Linked-Size": hub.listed_sizes.get(name, len(content)),
-                "Location": f"{hub.cdn}/signed{hub.signature}{self.path}",
+                "Location": f"{hub.cdn}/signed-for-{asked_range}{self.path}",
             }
+            if hub.offers_xet:
+                linked |= {"X-Xet-Hash": _sha256(content), "X-Xet-Refresh-Route": f"{hub.cdn}/xet-token"}
             return self.respond(302, {"X-Repo-Commit": commit, **linked})
         if self.command == "HEAD":
             blob = hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
@@ -123,32 +134,20 @@ class _Handler(QuietHandler):
     def send_content(self, name, content):
         hub = self.hub
         asked = hub.serves_ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        start, end = (int(asked[1]), int(asked[2] or len(content) - 1)) if asked else (0, len(content) - 1)
-        body, fault = memoryview(content)[start : end + 1], None
-        if not (asked and name.endswith(".safetensors") and (start == 8 or end == 7)):  # a look at the header
+        start = int(asked[1]) if asked else 0
+        body, fault = memoryview(content)[start : int(asked[2]) + 1 if asked and asked[2] else None], None
+        if self.headers["Range"] != f"bytes=0-{HEADER_BYTES - 1}":  # which is only a look at the header
             hub.downloads.append((name, start))
-            with _counting:
-                hub.bytes_sent[name] += len(body)
+            hub.bytes_sent[name] += len(body)
             if hub.barrier:
                 hub.barrier.wait()
             with suppress(IndexError):
                 fault = hub.faults[name].pop(0)
         if isinstance(fault, int):
             return self.respond(fault)
-        if fault == "expire":
-            hub.signature += 1
-        ranged = {"Content-Range": f"bytes {start}-{end}/{len(content)}"} if asked else {}
+        ranged = {"Content-Range": f"bytes {start}-{start + len(body) - 1}/{len(content)}"} if asked else {}
         self.respond(206 if asked else 200, ranged, len(body))
-        body = {"cut": body[:CUT], "stall": body[:CUT], "wrong": bytes(len(body))}.get(fault, body)
-        self.send_at(body, 1000 if fault == "slow" else hub.bytes_per_second)
+        if fault in ("cut", "stall"):
+            body = body[: CUT + 1000]
+        self.wfile.write(bytes(len(body)) if fault == "wrong" else body)
         return hub.closing.wait(120) if fault == "stall" else None
-
-    def send_at(self, body, bytes_per_second):
-        if not bytes_per_second:
-            self.wfile.write(body)
-            return
-        started, step = time.monotonic(), bytes_per_second // 50
-        for offset in range(0, len(body), step):
-            self.wfile.write(body[offset : offset + step])
-            if self.hub.closing.wait(started + (offset + step) / bytes_per_second - time.monotonic()):
-                return

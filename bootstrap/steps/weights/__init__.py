@@ -10,9 +10,8 @@ from pathlib import Path
 from bootstrap.restore.disk import file_size
 from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.steps.weights import stand_ins
-from bootstrap.steps.weights.download import HubError
 from bootstrap.steps.weights.headers import check_headers
-from bootstrap.steps.weights.hub import HubClient, Listing
+from bootstrap.steps.weights.hub import HubClient, HubError, Listing
 from warmtalk.config.profile import Profile
 from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.runtime.required_files import required_files
@@ -128,18 +127,16 @@ def _adopt(context: StepContext, file: PublishedFile, listing: Listing) -> bool:
 
 def _fetch(context: StepContext, hub: HubClient, file: PublishedFile, listing: Listing) -> None:
     staging, path = _staging(context.profile, file), context.profile.weights_folder / file.path
-    staging.mkdir(parents=True, exist_ok=True)
-    partial = next(staging.rglob("*.incomplete"), staging / "download.incomplete")  # huggingface_hub's will do too
+    downloaded = staging / file.path_in_repository
 
     def on_bytes(done: int) -> None:
-        context.progress(file.name, min(done, listing.size), listing.size, "bytes")
+        context.progress(file.name, done, listing.size, "bytes")
 
     for last_try in (False, True):
-        sha256 = hub.download(file, listing.size, partial, on_bytes)
-        on_bytes(listing.size)
-        if _matches(partial, sha256, file, listing):
+        sha256 = hub.download(file, listing, staging, on_bytes, force=last_try)
+        if _matches(downloaded, sha256, file, listing):  # the library checks only the size
             break
-        partial.unlink()
+        shutil.rmtree(staging)
         if last_try:
             raise WeightsError(f"{file.path} arrived twice with the wrong hash: a proxy or mirror may be damaging it.")
         context.warn(f"{file.path} arrived with the wrong hash, and is being fetched again.")
@@ -148,7 +145,7 @@ def _fetch(context: StepContext, hub: HubClient, file: PublishedFile, listing: L
         aside = path.with_name(f"{path.name}.rejected-{str(context.sha256(path)[0])[:8]}")
         path.replace(aside)
         context.warn(f"{file.path} was not the published file. It is kept as {aside}, which you may delete.")
-    rename_durably(partial, path)
+    rename_durably(downloaded, path)
     context.digests.record({path: sha256})
     _accept(context, file)
     shutil.rmtree(staging)

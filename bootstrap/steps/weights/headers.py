@@ -2,8 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
-from functools import partial
 
 from bootstrap.restore.step import StepContext
 from bootstrap.steps.weights.hub import HubClient
@@ -12,7 +10,7 @@ from warmtalk.weights import layout, manifest
 from warmtalk.weights.layout import Shapes
 from warmtalk.weights.manifest import PublishedFile
 
-LARGEST_HEADER = 2**24
+HEADER_BYTES = 2**20  # read from the start of each file: room for some 8,000 tensors
 UNUSED = re.compile(r"quantizer\.|project_|wav2vec2\.masked_spec_embed")  # left from wav2vec2's pretraining
 
 
@@ -20,9 +18,9 @@ def check_headers(context: StepContext, hub: HubClient, to_fetch: list[Published
     def header(file: PublishedFile) -> Shapes | None:
         path = context.profile.weights_folder / file.path
         if file in to_fetch or not path.exists():  # beside valid prepared weights, other shards may be absent
-            return _parse_header(partial(hub.read_range, file))
+            return _parse_header(hub.first_bytes(file, HEADER_BYTES))
         with path.open("rb") as content:
-            return _parse_header(lambda _, length: content.read(length))
+            return _parse_header(content.read(HEADER_BYTES))
 
     models = {manifest.tensors_of(file) for file in to_fetch if file.path.endswith(".safetensors")}
     parts = [file for file in manifest.files_for(context.profile) if manifest.tensors_of(file) in models]
@@ -45,12 +43,10 @@ def check_headers(context: StepContext, hub: HubClient, to_fetch: list[Published
             context.warn(f"The hub's {model} has tensors that we do not know: {abbreviate(extra)}.")
 
 
-def _parse_header(read: Callable[[int, int], bytes]) -> Shapes | None:
-    """A safetensors file begins with the length of a JSON header, in eight bytes. `read` takes a start and a length."""
-    length = int.from_bytes(read(0, 8), "little")
-    if not 0 < length <= LARGEST_HEADER:
-        return None
+def _parse_header(start: bytes) -> Shapes | None:
+    """A safetensors file begins with the length of a JSON header, in eight bytes."""
     try:
-        return {name: tuple(it["shape"]) for name, it in json.loads(read(8, length)).items() if name != "__metadata__"}
+        header = json.loads(start[8 : 8 + int.from_bytes(start[:8], "little")])
+        return {name: tuple(it["shape"]) for name, it in header.items() if name != "__metadata__"}
     except (ValueError, KeyError, TypeError, AttributeError):
         return None

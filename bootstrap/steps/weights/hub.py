@@ -1,41 +1,52 @@
-"""Asking the Hugging Face hub about a file, and fetching it, on a network that may fail in any way.
+"""What huggingface_hub lacks: progress, a retry after a cut, a stall or a 429, and a download that can be stopped.
 
-huggingface_hub finds the file and the token, so HF_ENDPOINT and HF_TOKEN mean what they always do. The bytes are
-fetched by download.py: the client's plain transfer has one connection and checks no hash, and its Xet transfer cannot
-resume a file or go through a mirror.
+The library finds the files and moves the bytes, by Xet where the hub offers it. So HF_ENDPOINT, HF_TOKEN and its
+other variables mean what they always do.
 """
 
 import os
+import re
+import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import httpx
 
-from bootstrap.steps.weights import download
-from bootstrap.steps.weights.download import DownloadPolicy, HubError, RemoteFile, pause_before_retry, status_error
-from warmtalk.system.process import Child, ChildError
+from warmtalk.errors import WeightsError
+from warmtalk.system.digests import sha256_of
+from warmtalk.system.machine import bytes_under, is_disk_full
+from warmtalk.system.process import Child, ChildError, Parent
 from warmtalk.weights.manifest import PublishedFile
 
-POLICY = DownloadPolicy()
-FILES_AT_ONCE = 5
-SILENCE_SECONDS = 15 * 60  # longer than any pause between tries; then the child is taken to hang
+FILES_AT_ONCE = 4  # Xet buffers some 3 GB for each
+MAX_FAILURES = 5  # in a row, with no new bytes between them
+XET_TRIES = 2  # then plain HTTP, which can resume, and passes firewalls that Xet does not
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 300.0  # seconds; the hub counts requests over five minutes
+REQUEST_SECONDS = 20.0
+STALL_SECONDS = 60.0  # with no new bytes on disk; the library writes 10 MiB or more at a time
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     """A file's metadata on the hub."""
 
     size: int
     etag: str  # a large file's SHA-256, or a small one's git blob id
+    use_xet: bool
+
+
+class HubError(WeightsError):
+    def __init__(self, message: str, transient: bool = False, status: int | None = None, retry_after: int = 0) -> None:
+        super().__init__(message)
+        self.transient = transient  # True if trying again may help
+        self.status, self.retry_after = status, retry_after
 
 
 class HubClient:
@@ -44,74 +55,134 @@ class HubClient:
         self._cancelled = threading.Event()
 
     def map(self, work: Callable[[PublishedFile], T], files: Iterable[PublishedFile]) -> dict[PublishedFile, T]:
-        """Several files at once. The first failure stops the others, which keep what they have for the next restore."""
-        with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-            futures = {pool.submit(work, file): file for file in files}
+        """Several files at once. The first failure stops the others."""
+        with ThreadPool(FILES_AT_ONCE) as pool:  # of daemon threads, so that Ctrl-C waits for no request
             try:
-                for future in as_completed(futures):
-                    future.result()
+                return dict(pool.imap_unordered(lambda file: (file, work(file)), files))
             except BaseException:
                 self._cancelled.set()
-                pool.shutdown(cancel_futures=True)
                 raise
-        return {file: future.result() for future, file in futures.items()}
 
     def listing(self, file: PublishedFile) -> Listing:
-        failures = count(1)
-        while True:
+        from huggingface_hub import constants, get_hf_file_metadata
+
+        for failures in count(1):
             try:
-                return _listing(file)
+                with _as_hub_errors(file):
+                    found = get_hf_file_metadata(_url(file), timeout=REQUEST_SECONDS, endpoint=_endpoint())
+                break
             except HubError as error:
-                if self._cancelled.wait(pause_before_retry(error, next(failures), POLICY, self._warn)):
-                    raise InterruptedError from error
+                if error.status is None:  # no answer at all, which the library has retried already
+                    raise
+                self._pause_or_give_up(error, failures)
+        if found.size is None or not found.etag or not found.commit_hash:
+            raise HubError(f"{_endpoint()} does not answer like a Hugging Face hub for {file.name}.")
+        return Listing(found.size, found.etag, use_xet=bool(found.xet_file_data) and not constants.HF_HUB_DISABLE_XET)
 
-    def read_range(self, file: PublishedFile, start: int, length: int) -> bytes:
-        """Part of a file, or nothing if the hub will not serve it apart from the rest."""
-        headers = _headers() | {"Range": f"bytes={start}-{start + length - 1}"}
-        timeout = POLICY.stall_seconds
-        try:
-            with httpx.stream("GET", _url(file), headers=headers, follow_redirects=True, timeout=timeout) as response:
-                return response.read() if response.status_code == httpx.codes.PARTIAL_CONTENT else b""
-        except httpx.HTTPError:
-            return b""
+    def first_bytes(self, file: PublishedFile, length: int) -> bytes:
+        """The start of a file, in one request. Empty if that fails."""
+        from huggingface_hub.utils import build_hf_headers
 
-    def download(self, file: PublishedFile, size: int, partial: Path, on_bytes: Callable[[int], None]) -> str:
-        """Fetch a file into `partial`, resuming from whatever is there. Returns its SHA-256."""
-        remote = RemoteFile(file.name, _url(file), _headers(), size)
-        warn_once = cache(self._warn)  # the connections of one file tend to fail together
+        headers = build_hf_headers() | {"Range": f"bytes=0-{length - 1}"}
+        request = httpx.stream("GET", _url(file), headers=headers, follow_redirects=True, timeout=REQUEST_SECONDS)
+        with suppress(httpx.HTTPError), request as response:
+            return next(response.raise_for_status().iter_bytes(length), b"")  # a mirror may ignore the range
+        return b""
+
+    def download(
+        self, file: PublishedFile, listing: Listing, folder: Path, on_bytes: Callable[[int], None], force: bool
+    ) -> str:
+        """Fetch a file to its repository path under `folder`, and return its SHA-256. `force` ignores the HF cache."""
+        tries = failures = most_bytes = 0
+
+        def on_progress(done: int) -> None:
+            nonlocal failures, most_bytes
+            if done > most_bytes:
+                failures, most_bytes = 0, done
+            on_bytes(min(done, listing.size))
+
+        while True:
+            for partial in folder.rglob("*.incomplete"):
+                if not partial.name.endswith(f".{listing.etag}.incomplete"):  # the library would never resume it
+                    partial.unlink()
+            use_xet = listing.use_xet and tries < XET_TRIES
+            if listing.use_xet and tries == XET_TRIES:
+                self._warn(f"Continuing {file.name} over plain HTTP, without Xet.")
+            try:
+                return self._try_download(file, folder, on_progress, force, use_xet)
+            except HubError as error:
+                if use_xet and error.status:  # a mirror may offer Xet, and refuse its requests
+                    error.transient = True
+                tries, failures = tries + 1, failures + 1
+                self._pause_or_give_up(error, failures)
+                if error.status == httpx.codes.FORBIDDEN and failures > 2:  # the CDN will not serve the rest alone
+                    shutil.rmtree(folder)
+
+    def _try_download(
+        self, file: PublishedFile, folder: Path, on_bytes: Callable[[int], None], force: bool, use_xet: bool
+    ) -> str:
+        """In a child process, because a download in a thread could be stopped neither by Ctrl-C nor after a stall."""
+        variables = {} if use_xet else {"HF_HUB_DISABLE_XET": "1"}
+        size, last_change = 0, time.monotonic()
         try:
-            with Child(f"{download.__name__}:download", remote, partial, POLICY, on_warning=warn_once) as child:
-                last_message = time.monotonic()
+            with Child(f"{__name__}:_download_and_hash", file, folder, force, env=variables) as child:
                 while not self._cancelled.is_set():
-                    try:
-                        message = child.receive(0.2)
-                    except TimeoutError:
-                        if time.monotonic() - last_message > SILENCE_SECONDS:
-                            raise ChildError("it hung") from None
-                        continue
-                    if isinstance(message, str):
-                        return message
-                    on_bytes(message)
-                    last_message = time.monotonic()
+                    with suppress(TimeoutError):
+                        return child.receive(0.2)
+                    is_being_hashed = (folder / file.path_in_repository).exists()
+                    if size != (size := bytes_under(folder)) or is_being_hashed:
+                        last_change = time.monotonic()
+                    on_bytes(size)
+                    if time.monotonic() - last_change > STALL_SECONDS:
+                        raise HubError(f"The download of {file.name} stalled for {STALL_SECONDS:g} s.", transient=True)
         except ChildError as error:
-            raise HubError(f"The download of {file.name} failed ({error}); the next restore resumes.") from error
+            raise HubError(f"The download of {file.name} failed ({error}).", transient=True) from error
+        finally:
+            on_bytes(bytes_under(folder))
         raise InterruptedError
 
+    def _pause_or_give_up(self, error: HubError, failures: int) -> None:
+        if not error.transient:
+            raise error
+        if failures >= MAX_FAILURES:
+            raise HubError(f"{error} Gave up after {failures} tries: run the restore again later.") from error
+        pause = min(max(error.retry_after, FIRST_PAUSE * 2**failures), LONGEST_PAUSE)
+        self._warn(f"{error} Trying again in {pause:.0f} s.")
+        if self._cancelled.wait(pause):
+            raise InterruptedError from error
 
-def _listing(file: PublishedFile) -> Listing:
-    from huggingface_hub import get_hf_file_metadata
 
+def _download_and_hash(parent: Parent, file: PublishedFile, folder: Path, force: bool) -> None:
+    from huggingface_hub import hf_hub_download
+
+    name, commit = file.repository.name, file.repository.commit
+    with _as_hub_errors(file):
+        path = hf_hub_download(name, file.path_in_repository, revision=commit, local_dir=folder, force_download=force)
+    parent.send(sha256_of(Path(path)))
+
+
+@contextmanager
+def _as_hub_errors(file: PublishedFile) -> Iterator[None]:
+    """What the library raises depends on its version and its transport, so this looks for an HTTP response."""
     try:
-        metadata = get_hf_file_metadata(_url(file), timeout=POLICY.stall_seconds)
-    except Exception as error:  # which ones depends on the client's version, and on its HTTP library
-        if (response := getattr(error, "response", None)) is not None:
-            name = f"{file.path_in_repository} of {file.repository.name}"
-            raise status_error(response, name, from_cdn=False) from error
-        # With no response at all, the client has already tried several times.
-        raise HubError(f"The connection to {_endpoint()} failed for {file.name} ({type(error).__name__}).") from error
-    if metadata.size is None or not metadata.etag or not metadata.commit_hash:
-        raise HubError(f"{_endpoint()} does not answer like a Hugging Face hub for {file.name}.")
-    return Listing(metadata.size, metadata.etag)
+        yield
+    except Exception as error:
+        if is_disk_full(error) or isinstance(error, PermissionError):
+            raise HubError(f"{file.name} cannot be written: {error}") from error
+        if (response := getattr(error.__cause__, "response", getattr(error, "response", None))) is None:
+            cause = type(error.__cause__ or error).__name__  # not its text, which may hold a signed address
+            message = f"The connection to {_endpoint()} failed for {file.name} ({cause})."
+            raise HubError(message, transient=True) from error
+        status, url = response.status_code, str(response.url)
+        waits = re.findall(r"^\d+$", response.headers.get("Retry-After", ""))
+        if status == httpx.codes.TOO_MANY_REQUESTS:  # RateLimit: "resolvers";r=0;t=240
+            waits += re.findall(r";\s*t=(\d+)", response.headers.get("RateLimit", ""))
+        message = f"{httpx.URL(url).host} answered {status} for {file.path_in_repository} of {file.repository.name}"
+        # The hub's 403 is about the token. The CDN's is about a signed address, which the next try gets afresh.
+        if status in (401, 403) and url == _url(file):
+            raise HubError(f"{message}: check HF_TOKEN.", status=status) from error
+        transient = status in (403, 408, 429) or status >= 500
+        raise HubError(f"{message}.", transient, status, max(map(int, waits), default=0)) from error
 
 
 def _endpoint() -> str:
@@ -123,9 +194,3 @@ def _url(file: PublishedFile) -> str:
 
     repository = file.repository
     return hf_hub_url(repository.name, file.path_in_repository, revision=repository.commit, endpoint=_endpoint())
-
-
-def _headers() -> dict[str, str]:
-    from huggingface_hub.utils import build_hf_headers
-
-    return build_hf_headers()

@@ -5,12 +5,12 @@ import os
 import pickle
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -24,8 +24,7 @@ from bootstrap.install.pins import ROOT
 from bootstrap.restore.runner import restore
 from bootstrap.restore.step import StepProgress
 from bootstrap.steps.weights import hub as client
-from bootstrap.steps.weights.download import MIB, pause_before_retry
-from tests.support.hub import CUT, published_contents, publishing
+from tests.support.hub import CUT, MIB, published_contents, publishing
 from tests.support.restore import flip_a_byte, run_step, snapshot, wait_for
 from warmtalk.config.models import FLASHTALK
 from warmtalk.config.profile import Profile
@@ -33,23 +32,19 @@ from warmtalk.system import machine
 from warmtalk.weights import layout, manifest
 
 VAE, ADAPTER = "Wan2.1_VAE.pth", "infinitetalk.safetensors"
+VAE_BYTES = 2 * CUT + MIB
 
 
 @pytest.fixture(scope="module")
 def published(tiny_folder):
-    """What the hub has, by path in a weights folder. The VAE is large enough for eight connections."""
-    return published_contents(tiny_folder) | {layout.VAE: random.Random(0).randbytes(8 * MIB)}
+    """What the hub has, by path in a weights folder. The VAE is large enough to be cut twice."""
+    return published_contents(tiny_folder) | {layout.VAE: random.Random(0).randbytes(VAE_BYTES)}
 
 
 @pytest.fixture
 def hub(published, monkeypatch):
     with publishing(published, monkeypatch) as hub:
         yield hub
-
-
-@pytest.fixture
-def set_policy(hub, monkeypatch):
-    return lambda **changes: monkeypatch.setattr(client, "POLICY", replace(client.POLICY, **changes))
 
 
 @pytest.fixture
@@ -82,7 +77,7 @@ def origin(path):
     return next(file.origin for file in manifest.FILES if file.path == path)
 
 
-def test_it_fetches_and_reads_each_file_once_and_then_needs_no_hub(
+def test_it_fetches_each_file_once_in_three_requests_and_then_needs_no_hub(
     hub, profile, published, take_the_hub_down, monkeypatch
 ):
     hub.token, events, hashed, hash_file = "hf_test", [], [], hashlib.sha256
@@ -94,11 +89,13 @@ def test_it_fetches_and_reads_each_file_once_and_then_needs_no_hub(
     found = {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("*/**/*") if path.is_file()}
     unread = (layout.MULTI_ADAPTER, layout.AUDIO_ENCODER, *FLASHTALK.checkpoint_files)
     assert found == {path: content for path, content in published.items() if path not in unread}
-    assert StepProgress("weights", VAE, 8 * MIB, 8 * MIB, "bytes") in events
+    assert StepProgress("weights", VAE, VAE_BYTES, VAE_BYTES, "bytes") in events
     assert hub.bytes_sent == sum(
         (Counter({Path(path).name: len(content)}) for path, content in found.items()), Counter()
     )
-    assert not hashed, "a file was read back to be hashed"
+    assert not hashed, "a file was hashed a second time"
+    files_named = Counter(Path(path).name for path in found)
+    assert all(requests <= 3 * files_named[name] for name, requests in Counter(hub.requests).items())
     assert not hub.cdn_saw_token
 
     hub.downloads.clear()
@@ -114,16 +111,16 @@ def test_it_fetches_and_reads_each_file_once_and_then_needs_no_hub(
 @pytest.mark.parametrize(
     ("faults", "starts", "warning"),
     [
-        (["cut"] * 3, [0, CUT, 2 * CUT, 3 * CUT], "connection"),
+        (["cut", "cut"], [0, CUT, 2 * CUT], "connection"),
         (["stall"], [0, CUT], "stalled"),
         (["wrong"], [0, 0], "wrong hash"),
         ([429], [0, 0], "answered 429"),
         ([403], [0, 0], "answered 403"),  # from the CDN
     ],
 )
-def test_it_recovers_from_a_fault(hub, profile, fill, published, set_policy, faults, starts, warning):
-    # Fewer attempts than cuts: a try that gains ground is not counted.
-    set_policy(attempts=2, connections=1, stall_seconds=3 if "stall" in faults else 60)
+def test_it_recovers_from_a_fault(hub, profile, fill, published, monkeypatch, faults, starts, warning):
+    monkeypatch.setattr(client, "MAX_FAILURES", 2)  # which two cuts do not reach, as each gains ground
+    monkeypatch.setattr(client, "STALL_SECONDS", 8 if "stall" in faults else 60)
     folder = fill(profile, layout.VAE)
     hub.faults[VAE] = list(faults)
     state, warnings = run_step("weights", profile)
@@ -131,13 +128,14 @@ def test_it_recovers_from_a_fault(hub, profile, fill, published, set_policy, fau
     assert warning in warnings
     assert hub.downloads == [(VAE, start) for start in starts]
     assert (folder / layout.VAE).read_bytes() == published[layout.VAE]
+    assert not list(folder.rglob("*.incoming"))
 
 
 @pytest.mark.parametrize(
     ("faults", "cause"), [(["wrong"] * 2, "wrong hash"), ([404], "answered 404"), ([403] * 2, "Gave up after 2")]
 )
-def test_a_lasting_fault_is_named_and_leaves_no_bad_file(hub, profile, fill, set_policy, faults, cause):
-    set_policy(attempts=2, connections=1)
+def test_a_lasting_fault_is_named_and_leaves_no_bad_file(hub, profile, fill, monkeypatch, faults, cause):
+    monkeypatch.setattr(client, "MAX_FAILURES", 2)
     folder = fill(profile, layout.VAE)
     hub.faults[VAE] = list(faults)
     state, _ = run_step("weights", profile)
@@ -146,47 +144,39 @@ def test_a_lasting_fault_is_named_and_leaves_no_bad_file(hub, profile, fill, set
     assert not (folder / layout.VAE).exists()
 
 
-def test_a_large_file_comes_over_eight_connections_at_once(hub, profile, fill, published):
-    folder = fill(profile, layout.VAE)
-    hub.barrier = threading.Barrier(8, timeout=60)  # no request is served until all eight have come
+def test_several_files_come_at_once(hub, profile, fill):
+    fill(profile, layout.VAE, layout.LORA)
+    hub.barrier = threading.Barrier(2, timeout=60)  # neither is served until both have been asked for
     state, warnings = run_step("weights", profile)
-    assert (state.status, warnings) == ("done", "")
-    assert sorted(hub.downloads) == [(VAE, k * MIB) for k in range(8)]
-    assert (folder / layout.VAE).read_bytes() == published[layout.VAE]
+    assert (state.status, warnings, len(hub.downloads)) == ("done", "", 2)
 
 
-def test_faults_on_some_connections_spare_the_others(hub, profile, fill, published, set_policy):
-    set_policy(connections=3, largest_segment=MIB // 2, slow_seconds=0.3)
-    folder = fill(profile, layout.VAE)
-    hub.faults[VAE] = ["slow", "cut", 503, None, "expire", None, 403]  # the slow one would take nine minutes
+def test_a_file_starts_again_if_the_cdn_will_not_resume_it(hub, profile, fill):
+    fill(profile, layout.VAE)
+    hub.resumes, hub.faults[VAE] = False, ["cut"]
+    assert (run_step("weights", profile)[0].status, hub.downloads) == ("done", [(VAE, 0), (VAE, 0)])
+
+
+def test_where_xet_fails_plain_http_takes_over_with_a_warning(hub, profile, fill, monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_XET", raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+    fill(profile, layout.VAE)
+    hub.offers_xet = True
     state, warnings = run_step("weights", profile)
-    assert state.status == "done", state.detail
-    assert "A slow connection" in warnings
-    assert (folder / layout.VAE).read_bytes() == published[layout.VAE]
+    assert (state.status, "without Xet" in warnings, hub.requests.count("xet-token")) == ("done", True, 2)
 
 
-@pytest.mark.soak
-def test_with_each_connection_throttled_a_large_file_is_four_times_as_fast_as_on_one(published, profile, monkeypatch):
-    with publishing(published | {layout.VAE: bytes(128 * MIB)}, monkeypatch) as hub:
-        monkeypatch.setattr(manifest, "FILES", [file for file in manifest.FILES if file.path == layout.VAE])
-        hub.bytes_per_second, started = 2 * MIB, time.monotonic()
-        assert run_step("weights", profile)[0].status == "done"
-        assert time.monotonic() - started < 64 / 4
-
-
-@pytest.mark.parametrize("headers", [{"Retry-After": 240}, {"RateLimit": '"resolvers";r=0;t=240'}])
-def test_it_waits_as_long_as_a_429_asks(hub, profile, fill, monkeypatch, headers):
-    fill(profile)
-    pauses = []
-
-    def record(*arguments):
-        pauses.append(pause_before_retry(*arguments))
-        return 0
-
-    monkeypatch.setattr(client, "pause_before_retry", record)
-    hub.refusals = [(429, headers)]
-    state, warnings = run_step("weights", profile)
-    assert (state.status, pauses, "Trying again in 240 s" in warnings) == ("done", [240], True)
+@pytest.mark.parametrize(
+    ("answered", "headers"), [(0, {"Retry-After": 240}), (1, {"RateLimit": '"resolvers";r=0;t=240'})]
+)
+def test_it_waits_as_long_as_a_429_asks(hub, tmp_path, answered, headers):
+    """The first request for a file is our listing, and the second is the library's own."""
+    hub.refusals, pauses = [None] * answered + [(429, headers)], []
+    hub_client = client.HubClient(lambda _: None)
+    hub_client._cancelled.wait = pauses.append
+    file = next(file for file in manifest.FILES if file.path == layout.VAE)
+    assert hub_client.download(file, hub_client.listing(file), tmp_path, lambda _: None, False) == file.sha256
+    assert pauses == [240]
 
 
 def test_a_403_points_at_the_token(hub, profile):
@@ -223,8 +213,7 @@ def test_too_little_disk_is_found_before_the_download(hub, profile, fill):
     assert (state.status, "of disk is needed" in state.detail, hub.downloads) == ("failed", True, [])
 
 
-def test_a_disk_that_fills_up_is_named_and_the_next_restore_resumes(hub, profile, fill, tmp_path, set_policy):
-    set_policy(connections=1)
+def test_a_disk_that_fills_up_is_named_and_the_next_restore_resumes(hub, profile, fill, tmp_path):
     folder = fill(profile, layout.VAE)
     hub.faults[VAE] = ["cut", 404]
     run_step("weights", profile)
@@ -237,15 +226,6 @@ def test_a_disk_that_fills_up_is_named_and_the_next_restore_resumes(hub, profile
     (tmp_path / "partial").replace(partial)
     assert run_step("weights", profile)[0].status == "done"
     assert hub.downloads[-1] == (VAE, CUT)
-
-
-def test_it_resumes_a_download_that_the_hubs_own_client_began(hub, profile, fill, published):
-    folder = fill(profile, layout.VAE)
-    partial = folder / layout.WAN / f".{VAE}.incoming/.cache/huggingface/download/name=.etag.incomplete"
-    partial.parent.mkdir(parents=True)
-    partial.write_bytes(published[layout.VAE][: 3 * MIB])
-    assert (run_step("weights", profile)[0].status, hub.bytes_sent) == ("done", {VAE: 5 * MIB})
-    assert not list(folder.rglob("*.incoming"))
 
 
 def test_check_calls_a_missing_file_missing(hub, profile, fill):
@@ -292,11 +272,10 @@ def test_a_header_that_does_not_fit_stops_the_download(hub, profile, fill, publi
     assert (state.status, name in state.detail, hub.downloads) == ("failed", True, [])
 
 
-def test_a_mirror_that_serves_no_ranges_is_used_over_one_connection(hub, profile, fill, published):
+def test_a_mirror_that_serves_no_ranges_will_do(hub, profile, fill, published):
     folder = fill(profile, layout.SINGLE_ADAPTER, layout.VAE)
-    hub.serves_ranges, hub.faults[VAE] = False, [None] * 8 + ["cut"]
-    state, warnings = run_step("weights", profile)
-    assert (state.status, "does not serve ranges" in warnings) == ("done", True), state.detail
+    hub.serves_ranges, hub.faults[VAE] = False, ["cut"]
+    assert run_step("weights", profile)[0].status == "done"
     assert (folder / layout.VAE).read_bytes() == published[layout.VAE]
 
 
@@ -328,23 +307,24 @@ def test_part_of_a_folder_may_be_a_link_to_another_disk(hub, profile, fill, publ
 def start_restore(profile):
     """The step in a process of its own, with this test's manifest."""
     script = (
-        "import pickle, sys; from bootstrap.restore import runner; from bootstrap.steps.weights import hub, manifest;"
-        "manifest.FILES, manifest.LAYOUT, hub.POLICY, profile = pickle.load(sys.stdin.buffer);"
+        "import pickle, sys; from bootstrap.restore import runner; from bootstrap.steps.weights import manifest;"
+        "manifest.FILES, manifest.LAYOUT, profile = pickle.load(sys.stdin.buffer);"
         "print(runner.restore(profile, only='weights')[0].status)"
     )
     process = subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     with process.stdin:
-        pickle.dump((manifest.FILES, manifest.LAYOUT, client.POLICY, profile), process.stdin)
+        pickle.dump((manifest.FILES, manifest.LAYOUT, profile), process.stdin)
     return process
 
 
-def test_after_sigkill_the_next_restore_resumes(hub, profile, fill, published, set_policy):
-    set_policy(connections=1)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_stops_it_at_once_and_the_next_restore_resumes(hub, profile, fill, published, number):
     folder = fill(profile, layout.VAE)
     hub.faults[VAE] = ["stall"]
     with start_restore(profile) as process:
         wait_for(lambda: sum(map(machine.bytes_under, folder.rglob(".*.incoming"))) >= CUT)
-        process.kill()
+        process.send_signal(number)
+        process.wait(10)  # where the stall would last a minute
     assert run_step("weights", profile)[0].status == "done"
     assert hub.downloads == [(VAE, 0), (VAE, CUT)]
     assert (folder / layout.VAE).read_bytes() == published[layout.VAE]
@@ -355,7 +335,7 @@ def test_two_workspaces_at_once_fetch_into_a_shared_folder_once(hub, profile, fi
     fill(profile, layout.VAE)
     with start_restore(profile) as one, start_restore(replace(profile, workspace=tmp_path / "other")) as other:
         assert {one.stdout.read(), other.stdout.read()} == {b"done\n"}
-    assert hub.bytes_sent == {VAE: 8 * MIB}
+    assert hub.bytes_sent == {VAE: VAE_BYTES}
 
 
 def test_stand_ins_never_pass_for_the_published_files(hub, profile):
