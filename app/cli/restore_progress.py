@@ -19,7 +19,7 @@ LOG_EVERY = 15  # seconds between lines of progress, where there is no terminal 
 
 @contextmanager
 def show_restore(console: Console) -> Iterator[Callable[[Event], None]]:
-    """An `on_event` that shows a restore: a line for each step that has ended, and bars for the one under way."""
+    """An `on_event` that shows a restore: a line for each step that has ended, and bars for those under way."""
     columns = (
         rich.SpinnerColumn(),
         rich.TextColumn("{task.description}", markup=False),
@@ -29,37 +29,38 @@ def show_restore(console: Console) -> Iterator[Callable[[Event], None]]:
     )
     live = console.is_interactive
     with rich.Progress(*columns, console=console, transient=True, disable=not live) as bars:
-        tasks: dict[str, rich.TaskID] = {}
+        tasks: dict[tuple[str, str], rich.TaskID] = {}  # by step and label: two steps may run at once
         lock = threading.Lock()
-        started = logged = time.monotonic()
+        started: dict[str, float] = {}
+        logged = time.monotonic()
 
         def line(*parts: str | tuple[str, str]) -> None:
             console.print(Text.assemble(*parts), soft_wrap=True)
 
         def show(event: Event) -> None:
-            nonlocal started, logged
+            nonlocal logged
             with lock:
                 now = time.monotonic()
                 match event:
                     case StepState(step, "running", "checking"):
-                        started = logged = now
-                        tasks[step] = bars.add_task(step, total=None, amount="")
+                        started[step] = logged = now
+                        tasks[step, ""] = bars.add_task(step, total=None, amount="")
                     case StepState(step, "running", why):
                         line(f"{step:<10}", ("running ", "cyan"), why)
                     case StepState(step, status, detail) if status != "waiting":
-                        while tasks:
-                            bars.remove_task(tasks.popitem()[1])
-                        duration = f" ({now - started:.0f} s)" if status == "done" else ""
+                        for key in [key for key in tasks if key[0] == step]:
+                            bars.remove_task(tasks.pop(key))
+                        duration = f" ({now - started.get(step, now):.0f} s)" if status == "done" else ""
                         line(f"{step:<10}", (f"{status:<8}", COLOURS[status]), detail, (duration, "dim"))
                     case Note(_, text, warning):
                         line((textwrap.indent(f"Warning: {text}" if warning else text, "  "), "yellow" * warning))
-                    case StepProgress(_, label, done, total, unit):
+                    case StepProgress(step, label, done, total, unit):
                         amount = f"{done} of {total} {unit}"
                         if unit == "bytes":
                             amount = f"{gigabytes(done)} of {gigabytes(total)}"
-                        if label not in tasks:
-                            tasks[label] = bars.add_task(f"  {label[-46:]}", completed=done, amount=amount)
-                        bars.update(tasks[label], completed=done, total=total, amount=amount, visible=done < total)
+                        if (key := (step, label)) not in tasks:
+                            tasks[key] = bars.add_task(f"  {label[-46:]}", completed=done, amount=amount)
+                        bars.update(tasks[key], completed=done, total=total, amount=amount, visible=done < total)
                         if not live and now - logged > LOG_EVERY:
                             logged = now
                             for task in bars.tasks:

@@ -33,7 +33,8 @@ class ServerStatus:
     def on_restore_event(self, event: step.Event) -> None:
         match event:
             case step.StepState(name, status):
-                self._steps, self._work = self._steps | {name: event}, {}
+                self._steps = self._steps | {name: event}
+                self._work = {label: work for label, work in self._work.items() if work.step != name}
                 if status == "running":
                     self.detail = f"Restoring: {name}"
             case step.StepProgress(_, label):

@@ -1,10 +1,13 @@
 """Runs the restore's steps in order: check, run if needed, check again."""
 
 import importlib
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import pairwise
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from typing import cast
 
@@ -36,22 +39,40 @@ def restore(
         on_event(StepState(name, "waiting"))
 
     states: list[StepState] = []
+    started_early: dict[str, AsyncResult[StepState]] = {}
+    ended = threading.Event()
+
+    def report(event: Event) -> None:
+        if ended.is_set():  # by Ctrl-C, which reaches only the main thread
+            raise InterruptedError
+        on_event(event)
+
     with ExitStack() as stack:
         lock_error = None if check else _lock(stack, profile, lambda text: on_event(Note(names[0], text)))
+        stack.callback(ended.set)
         digests, gpu = Digests(profile.home, remember=not check), find_gpu()  # once: nvidia-smi can take a second
-        for name in names:
-            context = StepContext(name, profile, digests, calibrate_with, on_event, gpu)
+
+        def run(name: str) -> StepState:
+            context = StepContext(name, profile, digests, calibrate_with, report, gpu)
             failed = next((state.step for state in states if state.status == "failed"), None)
             if failed and not check:
                 state = StepState(name, "needed", f"not tried, because {failed} failed")
             elif lock_error:
                 state = StepState(name, "failed", lock_error)
             else:
-                state = _run_step(context, check)
+                state = _run_step(context, check, start_next_step)
             if state.status == "failed" and is_disk_full(state.detail):
                 state = replace(state, detail=f"{state.detail.rstrip('.')}. {explain_full_disk(context)}")
-            on_event(state)
-            states.append(state)
+            report(state)
+            return state
+
+        def start_next_step(name: str) -> None:
+            if following := dict(pairwise(names)).get(name):
+                pool = stack.enter_context(ThreadPool(1))  # a daemon thread, which Ctrl-C does not wait for
+                started_early[following] = pool.apply_async(run, [following])
+
+        for name in names:
+            states.append(started_early[name].get() if name in started_early else run(name))
     return states
 
 
@@ -79,7 +100,7 @@ def _lock(stack: ExitStack, profile: Profile, on_wait: Callable[[str], None]) ->
     return None
 
 
-def _run_step(context: StepContext, check: bool) -> StepState:
+def _run_step(context: StepContext, check: bool, start_next_step: Callable[[str], None]) -> StepState:
     name = context.step
     step = cast(Step, importlib.import_module(f"bootstrap.steps.{name}"))
     context.on_event(StepState(name, "running", "checking"))
@@ -88,6 +109,8 @@ def _run_step(context: StepContext, check: bool) -> StepState:
         if check or result.status != "needed":
             return StepState(name, result.status, result.detail)
         context.on_event(StepState(name, "running", result.detail))
+        if result.overlaps_next:
+            start_next_step(name)
         outcome = step.run(context)  # which may excuse the step, but never vouch for it
         result = outcome if outcome and outcome.status == "skipped" else step.check(context)
     except (WarmtalkError, OSError) as error:

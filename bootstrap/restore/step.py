@@ -20,6 +20,7 @@ class StepCheck:
 
     status: Literal["ok", "skipped", "needed"]
     detail: str
+    overlaps_next: bool = False  # True if the next step may run beside this one
 
 
 @dataclass(frozen=True)

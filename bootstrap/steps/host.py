@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bootstrap.restore.disk import prepared_size
 from bootstrap.restore.step import StepCheck, StepContext
-from bootstrap.steps import weights
+from bootstrap.steps import stack, weights
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import NO_ROOM_FOR_GRAPHS, MemoryBudget, expected_budget, expected_calibration_budget
 from warmtalk.errors import UnavailableError
@@ -48,7 +48,7 @@ def check(context: StepContext) -> StepCheck:
         budgets = _budgets(context, smallest)
         problems += _gpu_memory_problems(profile, smallest, budgets)
     to_write, ram = _bytes_to_write(context), machine.memory_limit()
-    problems += _ram_problems(context, ram, budgets, to_write) + machine.disk_problems(to_write)
+    problems += _ram_problems(context, ram, budgets, to_write) + _disk_problems(context, to_write)
     if problems:
         raise UnavailableError(" ".join(problems))
 
@@ -101,6 +101,15 @@ def _bytes_to_write(context: StepContext) -> dict[Path, int]:
         written = sum(map(machine.bytes_under, (prepared, *profile.home.glob(f".{prepared.name}.*"))))
         to_prepare = max(0, prepared_size(profile) - written)
     return weights.bytes_to_write(context) | {prepared: to_prepare}
+
+
+def _disk_problems(context: StepContext, to_write: dict[Path, int]) -> list[str]:
+    tensorrt = stack.bytes_to_write(context)
+    problems = machine.disk_problems(to_write | tensorrt)
+    if problems and not machine.disk_problems(to_write):
+        size = gigabytes(sum(tensorrt.values()))
+        problems.append(f"Installing TensorRT takes {size}; without it, there is room: use --backend fp8.")
+    return problems
 
 
 def _ram_problems(

@@ -1,5 +1,6 @@
 """Step `stack`: the project's own environment matches the lock, with flash-attn and TensorRT if they work here."""
 
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from warmtalk.system.records import read_record, write_record
 
 FORMAT = 1
 CALL_TIMEOUT = 300  # seconds
+TENSORRT_BYTES, TENSORRT_SCRATCH_BYTES = 4_300_000_000, 10_000_000_000  # installed, and while uv installs it
 
 
 def check(context: StepContext) -> StepCheck:
@@ -31,7 +33,9 @@ def check(context: StepContext) -> StepCheck:
 
     verdicts = _Verdicts(context.profile, environment, context.gpu)
     if untried := verdicts.untried():
-        return StepCheck("needed", f"{' and '.join(untried)} not yet tried on this GPU")
+        # The download needs neither package. Stand-ins are written with transformers, which imports flash-attn.
+        downloads = not (context.profile.tiny or context.profile.stand_in)
+        return StepCheck("needed", f"{' and '.join(untried)} not yet tried on this GPU", overlaps_next=downloads)
     details = [f"torch {environment.version('torch')} and the rest as locked"]
     for name in verdicts.wanted():
         fault = verdicts.read()[name]["fault"]
@@ -60,6 +64,19 @@ def run(context: StepContext) -> None:
         if fault := old_driver or _install_and_call(environment, name):
             context.warn(f"Continuing without {name}: {fault}")
         verdicts.write(name, fault)
+
+
+def bytes_to_write(context: StepContext) -> dict[Path, int]:
+    """What installing TensorRT takes, and where. Empty unless this step is going to install it."""
+    environment = Environment(ROOT)
+    if not environment.is_running() or environment.is_sealed() or machine.tensorrt_driver_problem(context.gpu):
+        return {}
+    untried = _Verdicts(context.profile, environment, context.gpu).untried()
+    if "tensorrt" not in untried or accelerators.is_installed(environment, "tensorrt"):
+        return {}
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    uv_cache = Path(os.environ.get("UV_CACHE_DIR") or cache_home / "uv")
+    return {environment.folder: TENSORRT_BYTES, uv_cache: TENSORRT_SCRATCH_BYTES}
 
 
 def rejected(context: StepContext) -> dict[str, str]:

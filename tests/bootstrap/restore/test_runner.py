@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -82,6 +83,42 @@ def test_a_second_restore_changes_nothing_and_reads_no_weights(profile, monkeypa
     assert statuses(profile) == "ok ok"
     assert set(opened) <= {"restore.lock", "digests.json", "record.json"}
     assert snapshot(profile.workspace) == before
+
+
+@pytest.fixture
+def overlapping(steps):
+    """The first step lets the second run beside it."""
+    check = steps.merge.check
+    steps.merge.check = lambda context: replace(check(context), overlaps_next=True)
+    steps.judge.inputs = lambda context: context.fingerprints("vae")
+    return steps
+
+
+def test_a_step_may_let_the_next_run_beside_it(profile, overlapping):
+    overlapping.merge.midway = overlapping.judge.midway = threading.Barrier(2, timeout=30).wait
+    states = runner.restore(profile)
+    assert [(state.step, state.status) for state in states] == [("merge", "done"), ("judge", "done")]
+
+
+def test_ctrl_c_also_stops_the_step_that_runs_beside(profile, overlapping):
+    began, stopped = threading.Event(), threading.Event()
+
+    def report_for_ever(context):
+        began.set()
+        try:
+            while True:
+                context.progress("a file", 1, 2)
+        finally:
+            stopped.set()
+
+    def interrupt():
+        began.wait(30)
+        raise KeyboardInterrupt
+
+    overlapping.merge.midway, overlapping.judge.run = interrupt, report_for_ever
+    with pytest.raises(KeyboardInterrupt):
+        runner.restore(profile)
+    assert stopped.wait(30)
 
 
 def test_check_changes_nothing(profile):

@@ -8,6 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from bootstrap.install import accelerators
+from bootstrap.install.environment import Environment
+from bootstrap.install.pins import ROOT
 from tests.support.restore import H100, RTX_4090, fake_nvidia_smi, run_step
 from warmtalk.config.profile import Profile
 from warmtalk.system import machine
@@ -23,7 +26,8 @@ A100 = H100.replace("H100 80GB HBM3", "A100-SXM4-80GB").replace("9.0", "8.0")
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    """The step's state on an H100 machine, or one that differs as specified."""
+    """The step's state on an H100 machine, or one that differs as specified. Its packages are not ours to install."""
+    monkeypatch.setattr(Environment, "is_running", lambda _: False)
 
     def host(smi=H100, code=0, ram=137 * GB, disk=200 * GB, tmpfs=False, visible=None, toolchain=(), **choices):
         fake_nvidia_smi(tmp_path / "bin", monkeypatch, smi, code)
@@ -127,6 +131,19 @@ def test_what_is_there_already_needs_no_disk(host, tmp_path):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).touch()
     assert host(disk=0).status == "ok"
+
+
+def test_tensorrt_needs_disk_until_it_is_installed(host, monkeypatch):
+    if not (Environment(ROOT).folder / "pyvenv.cfg").exists():
+        pytest.skip("needs the project's own environment")
+    monkeypatch.setattr(Environment, "is_running", lambda _: True)
+    monkeypatch.setattr(machine, "disk_of", lambda path: 0)
+    monkeypatch.setattr(accelerators, "is_installed", lambda *_: False)
+    detail = host(disk=120 * GB).detail
+    assert "129.6 GB of disk is needed" in detail and "TensorRT takes 14.3 GB" in detail
+    assert host(disk=120 * GB, backend="fp8").status == "ok"
+    monkeypatch.setattr(accelerators, "is_installed", lambda *_: True)
+    assert host(disk=120 * GB).status == "ok"
 
 
 def test_a_quota_is_a_full_disk_and_the_whole_need_is_named(tmp_path, monkeypatch):

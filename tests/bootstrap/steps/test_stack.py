@@ -219,6 +219,14 @@ def test_an_image_is_built_whole_or_not_at_all_and_then_never_changes(checkout, 
     assert snapshot(checkout.packages) == before
 
 
+def test_the_optional_packages_are_installed_beside_a_download_only(tmp_path, monkeypatch):
+    if not Environment(ROOT).is_running():
+        pytest.skip("needs the project's own environment")
+    fake_nvidia_smi(tmp_path / "bin", monkeypatch)
+    assert stack.check(context_of(Profile(workspace=tmp_path))).overlaps_next
+    assert not stack.check(context_of(Profile(workspace=tmp_path, stand_in=True))).overlaps_next
+
+
 def test_someone_elses_environment_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     state, _ = run_step("stack", Profile(workspace=tmp_path, tiny=True))
