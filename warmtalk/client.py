@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import httpx
 
-from warmtalk.config.limits import Limits, check_size
+from warmtalk.config.limits import Limits
 from warmtalk.config.settings import FORM_OPTIONS, Settings, format_settings, take_paths
 from warmtalk.errors import GenerationError, InputError, QueueFullError, UnavailableError
 from warmtalk.request.files import FILE_FIELDS, FILES, StrPath, given_files
@@ -169,13 +169,12 @@ class Client:
         if key and not (key.isascii() and key.isprintable() and key == key.strip()):
             raise InputError("idempotency_key must be printable ASCII, with no space at either end.")
         fields = {name: value for name, value in fields.items() if value is not None}
+        if paths and (emptied := [name for name, value in fields.items() if value in ([], ())]):
+            raise InputError(f"{emptied[0]} cannot be emptied in a request that sends a file.", emptied[0])
+        limits = self._limits()  # so that a wrong token or address, or a file too large, shows before the upload
         with ExitStack() as stack:
-            files = {FILES[role].http_field: stack.enter_context(_open_upload(path)) for role, path in paths.items()}
-            if files and (emptied := [name for name, value in fields.items() if value in ([], ())]):
-                raise InputError(f"{emptied[0]} cannot be emptied in a request that sends a file.", emptied[0])
-            limits = self._limits()  # so that a wrong token or address, or a file too large, shows before the upload
-            for file in files.values():
-                check_size(os.fstat(file.fileno()).st_size, Path(file.name).name, limits)
+            opened = ((role, _open_upload(role, path, limits)) for role, path in paths.items())
+            files = {FILES[role].http_field: stack.enter_context(file) for role, file in opened}
             body = {"data": fields, "files": files} if files else {"json": fields}
             return self._call("POST", route, headers={"Idempotency-Key": key} if key else {}, timeout=600, **body)
 
@@ -260,13 +259,14 @@ def _route(job_id: str, action: str = "") -> str:
     return f"v1/videos/{quote(job_id, safe='', errors='replace')}{action}"
 
 
-def _open_upload(path: Path) -> BinaryIO:
+def _open_upload(role: str, path: Path, limits: Limits) -> BinaryIO:
+    from warmtalk.media.read.files import check_file  # not at the top, since it imports PyAV
+
     try:
-        if path.exists() and not (path.is_file() or path.is_dir()):
-            raise InputError(f"{path} is a pipe or a device, which cannot be uploaded: save it as a file first.")
-        return path.open("rb")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        check_file(path, path.name or str(path), limits)
+    except InputError as error:
+        raise InputError(str(error), role) from error
+    return path.open("rb")
 
 
 def _completed(job: JobJson) -> JobJson:

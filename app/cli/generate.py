@@ -62,7 +62,7 @@ def generate(
         raise InputError("-o has no effect with --detach: fetch the video later with `warmtalk jobs get ID -o FILE`.")
     in_job_file = {"text", *FILES} - {"source"} if is_table else {"text", *FILES, "speaking", "boxes"}
     if job and (extra := _typed(context, *in_job_file)):
-        raise InputError(f"{extra} cannot be given with --job, whose file says that.")
+        raise InputError(f"{extra} cannot be given with --job, whose file sets that for each video.")
     if text is not None and audio is not None and prompt is None and not _looks_like_a_file(audio):
         settings, audio = replace(settings, prompt=audio or settings.prompt), None  # the second argument is the prompt
 

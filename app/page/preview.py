@@ -2,16 +2,16 @@
 
 import base64
 import io
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from app.page.cache import OnceCache
 from app.server.jobs.new_job import cold_start_notes
 from app.server.service import Service
 from warmtalk.config.geometry import CENTRE, Focus, Size
@@ -19,7 +19,7 @@ from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings, parse_settings
 from warmtalk.errors import InputError
-from warmtalk.media.read.framing import framing, output_crop, resize_and_crop
+from warmtalk.media.read.framing import framing, resize_and_crop
 from warmtalk.media.read.recording import Recording, read_recording
 from warmtalk.media.read.source import read_source
 from warmtalk.request.request import Request
@@ -27,10 +27,7 @@ from warmtalk.request.validate import CheckedRequest, Readers, resolve_settings,
 
 THUMBNAIL_SIDE = 480
 WHOLE_FORM = "form"  # in place of a field's name
-
-T = TypeVar("T")
-
-_files = OnceCache(64)  # so that a keystroke does not read an hour of audio again
+CACHED_FILES = 64
 
 
 @dataclass
@@ -80,10 +77,10 @@ def valid_settings(values: Mapping[str, object], profile: Profile, preview: Prev
 def _crop(checked: CheckedRequest, settings: ResolvedSettings) -> dict[str, Any]:
     """Boxes are in fractions of the picture."""
     source = checked.source
-    assert isinstance(source, _SourceThumbnail)
+    assert isinstance(source, _SourceThumbnail) and checked.crop
     size, focus = Size.parse(settings.size), settings.focus_point
     resized, generated = framing(source.size, size, focus)
-    kept = np.add(output_crop(source.size, size, settings.video_size, focus), generated[:2] * 2)
+    kept = np.add(checked.crop, generated[:2] * 2)
     return {
         "image": f"data:image/jpeg;base64,{base64.b64encode(source.jpeg).decode()}",
         "size": str(settings.video_size),
@@ -93,19 +90,27 @@ def _crop(checked: CheckedRequest, settings: ResolvedSettings) -> dict[str, Any]
     }
 
 
-def _cached(read: Callable[..., T], path: Path, limits: Limits, name: str, **options: object) -> T:
-    """A refusal is kept too, since it may come only at the end of a long file."""
-
-    def attempt() -> T | str:
-        try:
-            return read(path, limits, name, **options)
-        except InputError as error:
-            return str(error)
-
-    result = _files.get((read, path, path.stat().st_mtime_ns, name, *options.items()), attempt)
+def _cached(read: Callable[..., Any], path: Path, limits: Limits, name: str, **options: object) -> Any:
+    """So that a keystroke does not read an hour of audio again. Requests that come meanwhile wait for the first."""
+    with _lock_of(path):
+        result = _result_or_refusal(read, path, path.stat().st_mtime_ns, limits, name, **options)
     if isinstance(result, str):
         raise InputError(result)
     return result
+
+
+@lru_cache(CACHED_FILES)
+def _lock_of(path: Path) -> threading.Lock:
+    return threading.Lock()
+
+
+@lru_cache(CACHED_FILES)
+def _result_or_refusal(read: Callable[..., Any], path: Path, modified: int, *arguments: Any, **options: Any) -> Any:
+    """A refusal is kept too, since it may come only at the end of a long file."""
+    try:
+        return read(path, *arguments, **options)
+    except InputError as error:
+        return str(error)
 
 
 def _read_without_samples(path: Path, limits: Limits, name: str, **options: Any) -> Recording:

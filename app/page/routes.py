@@ -61,17 +61,17 @@ def page_router(service: Service) -> APIRouter:
     def check_or_submit(form: Annotated[FormBody, Depends(_form_body)]) -> dict[str, Any]:
         """Previews the form, and queues it if it is a submission with no problem."""
         files: dict[str, Path] = {role: uploads.path(file.key) for role, file in form.files.items()}
-        if lacking := [role for role, path in files.items() if not path.exists()]:
-            return {"lacking": lacking}
+        if missing := [role for role, path in files.items() if not path.exists()]:
+            return {"missing": missing}
         names: dict[str, str] = {role: display_name(file.name) or role for role, file in form.files.items()}
         preview, job_id = Preview(), None
         settings = valid_settings(form.settings, service.profile, preview)
         request = Request(files, (form.text or "").strip(), settings, names)
         preview_request(service, request, preview)
-        for missing in request.missing_inputs() if form.complete or form.submission else ():
-            if missing.field == "audio" and form.text is not None:  # show it in the tab that is open
-                missing.field = "text"
-            preview.add_problem(missing)
+        for problem in request.missing_inputs() if form.complete or form.submission else ():
+            if problem.field == "audio" and form.text is not None:  # show it in the tab that is open
+                problem.field = "text"
+            preview.add_problem(problem)
 
         if form.submission and not preview.problems:
             service.submitter.check_room(form.submission)
@@ -81,7 +81,7 @@ def page_router(service: Service) -> APIRouter:
                     job_id = service.submitter.submit(replace(request, files=copies), Path(folder), form.submission).id
             except InputError as error:
                 preview.add_problem(error)
-        return asdict(preview) | {"lacking": [], "job": job_id}
+        return asdict(preview) | {"missing": [], "job": job_id}
 
     @router.get("/jobs/{video_id}/form")
     def form_of(job: JobDep) -> dict[str, Any]:

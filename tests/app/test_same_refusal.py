@@ -87,23 +87,28 @@ def refusal_of_command(module, *arguments):
             raise
 
     with mock.patch.object(module, "memory_explained", recording):
-        assert main.run(["generate", *arguments, "--tiny"]) == 2
+        assert main.run(["generate", *arguments]) == 2
     return str(errors[0]), errors[0].field
 
 
-def command_line(server, files, fields):
+def command_line(server, files, fields, where="--tiny"):
     if "source" not in files:  # the first argument would be taken for it
         files, fields = {}, fields | {"text": "Hello."}
     arguments = [f"{FILES[role].flag}={name}" if FILES[role].flag else name for role, name in files.items()]
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in fields.items()]
-    return refusal_of_command(main, *arguments, *flags, "-o", "x.mp4")
+    return refusal_of_command(main, *arguments, *flags, "-o", "x.mp4", where)
+
+
+def command_line_with_server(server, files, fields):
+    with mock.patch("warmtalk.client._connect", return_value=server), mock.patch.object(server, "close"):
+        return command_line(server, files, fields, "--server=localhost")
 
 
 def table(server, files, fields):
     row = {"output": "x", "audio": ""} | files | fields
     with Path("jobs.csv").open("w", newline="") as file:
         csv.writer(file).writerows([row, row.values()])
-    return refusal_of_command(batch, "--job", "jobs.csv", "-o", "out")
+    return refusal_of_command(batch, "--job", "jobs.csv", "-o", "out", "--tiny")
 
 
 def http(server, files, fields):
@@ -130,12 +135,13 @@ def live(server, files, fields):
     return error["message"], "source" if error["param"] == "image" else error["param"]
 
 
+@pytest.mark.filterwarnings("ignore:You should not use the .timeout. argument")  # our client sets one
 @pytest.mark.parametrize(("changes", "field", "cause"), EVERYWHERE + NOT_LIVE)
 def test_every_entry_gives_the_same_sentence_and_field(server, changes, field, cause):
     request = {name: value for name, value in (GOOD | changes).items() if value is not None}
     files = {role: name for role, name in request.items() if role in FILES}
     fields = {name: value for name, value in request.items() if name not in FILES}
-    entries = [command_line, table, http, page]
+    entries = [command_line, command_line_with_server, table, http, page]
     if (changes, field, cause) in EVERYWHERE:
         entries.append(live)
 

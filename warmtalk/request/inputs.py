@@ -95,20 +95,16 @@ def read_inputs(
 
 def read_request(request: Request, profile: Profile, capacity: Capacity | None = None) -> Inputs:
     """Any text must have been spoken. A live session then adds its `live_windows`."""
-    from warmtalk.media.read.framing import output_crop  # not at the top, as in `validate`
-
     checked = validate(request, profile, capacity or Capacity.of(profile)).or_raise()
     source, settings = checked.source, checked.settings
     assert source and settings
-    size = Size.parse(settings.size)
-    crop = output_crop(source.size, size, settings.video_size, settings.focus_point) if settings.output_size else None
     waveforms = [each.speech for each in checked.speech]
     if len(checked.boxes) == 1:
         waveforms.append(np.zeros_like(waveforms[0]))
     return Inputs(
         settings=settings,
         frames=checked.frames,
-        picture=partial(source.frame, size=size, focus=settings.focus_point),
+        picture=partial(source.frame, size=Size.parse(settings.size), focus=settings.focus_point),
         waveforms=_align(waveforms, settings.speaking == "in-turn"),
         still=source.still,
         masks=checked.masks,
@@ -116,18 +112,18 @@ def read_request(request: Request, profile: Profile, capacity: Capacity | None =
         notes=tuple(text for _, text in checked.notes),
         files=tuple(path.absolute() for path in request.files.values()),
         model=profile.model_spec,
-        crop=crop,
-        kept=_kept_part(checked, request, profile, crop or Box(0, 0, *size)),
+        crop=checked.crop if settings.output_size else None,
+        kept=_kept_part(checked, request, profile),
         hashes={role: sha256_of(path) for role, path in request.files.items()},
         requested=request.settings,
     )
 
 
-def _kept_part(checked: CheckedRequest, request: Request, profile: Profile, crop: Box) -> KeptPart | None:
+def _kept_part(checked: CheckedRequest, request: Request, profile: Profile) -> KeptPart | None:
     """An output size crops each frame. In the motion frames, their edges are repeated in place of what it removed."""
     from warmtalk.media.read.earlier_video import KeptPart
 
-    if not (checked.earlier and checked.settings):
+    if not (checked.earlier and checked.settings and (crop := checked.crop)):
         return None
     count, (width, height) = checked.kept_frames, Size.parse(checked.settings.size)
     last = [checked.earlier.frame(index, crop.size) for index in range(count - checked.settings.motion_frames, count)]

@@ -116,15 +116,15 @@ def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile:
     if not text:
         files |= _parse_recordings(content.get("cond_audio"), path.parent)
 
-    two_heard = Request(files, text, settings).has_two_voices
+    two_voices = Request(files, text, settings).has_two_voices
     used = ["prompt", "cond_video", "cond_image", "cond_audio"]
     if text:
         used.append("tts_audio")
-    if two_heard:
+    if two_voices:
         used += ["audio_type", "bbox"]
     if unused := [key for key in content if key not in used]:
         log.warning("In %s, nothing uses %s.", path.name, " or ".join(map(repr, unused)))
-    if two_heard and "audio_type" in content:
+    if two_voices and "audio_type" in content:
         if (kind := str(content["audio_type"]).strip().lower()) not in _SPEAKING:
             raise InputError(f'audio_type must be "para" (together) or "add" (in turn), not {kind!r}.')
         if "second_audio" in files:  # a dialogue, and the channels of one recording, set their own timing
@@ -133,7 +133,7 @@ def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile:
         if settings.speaking == "in-turn":
             log.warning("In %s, the silent speaker takes no turn: the video is as long as the recording.", path.name)
         settings = replace(settings, speaking="together")
-    if two_heard and "bbox" in content:
+    if two_voices and "bbox" in content:
         boxes = _parse_boxes(content["bbox"], read_source(files["source"], profile.limits).size, path.name)
         settings = replace(settings, boxes=";".join(",".join(map(str, box)) for box in boxes))
     return Request(given_files(files), text, settings)

@@ -20,6 +20,9 @@ class Request:
     spoken: bool = False  # the text's recordings are among the files
     live: bool = False  # the speech arrives later, as a stream
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", self.text.encode(errors="replace").decode())  # UTF-8 has no lone surrogates
+
     def name(self, role: str) -> str:
         return self.names.get(role) or self.files[role].name or str(self.files[role])
 

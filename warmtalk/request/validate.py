@@ -67,6 +67,7 @@ class CheckedRequest:
     notes: list[tuple[str, str]] = field(default_factory=list)  # the role or setting that each is about, and its text
     source: Source | None = None
     settings: ResolvedSettings | None = None
+    crop: Box | None = None  # the part of each generated frame that the video shows
     boxes: list[Box] = field(default_factory=list)
     masks: np.ndarray | None = None
     recordings: dict[str, Recording] = field(default_factory=dict)  # every audio file, by role
@@ -97,7 +98,7 @@ def validate(request: Request, profile: Profile, capacity: Capacity, draft: Read
     check.pictures()
     if not draft:
         check.found.problems += request.missing_inputs()
-    for step in (check.live, check.speakers, check.text, check.framing, check.recordings, check.timeline, check.fit):
+    for step in (check.live, check.speakers, check.text, check.framing, check.recordings, check.timeline, check.room):
         if draft or not check.found.problems:
             step()
     return check.found
@@ -233,7 +234,7 @@ class _Check:
                     check_text(text, *voices)
 
     def framing(self) -> None:
-        from warmtalk.media.read.framing import framing_notes
+        from warmtalk.media.read.framing import framing_notes, output_crop
         from warmtalk.media.read.masks import speaker_boxes, token_masks
 
         found, source = self.found, self.found.source
@@ -242,6 +243,7 @@ class _Check:
             if not source:
                 return
             found.settings, size = settings, Size.parse(settings.size)
+            found.crop = output_crop(source.size, size, settings.video_size, settings.focus_point)
             self.note("source", *source.notes, *framing_notes(source.size, size, settings.focus_point))
             if self.capacity.fixed_shapes:
                 self.capacity.fixed_shapes.require(settings, self.speaker_count)
@@ -315,7 +317,7 @@ class _Check:
                 "soundtrack", f"{track.name} lasts {track.frames / FPS:.1f} s, and is {fitted} to {length:.1f} s."
             )
 
-    def fit(self) -> None:
+    def room(self) -> None:
         """With no `memory`, as before a server's worker has loaded, a job that cannot fit is refused as it starts."""
         most = self.capacity.max_takes or self.settings.takes
         self.refuse("takes", self.settings.takes > most, f"takes must be at most {most}, the length of the queue.")
@@ -333,10 +335,8 @@ def _restore_command(profile: Profile) -> str:
 def _kept_frames(earlier: Source, name: str, settings: ResolvedSettings) -> int:
     length = round((earlier.seconds or 0) * FPS)
     kept = length if settings.at is None else round(settings.at * FPS)
-    if settings.video_size != _even(earlier.size):
-        raise InputError(
-            f"{name} is {earlier.size}, and cannot be continued at {settings.video_size}.", "continue_from"
-        )
+    if (size := settings.video_size) != _even(earlier.size):
+        raise InputError(f"{name} is {earlier.size}, and cannot be continued at {size}.", "continue_from")
     if kept > length:
         raise InputError(f"at ({settings.at:g} s) is past the end of {name}, at {length / FPS:g} s.")
     if kept < settings.motion_frames:

@@ -64,8 +64,8 @@ export class Draft {
   // Has the server check the form and, given a `submission` key, queue it. Uploads come first, but a preview goes
   // without those that take long, and is then `partial`. A server that has restarted names the files that it lacks.
   async send({ complete, submission, signal }) {
-    for (let lacking = [], tries = 0; tries < 3; tries++) {
-      const uploads = Promise.all(this.#inputsInUse.map(([role, input]) => input.upload(lacking.includes(role))));
+    for (let missing = [], tries = 0; tries < 3; tries++) {
+      const uploads = Promise.all(this.#inputsInUse.map(([role, input]) => input.upload(missing.includes(role))));
       await (submission ? uploads : Promise.race([uploads, sleep(UPLOAD_PATIENCE)]));
       signal?.throwIfAborted();
       const uploaded = this.#inputsInUse.filter(([, input]) => input.uploaded);
@@ -79,8 +79,8 @@ export class Draft {
         submission: Object.keys(this.problems({ complete })).length ? null : submission,
       };
       const answer = await post("page/form", request, { signal });
-      lacking = answer.lacking;
-      if (!lacking.length) return { ...answer, partial, source: request.files.source };
+      missing = answer.missing;
+      if (!missing.length) return { ...answer, partial, source: request.files.source };
     }
     throw new Error("The form's files did not all reach the server: try again.");
   }

@@ -18,7 +18,6 @@ from app.server.workers.samples import write_sample
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
-from warmtalk.media.read.framing import output_crop
 from warmtalk.request.request import Request
 from warmtalk.request.validate import Capacity, validate
 
@@ -40,7 +39,7 @@ def create_job(
         created_at=time.time(),
         requested=request.settings,
         live=request.live,
-        text=request.text.encode(errors="replace").decode() or None,  # UTF-8 cannot hold a lone surrogate
+        text=request.text or None,
     )
 
 
@@ -62,9 +61,7 @@ def record_fields(request: Request, folder: JobFolder, profile: Profile, capacit
         assert checked.source and checked.settings
         if not folder.thumbnail.exists():
             size, focus = Size.parse(checked.settings.size), checked.settings.focus_point
-            thumbnail = Image.fromarray(checked.source.frame(0, size, focus))
-            if checked.settings.output_size:
-                thumbnail = thumbnail.crop(output_crop(checked.source.size, size, checked.settings.video_size, focus))
+            thumbnail = Image.fromarray(checked.source.frame(0, size, focus)).crop(checked.crop)
             thumbnail.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
             thumbnail.save(folder.thumbnail, quality=85)
     return {

@@ -165,7 +165,7 @@ def test_start_server_sh_runs_in_the_clone_with_the_users_paths(home):
         ("--job job.json -o job.json", "would be overwritten"),
         ("--job job.json -o x.mp4 face.png", "SOURCE cannot be given with --job"),
         ("--job job.json -o x.mp4 --speaking together", "--speaking cannot be given with --job"),
-        ("--job face.png -o x.mp4", "face.png is not"),
+        ("--job face.png -o x.mp4", "In face.png, the content is not text"),
         ("--job empty -o out", "no .json job"),
         ("--job . -o x.mp4", "must name a folder"),
         ("--job . -o gone/out", "gone does not exist"),

@@ -83,14 +83,14 @@ def test_a_key_is_no_path_and_sizes_are_limited(client, service):
         assert "too large" in client.put(f"/page/uploads/{'c' * 32}", content=content).json()["error"]["message"]
     client.delete(f"/page/uploads/{AUDIO}")
     assert [path.name for path in (service.queue.folders.scratch / "page").iterdir()] == [SOURCE]
-    assert send(client).json() == {"lacking": ["audio"]}
+    assert send(client).json() == {"missing": ["audio"]}
 
 
 def test_an_upload_removes_those_that_have_expired(client, service):
     folder = service.queue.folders.scratch / "page"
     os.utime(folder / SOURCE, (0, time.time() - KEEP_SECONDS - 1))
     client.put(f"/page/uploads/{'c' * 32}", content=b"x").raise_for_status()
-    assert send(client).json() == {"lacking": ["source"]}
+    assert send(client).json() == {"missing": ["source"]}
 
 
 def test_a_job_that_kept_only_resolved_settings_gives_a_form_with_automatic_ones(client, service):

@@ -65,7 +65,7 @@ def test_generate_sh_writes_through_the_server(server, tmp_path):
 
     command[2] = "/dev/stdin"
     piped = subprocess.run(command, cwd=tmp_path, env=env, input=speech(1), capture_output=True)
-    sentence = b"/dev/stdin is a pipe or a device, which cannot be uploaded: save it as a file first."
+    sentence = b"stdin is a pipe or a device, not a file."
     assert (piped.returncode, piped.stderr.strip()) == (2, sentence)
 
 
