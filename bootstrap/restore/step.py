@@ -70,6 +70,17 @@ class StepContext:
     def progress(self, label: str, done: int, total: int, unit: str = "") -> None:
         self.on_event(StepProgress(self.step, label, done, total, unit))
 
+    def byte_counter(self, label: str, total: int) -> Callable[[int], None]:
+        """A function that adds a number of bytes to the progress under `label`."""
+        done = 0
+
+        def add(count: int) -> None:
+            nonlocal done
+            done += count
+            self.progress(label, done, total, "bytes")
+
+        return add
+
     def info(self, text: str) -> None:
         self.on_event(Note(self.step, text))
 

@@ -27,6 +27,7 @@ class ModelSpec:
     presets: tuple[Preset, ...]
     has_fixed_window: bool = False
     takes_guidance: bool = True
+    distilled_steps: tuple[int, ...] | None = None  # the only step counts that it was distilled for, if there are such
     dubs: bool = True
     renoises: bool = False  # a step predicts the clean latent and adds fresh noise, where others take an Euler step
     streams_audio: bool = False  # a window hears the last seconds of speech, where others hear the whole recording
@@ -39,7 +40,26 @@ class ModelSpec:
     @property
     def checkpoint_files(self) -> set[str]:
         """The files that are merged into the prepared weights, and that serving then has no need of."""
-        return {self.dit, *self.shards, *filter(None, (self.adapter, self.distillation_lora))}
+        return self.files(two_speakers=False)
+
+    def files(self, two_speakers: bool = True, lora: bool = True) -> set[str]:
+        """Its own, without the encoders and the VAE that all models share."""
+        second_adapter = self.two_speaker_adapter if two_speakers else None
+        optional = self.adapter, second_adapter, self.distillation_lora if lora else None
+        return {self.dit, *self.shards, *filter(None, optional)}
+
+    def adapter_for(self, speakers: int) -> str | None:
+        return self.adapter if speakers == 1 else self.two_speaker_adapter
+
+    def is_distilled_for(self, steps: int) -> bool:
+        return self.distilled_steps is None or steps in self.distilled_steps
+
+    def check_sampling(self, preset: Preset, **guidance: float | None) -> None:
+        if preset not in self.presets:
+            raise InputError(f"preset must be {' or '.join(self.presets)} for {self.name}, not {preset}.", "preset")
+        for name, scale in guidance.items():
+            if not self.takes_guidance and scale not in (None, 1):
+                raise InputError(f"{name} must be 1 for {self.name}, which was distilled without guidance.", name)
 
     def check_windows(self, window: int, first_window: int | None, motion_frames: int) -> None:
         lengths = {"window": window, "motion_frames": motion_frames, "first_window": first_window or window}
@@ -78,6 +98,7 @@ FLASHTALK = ModelSpec(
     presets=("fast", "standard"),
     has_fixed_window=True,
     takes_guidance=False,
+    distilled_steps=(2, 4),
     dubs=False,
     renoises=True,
     streams_audio=True,

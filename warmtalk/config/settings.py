@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from warmtalk.config.geometry import CENTRE, SIZE_NAMES, Box, Focus, Size, check_windows
-from warmtalk.config.models import ModelSpec, Preset
+from warmtalk.config.models import Preset
 from warmtalk.config.options import Validated, option, options_of
 from warmtalk.config.profile import Profile
 from warmtalk.config.script import TimedPrompt
@@ -239,9 +239,11 @@ class Settings(Validated):
             "first_window": self.first_window or first_window,
             "motion_frames": motion_frames,
         }
-        self._check_model(model := profile.model_spec, chosen)
-        if model.renoises and not self.schedule and chosen["steps"] not in (2, 4):
-            chosen["schedule"] = "upstream"  # as its authors do for a count that it was not distilled for
+        model = profile.model_spec
+        model.check_windows(window, chosen["first_window"], motion_frames)
+        model.check_sampling(self.preset, text_guidance=self.text_guidance, audio_guidance=self.audio_guidance)
+        if not self.schedule and not model.is_distilled_for(chosen["steps"]):
+            chosen["schedule"] = "upstream"  # as its authors do
         has_lora = profile.lora_scale or profile.extra_loras
         distilled = has_lora or not model.distillation_lora or profile.tiny or profile.stand_in
         if not distilled and chosen["steps"] < MIN_UNDISTILLED_STEPS:
@@ -258,15 +260,6 @@ class Settings(Validated):
             return Size.choose(self.size, shape)
         usual = profile.size_for(shape)
         return usual.with_shape_of(shape) if self.output_size and not profile.needs_engines else usual
-
-    def _check_model(self, model: ModelSpec, chosen: dict[str, Any]) -> None:
-        model.check_windows(chosen["window"], chosen["first_window"], chosen["motion_frames"])
-        if self.preset not in model.presets:
-            presets = " or ".join(model.presets)
-            raise InputError(f"preset must be {presets} for {model.name}, not {self.preset}.", "preset")
-        for name in ("text_guidance", "audio_guidance"):
-            if not model.takes_guidance and getattr(self, name) not in (None, 1):
-                raise InputError(f"{name} must be 1 for {model.name}, which was distilled without guidance.", name)
 
 
 @dataclass(frozen=True, kw_only=True)

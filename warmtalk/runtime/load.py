@@ -119,9 +119,11 @@ def open_weights(profile: Profile, device: torch.device) -> Weights:
 
 def open_profile_checkpoint(weights: Weights, profile: Profile, speakers: int = 1) -> Checkpoint:
     model = profile.model_spec
-    loras = [(weights.tensors(layout.LORA), profile.lora_scale)] if profile.distillation_strength else []
+    loras = []
+    if model.distillation_lora and profile.lora_scale:
+        loras.append((weights.tensors(model.distillation_lora), profile.lora_scale))
     loras += [open_lora(path, strength) for path, strength in profile.extra_loras]
-    return open_checkpoint(weights, loras, model.adapter if speakers == 1 else model.two_speaker_adapter, model.dit)
+    return open_checkpoint(weights, loras, model, speakers)
 
 
 def _adapter_source(

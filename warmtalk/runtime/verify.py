@@ -110,7 +110,7 @@ def verify_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> CheckResult:
         result = _within_bounds(errors, (overall, region), "the 16-bit model's")
         if result.outcome == "passed":
             break
-    return replace(result, seconds=seconds, engines=artifacts.engines_fingerprint if variant.uses_engines else None)
+    return replace(result, seconds=seconds, engines=artifacts.fingerprint_for(variant))
 
 
 def _baselines(dit: Dit, probe: Probe, answer: Tensor) -> Iterator[Errors]:

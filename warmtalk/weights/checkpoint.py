@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from warmtalk.config.models import ModelSpec
 from warmtalk.errors import WeightsError
 from warmtalk.model.block import Block, BlockSizes
 from warmtalk.model.layers import HEAD_WIDTH
@@ -49,13 +50,10 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    weights: Weights,
-    loras: Sequence[tuple[Tensors, float]],
-    adapter_path: str | None = layout.SINGLE_ADAPTER,
-    dit_path: str = layout.DIT,
+    weights: Weights, loras: Sequence[tuple[Tensors, float]], model: ModelSpec, speakers: int
 ) -> Checkpoint:
-    """Check every name and shape, and read no values yet. With no `adapter_path`, the DiT has the audio layers."""
-    base = weights.tensors(dit_path)
+    """Check every name and shape, and read no values yet."""
+    base, adapter_path = weights.tensors(model.dit), model.adapter_for(speakers)
     base, adapter = (base, weights.tensors(adapter_path)) if adapter_path else _split_off_adapter(base)
     config = weights.config(layout.DIT_CONFIG)
     try:

@@ -31,8 +31,8 @@ def layout(name: LayoutName) -> dict[str, dict[str, Any]]:
     dit, adapter = files[DIT], files[SINGLE_ADAPTER]
     both = {"tensors": dit["tensors"] | adapter["tensors"], "repeated": dit["repeated"] + adapter["repeated"]}
     # FlashTalk's shards hold the adapter's layers too. Its own seed gives its stand-in other values.
-    flashtalk = {"format": "sharded", "label": "dit", "dtype": "bfloat16", "shards": 4, "seed": 1000} | both
-    return files | {models.FLASHTALK.dit: flashtalk}
+    flashtalk = {"format": "sharded", "label": "dit", "dtype": "bfloat16", "seed": 1000} | both
+    return files | {models.FLASHTALK.dit: flashtalk | {"shards": models.FLASHTALK.shard_count}}
 
 
 def shapes(name: LayoutName, path: str) -> Shapes:

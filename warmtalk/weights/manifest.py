@@ -103,16 +103,10 @@ def files_for(profile: "Profile") -> list[PublishedFile]:
     folder = profile.weights_folder
     # The loader takes either form of wav2vec2, and prefers safetensors. Stand-ins come only pickled.
     reads_pickled = not (folder / safe).exists() and (profile.tiny or profile.stand_in or (folder / pickled).exists())
-    wanted = {
-        pickled: reads_pickled,
-        safe: not reads_pickled,
-        layout.MULTI_ADAPTER: profile.two_speakers,
-        layout.LORA: profile.lora_scale != 0,
-    }
-    for model in models.MODELS.values():
-        if model.name != profile.model:
-            wanted |= dict.fromkeys(model.checkpoint_files, False)
-    return [file for file in FILES if wanted.get(file.path, True)]
+    unread = {path for model in models.MODELS.values() for path in model.files()}
+    unread -= profile.model_spec.files(profile.two_speakers, lora=profile.lora_scale != 0)
+    unread.add(safe if reads_pickled else pickled)
+    return [file for file in FILES if file.path not in unread]
 
 
 def tensors_of(file: PublishedFile) -> str:

@@ -89,20 +89,13 @@ def _require_undamaged(context: StepContext, folder: Path) -> None:
     except (ValueError, AttributeError):
         damaged = [RECORD]
     else:
-        found = context.sha256(*(folder / name for name in recorded))
-        damaged = [name for name, sha256 in zip(recorded, found, strict=True) if sha256 != recorded[name]]
+        damaged = context.workspace_state.damaged(folder, recorded)
     if damaged:
         raise UnavailableError(f"{folder} has {abbreviate(damaged)} missing or damaged: run `warmtalk restore` first.")
 
 
 def _write(context: StepContext, output: IO[bytes], sources: dict[str, Path], index: BackupIndex) -> None:
-    done, total = 0, sum(path.stat().st_size for path in sources.values())
-
-    def on_bytes(count: int) -> None:
-        nonlocal done
-        done += count
-        context.progress("write", done, total, "bytes")
-
+    on_bytes = context.byte_counter("write", sum(path.stat().st_size for path in sources.values()))
     with tarfile.open(fileobj=output, mode="w|", bufsize=CHUNK, copybufsize=CHUNK) as archive:  # type: ignore[call-overload]
         for name, path in sources.items():
             member, stat = tarfile.TarInfo(name), path.stat()

@@ -91,9 +91,9 @@ def _files_to_write(context: StepContext, index: BackupIndex) -> list[str]:
     home, paths = context.profile.home, context.profile.paths
 
     def differing(folder: Path) -> list[str]:
-        names = index.names_in(folder)
-        found = context.sha256(*(home / name for name in names))
-        return [name for name, sha256 in zip(names, found, strict=True) if sha256 != index.files[name].sha256]
+        return context.workspace_state.damaged(
+            home, {name: index.files[name].sha256 for name in index.names_in(folder)}
+        )
 
     wanted = [name for folder in (PATHS.kernel_cache, *DERIVED) for name in differing(folder)]
     for name in wanted:
@@ -114,12 +114,7 @@ def _extract(
 ) -> None:
     """Verify every member, and write those that have a target."""
     remaining, name = dict(index.files), INDEX
-    done, total = 0, sum(entry.size for entry in remaining.values())
-
-    def on_bytes(count: int) -> None:
-        nonlocal done
-        done += count
-        context.progress("unpack", done, total, "bytes")
+    on_bytes = context.byte_counter("unpack", sum(entry.size for entry in remaining.values()))
 
     def refusal(problem: str) -> InputError:
         return InputError(f"{label} {problem}. Nothing was unpacked.")

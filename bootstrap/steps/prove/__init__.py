@@ -8,7 +8,6 @@ from dataclasses import replace
 from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker
 from warmtalk.config.profile import Profile
-from warmtalk.config.runtime import Variant
 from warmtalk.errors import UnavailableError, WarmtalkError, abbreviate
 from warmtalk.runtime.select import Capabilities, allowed_variants, best_variant, next_candidate
 from warmtalk.system.process import ChildError
@@ -89,9 +88,7 @@ def _run_checks(context: StepContext, capabilities: Capabilities, artifacts: Art
             raise UnavailableError(
                 f"{candidate} could not be tried now. {error} Nothing was rejected: restore again once there is room."
             ) from error
-        on_engines = isinstance(candidate, Variant) and candidate.uses_engines
-        fingerprint = artifacts.engines_fingerprint if on_engines else None
-        results[str(candidate)] = CheckResult("rejected", str(error), engines=fingerprint)
+        results[str(candidate)] = CheckResult("rejected", str(error), engines=artifacts.fingerprint_for(candidate))
         proof.write_results(path, results)
 
 

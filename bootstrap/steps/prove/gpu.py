@@ -77,7 +77,6 @@ def _try_variant(
     artifacts: Artifacts,
     checks: DeviceChecks,
 ) -> CheckResult:
-    fingerprint = artifacts.engines_fingerprint if variant.uses_engines else None
     pinned = replace(profile, backend=variant.backend, gpus=1)
     try:
         checks.check_variant(variant)
@@ -86,7 +85,9 @@ def _try_variant(
         pipeline = load_pipeline(pinned, runtime, checks.weights, checks.device, on_block)
     except UnavailableError as reason:
         wrong = isinstance(reason, WrongAnswerError) or variant.uses_engines
-        return CheckResult("rejected" if wrong else "unavailable", str(reason), engines=fingerprint)
+        return CheckResult(
+            "rejected" if wrong else "unavailable", str(reason), engines=artifacts.fingerprint_for(variant)
+        )
     result = verify_dit(pipeline, artifacts)
     if result.outcome != "passed":
         return result

@@ -85,7 +85,7 @@ class Value:
     def chunk(self, count: int, axis: int) -> list["Value"]:
         shape, rank = list(self.shape), len(self.shape)
         shape[axis] //= count
-        starts = ([part * shape[axis] * (each == axis) for each in range(rank)] for part in range(count))
+        starts = ([part * shape[axis] if each == axis else 0 for each in range(rank)] for part in range(count))
         return [self.graph.add("slice", self, start, shape, [1] * rank) for start in starts]
 
     def cat(self, other: "Value", axis: int) -> "Value":

@@ -11,7 +11,7 @@ from warmtalk.config.runtime import ENGINE_FALLBACK, Variant
 from warmtalk.errors import UnavailableError
 from warmtalk.system.digests import Digests
 from warmtalk.weights.derived import calibration, engines, prepared, proof
-from warmtalk.weights.derived.results import Results, engines_won
+from warmtalk.weights.derived.results import Candidate, Results, engines_won
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,10 @@ class Artifacts:
     results: Results = field(default_factory=dict)
     proof_identity: str | None = None  # if the proof is valid, so that further results can be added to it
     why_unproved: str | None = None  # if a restore is out of date
+
+    def fingerprint_for(self, candidate: Candidate | None) -> str | None:
+        """Of the engines that a result for this candidate is about."""
+        return self.engines_fingerprint if isinstance(candidate, Variant) and candidate.uses_engines else None
 
 
 def is_restored(profile: Profile) -> bool:

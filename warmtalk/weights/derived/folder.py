@@ -35,9 +35,7 @@ class DerivedFolder:
             return "its record is damaged, or from another release"
         if changed := describe_changes(record["made_from"], self.made_from):
             return changed
-        files = record["files"]
-        found = self.workspace.sha256(*(self.path / name for name in files))
-        if damaged := [name for name, sha256 in zip(files, found, strict=True) if sha256 != files[name]]:
+        if damaged := self.workspace.damaged(self.path, record["files"]):
             return f"{abbreviate(damaged)} missing or damaged"
         return None
 

@@ -38,6 +38,11 @@ class WorkspaceState:
         """Each file's hash, or None if it is missing. Only a file that changed since it was last hashed is read."""
         return self.digests.of(paths, self.on_hash)
 
+    def damaged(self, folder: Path, recorded: dict[str, str]) -> list[str]:
+        """The files of `folder` that are missing, or lack their `recorded` hashes."""
+        found = self.sha256(*(folder / name for name in recorded))
+        return [name for name, sha256 in zip(recorded, found, strict=True) if sha256 != recorded[name]]
+
     def fingerprints(self, *names: str) -> dict[str, str | None]:
         """The hashes of weights files, by their paths in the weights folder."""
         return dict(zip(names, self.sha256(*(self.profile.weights_folder / name for name in names)), strict=True))
@@ -54,7 +59,8 @@ class WorkspaceState:
 
     def model_sources(self) -> dict[str, Any]:
         """Those of the DiT, the encoders and the VAE."""
-        paths = [file.path for file in manifest.files_for(self.profile) if file.path != layout.MULTI_ADAPTER]
+        second_adapter = self.profile.model_spec.two_speaker_adapter
+        paths = [file.path for file in manifest.files_for(self.profile) if file.path != second_adapter]
         return self.fingerprints(*paths) | self.dit_sources()
 
     def missing_checkpoint_files(self) -> list[str]:
