@@ -1,4 +1,4 @@
-"""Today's server opens a jobs folder that release 373523e wrote. tests/data/README.md says how it was made."""
+"""Today's server opens the jobs folder that each release wrote. tests/data/README.md says how they were made."""
 
 import json
 import tarfile
@@ -9,12 +9,26 @@ import pytest
 from tests.support.server import ROOT, Server, pixels
 
 RELEASED = ROOT / "tests/data/released"
-JOBS = json.loads((RELEASED / "jobs.json").read_text())  # each as that release's API last showed it
 
 
-def stored(job, name):
-    with tarfile.open(RELEASED / "jobs.tar.xz") as archive:
-        return archive.extractfile(f"jobs/{job['id']}/{name}").read()
+@pytest.fixture(scope="module", params=[RELEASED, RELEASED / "ffa8985"], ids=["373523e", "ffa8985"])
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def jobs(release):
+    """Each as that release's API last showed it."""
+    return json.loads((release / "jobs.json").read_text())
+
+
+@pytest.fixture
+def stored(release):
+    def read(job, name):
+        with tarfile.open(release / "jobs.tar.xz") as archive:
+            return archive.extractfile(f"jobs/{job['id']}/{name}").read()
+
+    return read
 
 
 def assert_includes(actual, expected):
@@ -27,48 +41,48 @@ def assert_includes(actual, expected):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(release, tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("upgraded"))
-    with tarfile.open(RELEASED / "jobs.tar.xz") as archive:
+    with tarfile.open(release / "jobs.tar.xz") as archive:
         archive.extractall(server.jobs.parent, filter="data")
     with server:
         yield server
 
 
-def test_every_job_is_listed_in_its_order(server):
+def test_every_job_is_listed_in_its_order(server, jobs, stored):
     listed = server.http.get("/v1/videos", params={"order": "asc", "limit": 4}).json()["data"]
-    assert [job["id"] for job in listed] == [job["id"] for job in JOBS.values()]
-    for job, before in zip(listed, JOBS.values(), strict=True):
+    assert [job["id"] for job in listed] == [job["id"] for job in jobs.values()]
+    for job, before in zip(listed, jobs.values(), strict=True):
         assert_includes(job, {key: before[key] for key in ("created_at", "settings", "files", "windows", "seconds")})
         thumbnail = server.http.get(f"/v1/videos/{job['id']}/content?variant=thumbnail")
         assert thumbnail.content == stored(job, "thumbnail.jpg")
 
 
-def test_the_completed_video_is_served_byte_for_byte(server):
-    job = JOBS["completed"]
+def test_the_completed_video_is_served_byte_for_byte(server, jobs, stored):
+    job = jobs["completed"]
     assert_includes(server.job(job["id"]), job)
     assert server.video(job["id"]) == stored(job, "video.mp4")
 
 
-def test_the_cancelled_job_stays_cancelled(server):
-    job = JOBS["cancelled"]
-    server.ended(JOBS["queued"]["id"])
+def test_the_cancelled_job_stays_cancelled(server, jobs):
+    job = jobs["cancelled"]
+    server.ended(jobs["queued"]["id"])
     assert_includes(server.job(job["id"]), job)
     assert server.http.get(f"/v1/videos/{job['id']}/content").status_code == 409
 
 
-def test_the_queued_job_is_made(server):
-    assert len(pixels(server.video(JOBS["queued"]["id"]))) == 34
+def test_the_queued_job_is_made(server, jobs):
+    assert len(pixels(server.video(jobs["queued"]["id"]))) == 34
 
 
-def test_the_half_made_job_resumes_where_it_stopped(server):
-    job = JOBS["half_made"]
+def test_the_half_made_job_resumes_where_it_stopped(server, jobs, stored):
+    job = jobs["half_made"]
     resumed, made_before = pixels(server.video(job["id"])), pixels(stored(job, "stream.mp4"))
     assert (len(made_before), len(resumed)) == (29, 65)
     assert np.array_equal(resumed[:29], made_before)
 
-    server.ended(JOBS["queued"]["id"])
-    server.logged(JOBS["queued"]["id"])
+    server.ended(jobs["queued"]["id"])
+    server.logged(jobs["queued"]["id"])
     assert server.metric('warmtalk_stage_seconds_count{stage="denoise"}') == 3 + 3, "a stored window was made again"
 
     files = {"input_reference": ("face.png", stored(job, "source")), "audio": ("speech.wav", stored(job, "audio"))}
