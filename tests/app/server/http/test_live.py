@@ -14,7 +14,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from app.cli.profile_file import read_profile
-from app.server.jobs import recording
+from app.server.jobs import session_video
 from app.server.jobs.folder import JobFolder
 from app.server.workers.warmup import judge_real_time
 from tests.support.live import (
@@ -195,8 +195,8 @@ def test_with_no_room_for_a_copy_the_stream_itself_is_kept(server, tmp_path, mon
         live.socket.send(speech_for(1))
         job = JobFolder(server.jobs / live.end()).read_record()
     (folder := JobFolder(tmp_path)).session_video.write_bytes(live.stream)
-    monkeypatch.setattr(recording, "cut_stream_to_mp4", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
-    fields = recording.assemble_recording(job, folder)
+    monkeypatch.setattr(session_video, "cut_stream_to_mp4", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    fields = session_video.assemble_recording(job, folder)
     assert fields["frames"] == len(pixels(folder.video.read_bytes())) == WINDOW_FRAMES
     assert "the disk is full" in fields["notes"][-1]
 
