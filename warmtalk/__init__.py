@@ -13,35 +13,17 @@ from typing import TYPE_CHECKING, Any
 from warmtalk.errors import GenerationError, InputError, QueueFullError, UnavailableError, WarmtalkError, WeightsError
 
 if TYPE_CHECKING:
-    from warmtalk.config.limits import Limits
-    from warmtalk.config.profile import Profile
-    from warmtalk.config.settings import Settings
-    from warmtalk.loading import load
-    from warmtalk.pipeline.core import Pipeline
-    from warmtalk.pipeline.generation import generate
-    from warmtalk.pipeline.live import LiveSession
-    from warmtalk.request.inputs import Inputs, read_inputs
-    from warmtalk.request.job_file import Job, read_job
-
-__all__ = [
-    "GenerationError",
-    "InputError",
-    "Inputs",
-    "Job",
-    "Limits",
-    "LiveSession",
-    "Pipeline",
-    "Profile",
-    "QueueFullError",
-    "Settings",
-    "UnavailableError",
-    "WarmtalkError",
-    "WeightsError",
-    "generate",
-    "load",
-    "read_inputs",
-    "read_job",
-]
+    from warmtalk.config.limits import Limits as Limits
+    from warmtalk.config.profile import Profile as Profile
+    from warmtalk.config.settings import Settings as Settings
+    from warmtalk.loading import load as load
+    from warmtalk.pipeline.core import Pipeline as Pipeline
+    from warmtalk.pipeline.generation import generate as generate
+    from warmtalk.pipeline.live import LiveSession as LiveSession
+    from warmtalk.request.inputs import Inputs as Inputs
+    from warmtalk.request.inputs import read_inputs as read_inputs
+    from warmtalk.request.job_file import Job as Job
+    from warmtalk.request.job_file import read_job as read_job
 
 # Imported on first use: torch takes seconds, and the installer imports `warmtalk.system` before any package is there.
 _MODULES = {
@@ -57,6 +39,8 @@ _MODULES = {
     "Job": "request.job_file",
     "read_job": "request.job_file",
 }
+__all__ = ["GenerationError", "InputError", "QueueFullError", "UnavailableError", "WarmtalkError", "WeightsError"]
+__all__ += _MODULES
 
 
 def __getattr__(name: str) -> Any:

@@ -108,14 +108,12 @@ class Client:
                 logged.add(note)
                 log.warning(note)
             if job["status"] == "queued":
-                on_progress(
-                    job["progress"] / 100, f"Number {job['queue_position']} in the queue{self._startup_clause()}"
-                )
+                label = f"Number {job['queue_position']} in the queue{self._startup_clause()}"
             elif job["status"] == "in_progress":
-                window = min(job["windows_done"] + 1, job["windows"])
-                on_progress(job["progress"] / 100, f"Window {window} of {job['windows']}")
+                label = f"Window {min(job['windows_done'] + 1, job['windows'])} of {job['windows']}"
             else:
                 return _completed(job)
+            on_progress(job["progress"] / 100, label)
         raise GenerationError(f"The server stopped answering. When it is back, it will resume {job_id}.")
 
     def stream(self, job_id: str) -> Iterator[bytes]:

@@ -16,7 +16,7 @@ from warmtalk.weights.checkpoint import Checkpoint, in_adapter
 from warmtalk.weights.offload import streamed
 from warmtalk.weights.prepared import Prepared
 
-Hidden = TypeVar("Hidden")
+Loop = Callable[[Callable[..., Any], Any], Any]  # given how to run one block and the first input, it runs them all
 T = TypeVar("T")
 
 
@@ -72,26 +72,25 @@ class Dit:
     ) -> Tensor:
         """One forward pass. It only queues work on the GPU, and never waits for it."""
 
+        def loop(run_block: Callable[..., T], x: T) -> T:
+            with streamed(self.blocks, self.device) as blocks:
+                steps = zip(blocks, self.attentions, contexts, strict=True)
+                for index, (block, attention, context) in enumerate(steps):
+                    with nvtx(f"block {index}"):
+                        x = run_block(block, x, attention, context)
+                    after_block()
+            return x
+
+        return self._velocity(latent, condition, time, rope, loop)
+
+    def _velocity(self, latent: Tensor, condition: Tensor, time: TimeEmbedding, rope: Tensor, loop: Loop) -> Tensor:
+        """A subclass says how one block is run, and what passes from each to the next."""
+
         def run_block(block: Block, x: Tensor, attention: AttentionKernel, context: BlockContext) -> Tensor:
             return block(x, time.blocks, rope, context, attention)
 
-        x = self.run_blocks(run_block, self.stem.patchify(latent, condition).to(self.dtype), contexts, after_block)
+        x = loop(run_block, self.stem.patchify(latent, condition).to(self.dtype))
         return self.stem.velocity(x, time, latent.shape)
-
-    def run_blocks(
-        self,
-        run_block: Callable[[Any, Hidden, AttentionKernel, BlockContext], Hidden],
-        x: Hidden,
-        contexts: Sequence[BlockContext],
-        after_block: Callable[[], None],
-    ) -> Hidden:
-        """The loop over blocks. A subclass says how one block is run, and what passes from each to the next."""
-        with streamed(self.blocks, self.device) as blocks:
-            for index, (block, attention, context) in enumerate(zip(blocks, self.attentions, contexts, strict=True)):
-                with nvtx(f"block {index}"):
-                    x = run_block(block, x, attention, context)
-                after_block()
-        return x
 
     def swap_adapter(self, checkpoint: Checkpoint | Prepared) -> None:
         """Overwrite the audio layers, which no backend quantises, with the checkpoint's."""

@@ -47,6 +47,7 @@ _framing = partial(option, group="Framing")
 _editing = partial(option, group="Editing")
 _speakers = partial(option, group="Two speakers")
 _sampling = partial(option, group="Sampling")
+_preset_override = partial(_sampling, None, when_unset="the preset's")
 
 
 def _profile_override(name: str) -> Any:
@@ -137,22 +138,14 @@ class Settings(Validated):
         metavar="BOXES",
     )
 
-    steps: int | None = _sampling(
-        None, "Denoising steps for each window.", minimum=1, maximum=100, when_unset="the preset's"
-    )
-    shift: float | None = _sampling(
-        None, "Higher puts more of the steps at high noise.", minimum=0.1, maximum=100, when_unset="the preset's"
-    )
-    schedule: Schedule | None = _sampling(None, "How the steps' noise levels are spaced.", when_unset="the preset's")
+    steps: int | None = _preset_override("Denoising steps for each window.", minimum=1, maximum=100)
+    shift: float | None = _preset_override("Higher puts more of the steps at high noise.", minimum=0.1, maximum=100)
+    schedule: Schedule | None = _preset_override("How the steps' noise levels are spaced.")
     text_guidance: float = _sampling(
         1.0, "How strongly to follow the prompt. Any value but 1 adds a forward pass per step.", minimum=0, maximum=30
     )
-    audio_guidance: float | None = _sampling(
-        None,
-        "How strongly to follow the audio. Any value but 1 adds a forward pass per step.",
-        minimum=0,
-        maximum=30,
-        when_unset="the preset's",
+    audio_guidance: float | None = _preset_override(
+        "How strongly to follow the audio. Any value but 1 adds a forward pass per step.", minimum=0, maximum=30
     )
     negative_prompt: str | None = _sampling(
         None, "What to steer away from. Needs a text guidance other than 1.", when_unset="a list of common faults"

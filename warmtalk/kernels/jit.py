@@ -7,9 +7,8 @@ import ctypes
 import hashlib
 import logging
 import os
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,6 +16,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from warmtalk.errors import UnavailableError
+from warmtalk.system.atomic import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -184,12 +184,8 @@ def _read(entry: Path) -> bytes | None:
 
 
 def _write(entry: Path, cubin: bytes) -> None:
-    partial = entry.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(_stamp(cubin) + cubin)
-        partial.replace(entry)
+        write_atomically(entry, _stamp(cubin) + cubin)
     except OSError as error:
         log.warning("The kernel cache cannot be written (%s), so the next start will compile again.", error)
-        with suppress(OSError):
-            partial.unlink()

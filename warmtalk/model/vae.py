@@ -91,15 +91,9 @@ class ChannelNorm(nn.Module):
 class ResidualBlock(CausalLayer):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.residual = CausalSequential(
-            *(ChannelNorm(inputs), nn.SiLU(), CausalConv(inputs, outputs)),
-            *(
-                ChannelNorm(outputs),
-                nn.SiLU(),
-                nn.Identity(),
-                CausalConv(outputs, outputs),
-            ),  # Identity: dropout in training
-        )
+        first = ChannelNorm(inputs), nn.SiLU(), CausalConv(inputs, outputs)
+        second = ChannelNorm(outputs), nn.SiLU(), nn.Identity(), CausalConv(outputs, outputs)  # dropout, in training
+        self.residual = CausalSequential(*first, *second)
         self.shortcut = nn.Identity() if inputs == outputs else nn.Conv3d(inputs, outputs, 1)
 
     def forward(self, x: Tensor, history: History) -> Tensor:
@@ -157,6 +151,10 @@ class Upsample(CausalLayer):
         return per_frame(self.resample, x)
 
 
+def residual_blocks(inputs: int, outputs: int, count: int) -> list[ResidualBlock]:
+    return [ResidualBlock(inputs, outputs), *(ResidualBlock(outputs, outputs) for _ in range(count - 1))]
+
+
 def middle_block(width: int) -> CausalSequential:
     return CausalSequential(ResidualBlock(width, width), SpatialAttention(width), ResidualBlock(width, width))
 
@@ -170,10 +168,10 @@ class Encoder(nn.Module):
         super().__init__()
         self.conv1 = CausalConv(3, c)
         self.downsamples = CausalSequential(
-            *(ResidualBlock(c, c), ResidualBlock(c, c), Downsample(c, time=False)),
-            *(ResidualBlock(c, 2 * c), ResidualBlock(2 * c, 2 * c), Downsample(2 * c, time=True)),
-            *(ResidualBlock(2 * c, 4 * c), ResidualBlock(4 * c, 4 * c), Downsample(4 * c, time=True)),
-            *(ResidualBlock(4 * c, 4 * c), ResidualBlock(4 * c, 4 * c)),
+            *(*residual_blocks(c, c, count=2), Downsample(c, time=False)),
+            *(*residual_blocks(c, 2 * c, count=2), Downsample(2 * c, time=True)),
+            *(*residual_blocks(2 * c, 4 * c, count=2), Downsample(4 * c, time=True)),
+            *residual_blocks(4 * c, 4 * c, count=2),
         )
         self.middle = middle_block(4 * c)
         self.head = output_head(4 * c, 2 * LATENT_CHANNELS)
@@ -190,25 +188,10 @@ class Decoder(nn.Module):
         self.conv1 = CausalConv(LATENT_CHANNELS, 4 * c)
         self.middle = middle_block(4 * c)
         self.upsamples = CausalSequential(
-            *(
-                ResidualBlock(4 * c, 4 * c),
-                ResidualBlock(4 * c, 4 * c),
-                ResidualBlock(4 * c, 4 * c),
-                Upsample(4 * c, time=True),
-            ),
-            *(
-                ResidualBlock(2 * c, 4 * c),
-                ResidualBlock(4 * c, 4 * c),
-                ResidualBlock(4 * c, 4 * c),
-                Upsample(4 * c, time=True),
-            ),
-            *(
-                ResidualBlock(2 * c, 2 * c),
-                ResidualBlock(2 * c, 2 * c),
-                ResidualBlock(2 * c, 2 * c),
-                Upsample(2 * c, time=False),
-            ),
-            *(ResidualBlock(c, c), ResidualBlock(c, c), ResidualBlock(c, c)),
+            *(*residual_blocks(4 * c, 4 * c, count=3), Upsample(4 * c, time=True)),
+            *(*residual_blocks(2 * c, 4 * c, count=3), Upsample(4 * c, time=True)),
+            *(*residual_blocks(2 * c, 2 * c, count=3), Upsample(2 * c, time=False)),
+            *residual_blocks(c, c, count=3),
         )
         self.head = output_head(c, 3)
 

@@ -1,7 +1,7 @@
 """A pipeline that does one rank's shard of the DiT and of the VAE's decoder, and still returns the whole of each."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmtalk.backends.dit import Dit
+from warmtalk.backends.dit import Dit, Loop
 from warmtalk.model.block import Attend, Block, BlockContext
 from warmtalk.model.speakers import affinity, affinity_rope
 from warmtalk.model.stem import TimeEmbedding, unpatchify
@@ -33,16 +33,11 @@ class TokenShards:
         self._group, self._per_rank = group, math.ceil(per_frame / group.size)
         self._padded = self._per_rank * group.size != per_frame
         frame, place = torch.arange(frames, device=device)[:, None], torch.arange(per_frame, device=device)
-        runs = (
-            torch.arange(group.size * self._per_rank, device=device)
-            .clamp_max(per_frame - 1)
-            .view(-1, 1, self._per_rank)
-        )
+        padded_places = torch.arange(group.size * self._per_rank, device=device).clamp_max(per_frame - 1)
+        owner, place_in_run = place // self._per_rank, place % self._per_rank
         # Two lookups, between the model's order and that of all the shards laid end to end.
-        self._to_shards = (frame * per_frame + runs).flatten(1)
-        self._to_whole = (
-            (place // self._per_rank * frames + frame) * self._per_rank + place % self._per_rank
-        ).flatten()
+        self._to_shards = (frame * per_frame + padded_places.view(-1, 1, self._per_rank)).flatten(1)
+        self._to_whole = ((owner * frames + frame) * self._per_rank + place_in_run).flatten()
 
     def shard(self, whole: Tensor) -> Tensor:
         return whole[self._to_shards[self._group.rank]]
@@ -73,15 +68,7 @@ class TokenShards:
 class SplitDit(Dit):
     group: RankGroup
 
-    def velocity(
-        self,
-        latent: Tensor,
-        condition: Tensor,
-        time: TimeEmbedding,
-        rope: Tensor,
-        contexts: Sequence[BlockContext],
-        after_block: Callable[[], None] = lambda: None,
-    ) -> Tensor:
+    def _velocity(self, latent: Tensor, condition: Tensor, time: TimeEmbedding, rope: Tensor, loop: Loop) -> Tensor:
         frames = latent.shape[1]
         shards = TokenShards(self.group, frames, len(rope) // frames, latent.device)
         rope = shards.shard(rope)
@@ -93,7 +80,7 @@ class SplitDit(Dit):
             return block.post_attention(x, shards.attend(attention, q, k, v), mod, context, speakers)
 
         x = shards.shard(self.stem.patchify(latent, condition)).to(self.dtype)
-        x = self.run_blocks(run_block, x, contexts, after_block)
+        x = loop(run_block, x)
         return unpatchify(shards.unshard(self.stem.head(x, time.head)), latent.shape)
 
 

@@ -1,7 +1,5 @@
 """One job, and upstream InfiniteTalk's JSON file for one."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

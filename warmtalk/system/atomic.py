@@ -34,7 +34,9 @@ class AtomicFile:
             if error_type is None:
                 self._publish()
         finally:
-            self._close()
+            if self._descriptor is not None:
+                os.close(self._descriptor)
+            self._named.unlink(missing_ok=True)
 
     def _publish(self) -> None:
         if self._descriptor is not None:
@@ -43,12 +45,6 @@ class AtomicFile:
             except OSError:
                 shutil.copyfile(self._path, self._named)
         rename_durably(self._named, self._target)
-
-    def _close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-        self._named.unlink(missing_ok=True)
 
 
 def write_atomically(target: Path, content: bytes | memoryview | str) -> None:

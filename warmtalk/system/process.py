@@ -25,6 +25,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from pathlib import Path
 from pkgutil import resolve_name
@@ -47,10 +48,6 @@ class ChildError(WarmtalkError):
 
 class ChildTimeoutError(ChildError):
     """The child sent nothing for too long, and was killed."""
-
-
-class _Warning(NamedTuple):
-    text: str
 
 
 class _Ended(NamedTuple):
@@ -115,23 +112,22 @@ class Child:
         """The next message. Raises `TimeoutError` if none comes in time, and `EOFError` once the function returns."""
         deadline = time.monotonic() + timeout
         while True:
+            was_alive = self.alive()
             try:
-                was_alive = self.alive()
-                if not self._connection.poll(min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)):
-                    if not was_alive:  # a compiler that it started may hold the connection open
-                        raise EOFError
-                    if time.monotonic() < deadline:
-                        continue
-                    break
-                message = _receive(self._connection)
+                has_message = self._connection.poll(min(max(deadline - time.monotonic(), 0), _POLL_SECONDS))
+                message = _receive(self._connection) if has_message else None
             except (EOFError, OSError) as error:
                 raise self._death() from error
             if isinstance(message, _Ended):
                 raise message.error or EOFError
-            if not isinstance(message, _Warning):
+            if isinstance(message, logging.LogRecord):
+                self._on_warning(message.getMessage())
+            elif has_message:
                 return message
-            self._on_warning(message.text)
-        raise TimeoutError
+            elif not was_alive:  # a compiler that it started may hold the connection open
+                raise self._death()
+            elif time.monotonic() >= deadline:
+                raise TimeoutError
 
     def messages(self, timeout: float = math.inf) -> Iterator[Any]:
         """Every message until the function returns. A child that is silent for `timeout` seconds is killed."""
@@ -230,15 +226,6 @@ def _spawn(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
     return started.result()
 
 
-class _ForwardWarnings(logging.Handler):
-    def __init__(self, parent: Parent) -> None:
-        super().__init__(logging.WARNING)
-        self._parent = parent
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._parent.send(_Warning(record.getMessage()))
-
-
 def _main() -> None:
     target, descriptor, parent_pid = sys.argv[1:]
     if sys.platform == "linux":
@@ -248,8 +235,10 @@ def _main() -> None:
     os.set_inheritable(int(descriptor), False)
     pin_sibling_packages()
     parent = Parent(Connection(int(descriptor)))
+    forward_warnings = QueueHandler(parent._outbox)
+    forward_warnings.setLevel(logging.WARNING)
     for package in {"warmtalk", target.partition(".")[0]}:
-        logging.getLogger(package).addHandler(_ForwardWarnings(parent))
+        logging.getLogger(package).addHandler(forward_warnings)
     try:
         arguments = parent.receive()
         resolve_name(target)(parent, *arguments)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._stages: list[tuple[str, torch.cuda.Event | float, torch.cuda.Event | float]] = []
+        self._stages: list[tuple[str, Any, Any]] = []  # each with its start and end, as `_now` gives them
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -29,13 +30,9 @@ class Stopwatch:
         """Seconds by stage since the last reading."""
         seconds: dict[str, float] = {}
         for name, start, end in self._stages:
-            if isinstance(start, float) and isinstance(end, float):
-                elapsed = end - start
-            else:
-                assert isinstance(start, torch.cuda.Event) and isinstance(end, torch.cuda.Event)
+            if self._on_gpu:
                 end.synchronize()
-                elapsed = start.elapsed_time(end) / 1000
-            seconds[name] = seconds.get(name, 0) + elapsed
+            seconds[name] = seconds.get(name, 0) + (start.elapsed_time(end) / 1000 if self._on_gpu else end - start)
         self._stages.clear()
         return seconds
 

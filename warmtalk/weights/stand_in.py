@@ -84,9 +84,7 @@ class StandIn:
 
 def _rescale(key: str, normal: Tensor) -> Tensor:
     """Standard normal values, scaled so that every input of the model shows in its output."""
-    distribution = next(
-        (distribution for pattern, distribution in _DISTRIBUTIONS.items() if re.search(pattern, key)), None
-    )
+    distribution = next((found for pattern, found in _DISTRIBUTIONS.items() if re.search(pattern, key)), None)
     if distribution or normal.ndim < 2:
         mean, deviation = distribution or (1.0, 0.2)
         return mean + deviation * normal

@@ -82,7 +82,6 @@ class KnownInput:
             x = outputs["y"] = block.post_attention(x, inputs["attended"], mod, context, None)
         if pre:
             block, mod = block_of(pre)
-            outputs |= {
-                name: y.flatten(1) for name, y in zip("qkv", block.pre_attention(x, mod, inputs["rope"]), strict=True)
-            }
+            qkv = block.pre_attention(x, mod, inputs["rope"])
+            outputs |= {name: y.flatten(1) for name, y in zip("qkv", qkv, strict=True)}
         return outputs

@@ -34,9 +34,8 @@ def build_plans(
         if not 0 <= block < build_config.blocks:
             return None
         scales = build_config.scales_of(block)
-        return QuantisedBlock(
-            quantise_block(checkpoint.read_block(block, device), scales, build_config.per_channel), scales
-        )
+        state = quantise_block(checkpoint.read_block(block, device), scales, build_config.per_channel)
+        return QuantisedBlock(state, scales)
 
     known = KnownInput.draw(checkpoint.stem_sizes, build_config.spec, device)
     for plan in plans:

@@ -1,7 +1,7 @@
 """The DiT on engines, with a self-attention of ours between each and the next."""
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from warmtalk.backends.attention import AttentionKernel
 from warmtalk.backends.build import OnBlock, load_stem
-from warmtalk.backends.dit import Dit
+from warmtalk.backends.dit import Dit, Loop
 from warmtalk.backends.tensorrt import library
 from warmtalk.backends.tensorrt.answers import KnownInput
 from warmtalk.backends.tensorrt.graph import trt_type
@@ -96,9 +96,8 @@ class EngineDit(Dit):
     spec: EngineSpec
 
     def text_kv(self, encoded: Tensor) -> list[KV]:
-        return self._for_each_block(
-            self.stem.text_embedding(F.pad(encoded.float(), (0, 0, 0, TEXT_ROWS - len(encoded))))
-        )
+        padded = F.pad(encoded.float(), (0, 0, 0, TEXT_ROWS - len(encoded)))
+        return self._for_each_block(self.stem.text_embedding(padded))
 
     def image_kv(self, encoded: Tensor) -> list[KV]:
         return self._for_each_block(self.stem.embed_image(encoded))
@@ -107,15 +106,7 @@ class EngineDit(Dit):
         (voice,) = voices
         return self._for_each_block(self.stem.embed_audio(voice, start, latent_frames))
 
-    def velocity(
-        self,
-        latent: Tensor,
-        condition: Tensor,
-        time: TimeEmbedding,
-        rope: Tensor,
-        contexts: Sequence[BlockContext],
-        after_block: Callable[[], None] = lambda: None,
-    ) -> Tensor:
+    def _velocity(self, latent: Tensor, condition: Tensor, time: TimeEmbedding, rope: Tensor, loop: Loop) -> Tensor:
         constants, scratch = {"time": time.blocks, "rope": rope}, self.entry.resources.scratch()
 
         def run_block(engine: Engine, previous: State, attention: AttentionKernel, context: BlockContext) -> State:
@@ -127,7 +118,7 @@ class EngineDit(Dit):
 
         outputs = {"y": self.stem.patchify(latent, condition).to(self.dtype)}
         outputs |= self.entry(constants | {"x": outputs["y"]}, scratch)
-        return self.stem.velocity(self.run_blocks(run_block, outputs, contexts, after_block)["y"], time, latent.shape)
+        return self.stem.velocity(loop(run_block, outputs)["y"], time, latent.shape)
 
     @property
     def bytes(self) -> int:

@@ -1,7 +1,5 @@
 """The audio in a file, as a stream of float blocks. Both the model's input and the soundtrack are read through here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -79,7 +77,7 @@ class AudioReader:
         decoder = None
         for segment, stream in _open_segments(path, self._name):
             if stream is None:
-                self.lost_packets += 1 + segment.has_header * (segment.end - segment.start) // 1024
+                self.lost_packets += 1 + ((segment.end - segment.start) // 1024 if segment.has_header else 0)
                 continue
             if not (decoder and _format(stream) in _SELF_FRAMED and decoder.name == stream.codec_context.name):
                 decoder = stream.codec_context  # otherwise its state carries over, or the join would click

@@ -1,7 +1,5 @@
 """Wide-gamut and HDR pixels to the sRGB that the model expects. Codes are those of ITU-T H.273."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image

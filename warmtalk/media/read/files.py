@@ -1,7 +1,5 @@
 """Opening a user's file: by its content, and with no way for it to reach anything else."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import stat

@@ -1,7 +1,5 @@
 """How a source is made to fill the video: resized without stretching, then cropped around its focus."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A still picture, as a viewer would show it: cropped, upright, in 8-bit sRGB, on white."""
 
-from __future__ import annotations
-
 import io
 import re
 from contextlib import suppress
@@ -11,7 +9,7 @@ from typing import BinaryIO, cast
 import av
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 from PIL.ImageFile import ImageFile
 
 from warmtalk.config.geometry import CENTRE, Focus, Size
@@ -34,15 +32,6 @@ from warmtalk.media.read.segments import Segment
 
 # Not all that Pillow knows: it would hand EPS to Ghostscript, and take MPEG video for a picture.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM", "PSD", "QOI")
-_TRANSPOSES = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class Picture:
@@ -75,7 +64,7 @@ def read_picture(path: Path, name: str, limits: Limits) -> Picture | None:
                 raise unfinished_error(name)
             codes, crop = _display_metadata(image, path, name)
             image.load()
-            transpose = _TRANSPOSES.get(_orientation(image))
+            orientation = _orientation(image)
         rgb = _to_srgb_on_white(image.crop(crop.box(*image.size)) if any(crop) else image, codes, name, notes)
     except (InputError, MemoryError):
         raise
@@ -83,7 +72,10 @@ def read_picture(path: Path, name: str, limits: Limits) -> Picture | None:
         raise InputError(f"{name} is too large: it has more pixels than its decoder allows.") from error
     except Exception as error:  # on broken data the decoders raise nearly anything
         raise damaged_error(name) from error
-    return Picture(rgb if transpose is None else rgb.transpose(transpose), tuple(notes))
+    rgb.info.clear()  # Pillow would write the rest of the EXIF back, and fail if it is broken
+    rgb.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(rgb, in_place=True)
+    return Picture(rgb, tuple(notes))
 
 
 def _open(file: BinaryIO, name: str) -> Image.Image | None:

@@ -4,8 +4,6 @@ Each fragment's frames are encoded on their own, so a resumed job continues with
 after any fragment. The sound comes from a single encoder, so the joins have no gap.
 """
 
-from __future__ import annotations
-
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator

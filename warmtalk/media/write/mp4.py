@@ -1,7 +1,5 @@
 """The finished file: a stream's packets, copied into an ordinary MP4 that appears only when it is whole and checked."""
 
-from __future__ import annotations
-
 import io
 import stat
 import tempfile

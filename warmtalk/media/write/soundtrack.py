@@ -1,7 +1,5 @@
 """The sound that a video carries: the original recordings, mixed, and read from their files as it is needed."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain
