@@ -7,6 +7,7 @@ from warmtalk.backends.build import OnBlock
 from warmtalk.config.profile import Profile
 from warmtalk.pipeline.core import Pipeline
 from warmtalk.runtime.load import load_on_device
+from warmtalk.system.threads import limit_threads
 from warmtalk.weights.derived.artifacts import find_artifacts, is_restored, kernel_cache_variables, named_artifacts
 
 
@@ -26,4 +27,5 @@ def load(
         from warmtalk.parallel.pipeline import ParallelPipeline
 
         return ParallelPipeline(profile, artifacts, on_block)
-    return load_on_device(profile, artifacts, on_block)
+    with limit_threads(profile.tiny):
+        return load_on_device(profile, artifacts, on_block)

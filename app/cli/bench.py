@@ -15,6 +15,7 @@ from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.config.settings import PRESETS, Preset, Settings
 from warmtalk.errors import InputError
 from warmtalk.system.digests import Digests
+from warmtalk.system.threads import limit_threads
 
 
 @with_profile
@@ -47,7 +48,8 @@ def bench(
         )
     from app.bench import measure
 
-    figures = measure.bench(profile, settings, windows, baselines, console.print, _engines(profile), shares)
+    with limit_threads(profile.tiny):
+        figures = measure.bench(profile, settings, windows, baselines, console.print, _engines(profile), shares)
     print(json.dumps(figures, indent=2) if as_json else as_text(figures))
 
 

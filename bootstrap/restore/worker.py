@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from bootstrap.restore.step import StepContext
 from warmtalk.system.process import Child, ChildError, Parent
+from warmtalk.system.threads import thread_variables
 from warmtalk.weights.derived.artifacts import kernel_cache_variables
 
 TIMEOUT = 20 * 60  # seconds without a message, after which a worker is taken to hang
@@ -23,7 +24,7 @@ def start_worker(context: StepContext, target: str, *arguments: object) -> Child
     """`target`, "module:function", is called with a `Parent`, the profile and `arguments`."""
     # Stand-ins too are read from their files.
     profile = replace(context.profile, weights=context.profile.weights_folder, cuda_graphs=False)
-    environment = kernel_cache_variables(profile) | dict(os.environ)
+    environment = kernel_cache_variables(profile) | dict(os.environ) | thread_variables(profile.tiny)
     return Child(target, profile, *arguments, env=environment, on_warning=context.warn)
 
 

@@ -90,7 +90,7 @@ class ParallelPipeline(Pipeline):
         return message
 
     def _start(self, on_block: OnBlock | None = None) -> None:
-        self.ranks = RankProcesses(self.profile.gpus, self.profile, self._artifacts)
+        self.ranks = RankProcesses(self.profile.gpus, self.profile, self._artifacts, tiny=self.profile.tiny)
         ready: list[RankReady] = []
         while len(ready) < self.profile.gpus:
             if isinstance(message := self.ranks.receive(), RankReady):

@@ -15,6 +15,7 @@ from warmtalk.errors import GenerationError
 from warmtalk.parallel.group import RankGroup
 from warmtalk.parallel.messages import RankFailure
 from warmtalk.system.process import Child, ChildError
+from warmtalk.system.threads import thread_variables
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +26,14 @@ GRACE_SECONDS = 1  # in which a rank that the others have lost is seen to be dea
 class RankProcesses:
     """Starts `rank.serve` with `arguments` on each rank. They end with `close`, or when this is garbage collected."""
 
-    def __init__(self, size: int, *arguments: object) -> None:
+    def __init__(self, size: int, *arguments: object, tiny: bool = False) -> None:
         resources = ExitStack()
         self.close = weakref.finalize(self, resources.close)
         # NCCL polls this file for as long as it runs. It has no name, so a caller that is killed leaves nothing behind.
         store = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         rendezvous = Path(f"/proc/{os.getpid()}/fd/{store.fileno()}")
         env = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // size))} | dict(os.environ)
+        env |= thread_variables(tiny)
         warn_once = cache(log.warning)  # every rank has the same warnings
 
         def start(rank: int) -> Child:

@@ -2,7 +2,8 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning, Encoders
 from warmtalk.pipeline.memory import apply_residency
 from warmtalk.pipeline.sampler import Noise, denoise
 from warmtalk.request.inputs import Inputs
+from warmtalk.system.threads import limit_threads
 from warmtalk.system.timing import Stopwatch, nvtx
 from warmtalk.weights.checkpoint import Checkpoint
 from warmtalk.weights.prepared import Prepared
@@ -132,13 +134,20 @@ class DevicePipeline(Pipeline):
         where = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         return f"{where}, {self.dit.backend} backend, {self.dit.attention} attention"
 
-    @torch.no_grad()
     def windows(
         self,
         inputs: Inputs,
         resume: WindowState | None = None,
         on_progress: Callable[[Progress], None] = lambda _: None,
     ) -> Iterator[Window]:
+        with closing(self._windows(inputs, resume, on_progress)) as windows:
+            # The limit is lifted while the caller has a window.
+            yield from iter(limit_threads(self.profile.tiny)(partial(next, windows, None)), None)
+
+    @torch.no_grad()
+    def _windows(
+        self, inputs: Inputs, resume: WindowState | None, on_progress: Callable[[Progress], None]
+    ) -> Generator[Window, None, None]:
         settings, stopwatch = inputs.settings, Stopwatch(self.device)
         if inputs.model != self.profile.model_spec:
             raise InputError(

@@ -14,6 +14,7 @@ from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.system.machine import gigabytes
 from warmtalk.system.process import Child, ChildError, Parent
 from warmtalk.system.records import locked, read_record, write_record
+from warmtalk.system.threads import thread_variables
 from warmtalk.weights import layout, manifest
 from warmtalk.weights.manifest import PublishedFile
 
@@ -47,8 +48,9 @@ def run(context: StepContext, files: list[PublishedFile]) -> None:
         if not (unwritten := _unwritten(context, files)):
             return
         # In a child, so that this process takes no GPU memory from the steps that follow.
+        device, env = "cpu" if profile.tiny else "cuda", thread_variables(profile.tiny)
         try:
-            with Child(f"{__name__}:_write", folder, name, "cpu" if profile.tiny else "cuda", unwritten) as child:
+            with Child(f"{__name__}:_write", folder, name, device, unwritten, env=env) as child:
                 for done, _ in enumerate(child.messages()):
                     context.progress("write stand-ins", done, len(unwritten), "files")
         except ChildError as error:
