@@ -1,6 +1,7 @@
 """Speech that arrives in pieces of any length, cut into one chunk for each window."""
 
 import math
+import re
 import threading
 import time
 from collections import deque
@@ -20,6 +21,14 @@ SAMPLE_RATES = (8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48
 JITTER_FRAMES = 5  # speech that is still arriving is held back by this much, so that a late piece leaves no gap
 MAX_PIECES = 2**20  # that may wait, however short: an hour in pieces of 5 ms has fewer
 
+# A WAV header anywhere, and another format's at the start of a piece.
+_FILE_HEADER = re.compile(
+    rb"(?P<WAV>(?:RIFF|RF64)....WAVE)|(?P<Ogg>\AOggS\0)|(?P<FLAC>\AfLaC[\0\x80])|(?P<MP3>\AID3[\2-\4]\0)"
+    rb"|(?P<WebM>\A\x1a\x45\xdf\xa3)|(?P<MP4>\A\0\0..ftyp)",
+    re.S,
+)
+_HEADER_BYTES = 12
+
 
 class TooMuchSpeechError(InputError):
     pass
@@ -29,6 +38,25 @@ def check_sample_rate(sample_rate: int) -> None:
     if sample_rate not in SAMPLE_RATES:
         rates = ", ".join(map(str, SAMPLE_RATES))
         raise InputError(f"sample_rate must be one of {rates}, not {sample_rate!r:.40}.", "sample_rate")
+
+
+class PcmUtterance:
+    """One utterance's 16-bit PCM, which may be cut anywhere. The next takes a new one, so no stray byte shifts it."""
+
+    def __init__(self) -> None:
+        self._half_sample = self._tail = b""
+
+    def whole_samples(self, piece: bytes) -> bytes:
+        """Raises `InputError` for an audio file, whose header would be played as a click, or all of it as noise."""
+        if header := _FILE_HEADER.search(piece) or _FILE_HEADER.search(self._tail + piece[:_HEADER_BYTES]):
+            raise InputError(
+                f"The speech has a file header ({header.lastgroup}): send bare 16-bit mono PCM samples.", "audio"
+            )
+        self._tail = (self._tail + piece[-_HEADER_BYTES:])[-_HEADER_BYTES:]
+        data = self._half_sample + piece
+        whole = len(data) // 2 * 2
+        self._half_sample = data[whole:]
+        return data[:whole]
 
 
 class SpeechChunk(NamedTuple):
@@ -53,7 +81,6 @@ class SpeechQueue:
         self._pieces: deque[NDArray | None] = deque()  # as they were fed; None is a flush
         self._ended = self._mid_utterance = False
         self._last_fed, self._spoken = -math.inf, 0
-        self._half_sample = b""
         self.interrupt()
 
     def feed(self, samples: bytes | NDArray) -> None:
@@ -61,10 +88,17 @@ class SpeechQueue:
             if self._ended:
                 raise InputError("The session has ended, and takes no more speech.", "audio")
             is_bytes = isinstance(samples, bytes | bytearray | memoryview)
-            array = self._decode(bytes(samples)) if is_bytes else _checked(np.asarray(samples))
-            if self._waiting + len(array) > self._max_minutes * 60 * self._rate or len(self._pieces) > MAX_PIECES:
+            piece = bytes(samples) if is_bytes else _checked(np.asarray(samples))
+            length = len(piece) // 2 if is_bytes else len(piece)
+            if self._waiting + length > self._max_minutes * 60 * self._rate or len(self._pieces) > MAX_PIECES:
                 limit = f"{self._max_minutes:g} minutes, in at most {MAX_PIECES:,} pieces"
                 raise TooMuchSpeechError(f"Too much speech is waiting: the limit is {limit}.", "audio")
+            if isinstance(piece, bytes):
+                array = np.frombuffer(self._utterance.whole_samples(piece), "<i2")
+            else:
+                array, self._utterance = piece, PcmUtterance()
+                if piece.dtype == np.int16:  # np.frombuffer makes one of a file's bytes too
+                    self._utterance.whole_samples(piece.tobytes())
             if len(array):
                 self._pieces += (array[start : start + self._rate] for start in range(0, len(array), self._rate))
                 self._waiting += len(array)
@@ -75,12 +109,13 @@ class SpeechQueue:
         with self._changed:
             if not self._pieces or self._pieces[-1] is not None:
                 self._pieces.append(None)
-            self._half_sample = b""
+            self._utterance = PcmUtterance()
             self._changed.notify()
 
     def interrupt(self) -> None:
         with self._changed:
             self._pieces.clear()
+            self._utterance = PcmUtterance()
             self._resampler.clear()
             # The next chunk is staged at both rates: silence, then this many samples of the caller's, then silence.
             self._sound = self._speech = np.zeros(0, np.float32)
@@ -159,11 +194,6 @@ class SpeechQueue:
         self._lead, self._staged, self._waiting = 0, self._staged - taken, self._waiting - taken
         self._spoken += taken
         return SpeechChunk(speech, sound, frames, last, self._spoken / self._rate)
-
-    def _decode(self, data: bytes) -> NDArray[np.int16]:
-        data = self._half_sample + data
-        self._half_sample = data[len(data) // 2 * 2 :]
-        return np.frombuffer(data, "<i2", len(data) // 2)
 
 
 def _checked(samples: NDArray) -> NDArray:

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.media_samples import voice
+from tests.support.media_samples import voice, write_audio
 from tests.support.speech import in_pieces, pcm, write_wav
 from warmtalk import InputError
 from warmtalk.config.geometry import Size
@@ -44,6 +44,31 @@ def test_any_pieces_give_the_samples_of_the_file(tmp_path_factory, rate, seconds
     assert sum(chunk.frames for chunk in chunks) == recording.frames
     assert np.array_equal(heard[: len(recording.speech)], recording.speech[: len(heard)])
     assert speech.startswith(pcm(np.concatenate([chunk.sound for chunk in chunks])))
+
+
+def test_half_a_sample_does_not_outlive_an_interruption():
+    queue, chunks = speech_queue()
+    queue.feed(pcm(level(100))[:-1])
+    queue.interrupt()
+    queue.feed(speech := pcm(voice(1)))
+    queue.end()
+    assert pcm(next(chunks).sound) == speech
+
+
+@pytest.mark.parametrize("length", [5, 4844, 10**6])
+def test_wav_headers_are_refused_wherever_the_pieces_are_cut(tmp_path, length):
+    sent = bytes(10) + write_wav(tmp_path / "piece.wav", pcm(level(2400)), 24_000).read_bytes()
+    queue, _ = speech_queue(24_000)
+    with pytest.raises(InputError, match="WAV"):
+        for start in range(0, len(sent), length):
+            queue.feed(sent[start : start + length])
+
+
+@pytest.mark.parametrize("kind, codec", [("Ogg", "libopus"), ("FLAC", "flac"), ("MP3", "mp3"), ("WebM", "libopus")])
+def test_a_compressed_file_is_not_played_as_noise(tmp_path, kind, codec):
+    file = write_audio(tmp_path / "speech", rate=48_000, codec=codec, format=kind.lower())
+    with pytest.raises(InputError, match=kind):
+        speech_queue()[0].feed(file.read_bytes())
 
 
 def test_a_flush_pads_the_window_and_the_next_utterance_starts_a_new_one():
