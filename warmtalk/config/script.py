@@ -6,7 +6,13 @@ from typing import NamedTuple
 from warmtalk.errors import InputError
 
 _TIMED_PROMPT = re.compile(r"\s*(?:([0-9]{1,3}):)?([0-9]{1,6}(?:[.,][0-9]*)?)s?\s+(\S.*)", re.S)
-_SPEAKER_MARK = re.compile(r"\([sS]([0-9]{1,3})\)")
+_SPEAKER_MARK = re.compile(  # (s1), (S1): and, in Markdown, - **(S1):**
+    r"(?:^[-*>#]{1,6} )?(?P<bold>\*{1,3}|_{1,3})?[(（](?P<letter>[sS])(?P<number>[0-9]{1,3})[)）]"
+    r"(?P<colon>[*_]{0,3} ?[:：])?(?(bold)[*_]{0,3})(?: [-–—] )?[ \t]*",
+    re.M,
+)
+_SENTENCE_END = re.compile(r"(?:\A|[\n\r.!?…:>。！？：।؟])[\s\ufeff\"'“”’»)*]*\Z")
+_PREDICATE = re.compile(r"(?:and|or|is|was|has|[a-z]{3,}[^s\W]s(?<!thanks)) ")
 
 
 class TimedPrompt(NamedTuple):
@@ -27,8 +33,29 @@ class Turn(NamedTuple):
 
 def dialogue_turns(text: str) -> list[Turn]:
     """The turns of a text marked as upstream does, "(s1) Hello. (s2) Hi.", and none for any other text."""
-    opening, *marked = _SPEAKER_MARK.split(text)
-    if unknown := [number for number in marked[::2] if number not in ("1", "2")]:
+    every_mark = list(_SPEAKER_MARK.finditer(text))
+    marks = [mark for mark in every_mark if not _is_mention(mark)]
+    if not any(map(_starts_a_sentence, marks)):
+        return []
+    if text[marks[0].end() :][:1].islower():  # its writer uses no capitals, so they tell nothing
+        marks = every_mark
+    if unknown := [mark["number"] for mark in marks if mark["number"] not in ("1", "2")]:
         raise InputError(f"The text has a speaker (s{unknown[0]}), and a dialogue has only (s1) and (s2).", "text")
-    turns = [Turn(int(number) - 1, words) for number, words in zip(marked[::2], marked[1::2], strict=True)]
-    return [turn for turn in [Turn(0, opening), *turns] if marked and any(map(str.isalnum, turn.text))]
+    turns = [Turn(0, text[: marks[0].start()])]
+    for mark, end in zip(marks, [*(mark.start() for mark in marks[1:]), len(text)], strict=True):
+        turns.append(Turn(int(mark["number"]) - 1, text[mark.end() : end]))
+    return [turn for turn in turns if any(map(str.isalnum, turn.text))]
+
+
+def _is_mention(mark: re.Match[str]) -> bool:
+    """True for a mark that its sentence is about, as in "The first heart sound (S1) is low"."""
+    following = mark.string[mark.end() : mark.end() + 40]
+    if following.startswith((",", ";", ")")) or re.match(r"\.(?!\.)", following):
+        return True
+    if mark["letter"] == "s" or mark["colon"]:
+        return False
+    return bool(_PREDICATE.match(following)) if _starts_a_sentence(mark) else following[:1].islower()
+
+
+def _starts_a_sentence(mark: re.Match[str]) -> bool:
+    return bool(_SENTENCE_END.search(mark.string, max(0, mark.start() - 40), mark.start()))

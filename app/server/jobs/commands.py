@@ -1,5 +1,6 @@
 """What a live client has sent, on its way to the worker: in order, and with each text turned into speech."""
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,7 +10,10 @@ from typing import NamedTuple
 from app.server.workers.messages import Command
 from app.server.workers.tts_process import TtsProcess
 from warmtalk.errors import InputError, WarmtalkError
+from warmtalk.media.speech_queue import PcmUtterance
 from warmtalk.speech import Voice, check_text, estimate_seconds
+
+log = logging.getLogger(__name__)
 
 MIN_COMMAND_SECONDS = 0.005  # that any command counts as, so that the limit also bounds a flood of tiny ones
 FIRST_PIECE_WINDOWS = 1.1  # a text's sound is held until there is this much, so that no silence is put into a word
@@ -35,6 +39,7 @@ class CommandQueue:
         self._changed = threading.Condition()
         self._waiting: deque[Command | Text] = deque()
         self._waiting_seconds = 0.0
+        self._utterance = PcmUtterance()
         self._ended = self._closed = self._interrupted = False
 
     def put(self, command: Command | Text) -> None:
@@ -48,9 +53,13 @@ class CommandQueue:
             elif self._waiting_seconds + self._seconds(command) > 60 * self._max_minutes:
                 raise InputError(f"Too much speech is waiting: the limit is {self._max_minutes:g} minutes.", "audio")
             else:
+                if isinstance(command, bytes):  # half a sample must not shift the sound of a text that follows
+                    command = self._utterance.whole_samples(command)
                 self._waiting.append(command)
                 self._waiting_seconds += self._seconds(command)
                 self._ended = command == "end"
+            if not isinstance(command, bytes):
+                self._utterance = PcmUtterance()
             self._changed.notify()
 
     def close(self) -> None:
@@ -77,7 +86,8 @@ class CommandQueue:
     def _speak(self, tts: TtsProcess, text: str) -> Iterator[Command]:
         held, wanted = b"", 2 * self._sample_rate * self._window_seconds * FIRST_PIECE_WINDOWS
         try:
-            check_text(text, self._voice)
+            for note in check_text(text, self._voice):
+                log.warning(note)
             for piece in tts.speak(text, self._is_cut_off):
                 if len(held := held + piece) >= wanted:
                     yield held

@@ -5,6 +5,7 @@ from itertools import islice
 import pytest
 
 from app.server.jobs.commands import CommandQueue, Text
+from tests.support.speech import write_wav
 from warmtalk import InputError
 from warmtalk.speech import Voice
 
@@ -27,3 +28,23 @@ def test_a_flood_of_any_kind_meets_the_limit(commands, command):
     with pytest.raises(InputError, match="Too much speech"):
         for _ in range(20_000):
             commands.put(command)
+
+
+def test_the_worker_gets_whole_samples_so_that_a_text_after_an_odd_piece_is_not_noise(commands):
+    for command in (b"abc", b"de", "flush", b"fg"):
+        commands.put(command)
+    assert list(islice(commands, 4)) == [b"ab", b"cd", "flush", b"fg"]
+
+
+def test_a_wav_file_is_refused_before_it_reaches_the_worker(commands, tmp_path):
+    with pytest.raises(InputError, match="WAV"):
+        commands.put(write_wav(tmp_path / "piece.wav", bytes(4800), 16_000).read_bytes())
+
+
+def test_a_text_that_cannot_be_said_is_named_and_the_session_goes_on():
+    errors = []
+    commands = CommandQueue(Voice(), 16_000, window_seconds=1.12, max_minutes=1, on_text_error=errors.append)
+    for command in (Text("Our office in 北京市 opens today."), "end"):
+        commands.put(command)
+    assert list(islice(commands, 2)) == [b"", "end"]
+    assert "北京市" in str(errors[0])

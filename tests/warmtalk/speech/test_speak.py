@@ -7,6 +7,7 @@ import wave
 from itertools import groupby
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.support import media_samples
@@ -14,6 +15,7 @@ from tests.support.loopback import QuietHandler, local_server
 from warmtalk import InputError, UnavailableError, speech
 from warmtalk.media.read.recording import read_recording
 from warmtalk.speech import Voice, speak
+from warmtalk.speech.piper import voice_file
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def out(tmp_path):
 
 @pytest.fixture
 def server(tmp_path):
-    """Answers with each of `answers` in turn, and then with a second of sound, streamed with no length."""
+    """Answers with each of `answers` (status, body, *headers) in turn, and then with a second of sound."""
     sound = media_samples.write_audio(tmp_path / "answer.wav", rate=24_000, piped=True).read_bytes()
     state = SimpleNamespace(requests=[], answers=[], sound=sound)
 
@@ -32,9 +34,11 @@ def server(tmp_path):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             state.requests.append((self.path, self.headers["Authorization"], request))
-            status, body = state.answers.pop(0) if state.answers else (200, sound)
+            status, body, *headers = state.answers.pop(0) if state.answers else (200, sound)
             if status:
                 self.send_response(status)
+                for header in headers:
+                    self.send_header(*header.split(": "))
                 self.end_headers()
                 self.wfile.write(body)
 
@@ -54,7 +58,7 @@ def test_piper_speaks_the_same_by_name_and_from_a_file(out):
     assert read_recording(out).notes == ()  # so it is not silent
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
-    local = Voice(voice=str(speech._piper_file(speech.DEFAULT_PIPER_VOICE, "")))
+    local = Voice(voice=str(voice_file(speech.DEFAULT_PIPER_VOICE)))
     speak("Good morning. The train to the coast leaves at nine.", again := out.with_name("again.wav"), local)
     assert again.read_bytes() == out.read_bytes()
 
@@ -90,19 +94,54 @@ def test_a_streamed_answer_is_pcm_unless_it_is_a_file(server):
     sound = []
     with pytest.raises(UnavailableError, match="The speech server's answer"):
         sound.extend(samples for _, samples in blocks)
-    assert [request["input"] for *_, request in server.requests] == ["One, e.g. this.", "Two!", "… Three."]
+    assert [request["input"] for *_, request in server.requests] == ["One, e.g. this.", "Two! …", "Three."]
     assert sound[0][0] == 0.5 and sum(map(len, sound)) == 12_000 + 24_000
 
 
 def test_a_long_text_goes_in_whole_sentences(out, server, tmp_path):
     flac = media_samples.write_audio(tmp_path / "other.flac", codec="flac", format="flac")
     server.answers = [(200, server.sound), (200, flac.read_bytes())]
-    text = " ".join(f"This is sentence number {number}." for number in range(350))
+    text = " ".join(f"This is sentence number {number}." for number in range(40))
     speak(text, out, Voice(url=server.url))
     pieces = [request["input"] for _, _, request in server.requests]
     assert " ".join(pieces) == text
-    assert all(len(piece) <= 4096 and piece.endswith(".") for piece in pieces)
+    assert all(len(piece) <= 500 and piece.endswith(".") for piece in pieces)
     assert seconds(out) == len(pieces) == 3
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("words, limit", [("and so on ", 500), ("天气很好，", 170), ("天天天天", 170)])
+def test_a_request_stays_short_even_within_one_sentence(server, words, limit, streamed):
+    text = words * 100
+    list(speech.synthesizer(Voice(url=server.url), streamed)(text))
+    pieces = [request["input"] for *_, request in server.requests]
+    assert "".join(pieces).replace(" ", "") == text.replace(" ", "")
+    assert limit * 0.9 < max(map(len, pieces)) <= limit
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        ["x-audio-sample-rate: 44100", "x-audio-channels: 2"],
+        ["X-Sample-Rate: 44100", "X-Channels: 2"],
+        ["Content-Type: audio/pcm;rate=44100;channels=2"],
+    ],
+)
+def test_streamed_pcm_has_the_rate_and_channels_of_its_headers(server, headers):
+    server.answers = [(200, b"\0\x40\0\0" * 44_100, *headers), (200, server.sound)]
+    rates, blocks = zip(*speech.synthesizer(Voice(url=server.url), streamed=True)("One. Two."), strict=True)
+    sound = np.concatenate(blocks)
+    assert set(rates) == {44_100} and len(sound) == 2 * 44_100
+    assert (sound[:44_100] == 0.25).all()
+
+
+def test_a_server_gets_the_words_without_markup_and_its_own_cues(out, server, caplog):
+    text = '<break time="500ms"/>\n# Preis\n- **49,95 €** um 8:00 😊\n- 北京\n\n[laughs] Gut. <break time="2s"/> Ja'
+    speak(text, out, Voice(url=server.url))
+    pieces = [request["input"] for *_, request in server.requests]
+    assert pieces == ["Preis. 49,95 € um 8:00. 北京。[laughs] Gut.", "Ja"]
+    assert seconds(out) == 0.5 + 1 + 2 + 1
+    assert "'[laughs]' as written" in caplog.text and "not spoken: '😊'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -112,6 +151,9 @@ def test_a_long_text_goes_in_whole_sentences(out, server, tmp_path):
         ((404, b'{"error":\n"no such model"}'), "404: .*no such model"),
         ((200, b"<html>Welcome</html>"), "not an audio file"),
         ((None, b""), "did not answer"),
+        ((200, bytes(4800), "Content-Type: audio/pcm", "x-audio-truncated: true"), "truncated its answer to 'word"),
+        ((200, bytes(4800), "Content-Type: audio/pcm", "X-Finish-Reason: length"), "truncated"),
+        ((200, bytes(4800), "Content-Type: audio/pcm", "X-Sample-Rate: 0"), "'0' as its sample-rate"),
     ],
 )
 def test_a_server_that_fails_midway_leaves_nothing(out, server, answer, cause):
