@@ -51,6 +51,7 @@ NOT_LIVE = [
     ({"prompt_at": "60 She waves."}, "prompt_at", "past the end"),
     (TEXT | {"voice": "anna"}, "voice", "voice must be one of"),
     (TEXT | {"text": "..."}, "text", "no words"),
+    (TEXT | {"text": "[sighs] Hello."}, "text", "cannot say '[sighs]'"),
     (TEXT | {"text": "(s1) Hi. (s3) Hello."}, "text", "only (s1) and (s2)"),
 ]
 

@@ -9,7 +9,7 @@ from warmtalk.speech import Voice, speak_turns
 
 
 def speak_request(
-    request: Request, voice: Voice, folder: Path, write: Callable[[str, dict[Path, Voice]], None] = speak_turns
+    request: Request, voice: Voice, folder: Path, write: Callable[[str, dict[Path, Voice]], object] = speak_turns
 ) -> Request:
     """The request with a recording for each speaker of its text. They are written to `folder`, named by role."""
     recordings = {role: folder / role for role in spoken_roles(request.text)}

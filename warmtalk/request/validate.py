@@ -231,7 +231,7 @@ class _Check:
             with self.about("text"):
                 voices = voice.choose(self.settings.voice, request.text)
                 if text:
-                    check_text(text, *voices)
+                    self.note("text", *check_text(text, *voices))
 
     def framing(self) -> None:
         from warmtalk.media.read.framing import framing_notes, output_crop
