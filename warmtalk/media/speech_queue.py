@@ -80,7 +80,8 @@ class SpeechQueue:
         self._changed = threading.Condition()
         self._pieces: deque[NDArray | None] = deque()  # as they were fed; None is a flush
         self._ended = self._mid_utterance = False
-        self._last_fed, self._spoken = -math.inf, 0
+        self._last_fed, self._spoken, self._waiting = -math.inf, 0, 0
+        self._utterance = PcmUtterance()
         self.interrupt()
 
     def feed(self, samples: bytes | NDArray) -> None:

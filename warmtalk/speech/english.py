@@ -9,11 +9,10 @@ from collections.abc import Callable
 from functools import lru_cache
 
 import regex
+from regex import Match
 
 ENGLISH_SYMBOLS = "<>^→←↔√∞∑¶⁰¹⁴⁵⁶⁷⁸⁹⅐⅑⅒⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"  # that have words in English alone
 SYMBOL_IN_CONTEXT = regex.compile(r"(?<=[\w)])( ?)\*\1(?=[\w(])|~(?= ?[\d\p{Sc}])|(?<=\d)[′″]+")  # 2*3, ~5, 6′
-
-Match = regex.Match[str]
 
 _NUMBER = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _START, _END = r"(?<![\w.,:/-])", r"(?![\w/-]|[.,:]\d)"  # of an expression that is no part of a longer one
@@ -117,13 +116,14 @@ def _roman(numeral: str, ordinal: bool = False) -> str:
 
 _REWRITES: list[tuple[str, str | Callable[[Match], str]]] = [
     # Telephone numbers and dates come first, since their hyphens are no ranges.
-    (rf"{_START}(?:\+\d{{1,3}}[ .-]|1-)?(?:\(\d{{3}}\) ?|\d{{3}}[.-])\d{{3}}[.-]\d{{4}}{_END}", _digit_by_digit),
+    (rf"{_START}(?:\+\d{{1,3}}[ .-]|1-)?(?:\(\d{{3}}\) ?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}{_END}", _digit_by_digit),
     (rf"{_START}(?:\+\d{{1,3}}|0\d{{2,4}})(?:[ -]\d{{2,8}}){{2,5}}{_END}|\+\d{{9,15}}", _digit_by_digit),
     (rf"{_START}\d{{3}}-\d{{4}}(?<!00){_END}", _digit_by_digit),
     (rf"{_START}(?:{_YEAR}-[01]\d-[0-3]\d|\d\d?/\d\d?/{_YEAR}|\d\d\.\d\d\.{_YEAR}){_END}", _written_out),
+    (rf"{_START}(\d+)/(\d+)/(\d+){_END}", r"\1 \2 \3"),  # a date whose order or century is not known
     (r"(?<=\d) [-–] (?=[\d. +*/×-]{1,40}=)|(?<=^|[ (])[-−](?=\p{Sc}?\d)", " minus "),
     (rf"{_START}(\p{{Sc}})({_NUMBER})[-–]\1?(?=\d)", r"\2 to \1"),
-    (rf"{_START}([\d.,:]{{1,20}}(?:%|s|st|nd|rd|th| ?[ap]m)?)(?:-| ?– ?| - )(?=\d[\d.,:]*+(?!-\d))", r"\1 to "),
+    (rf"{_START}([\d.,:]{{1,20}}(?:%|s|st|nd|rd|th| ?[ap]m)?)(?:-| ?– ?| - )(?=\d[\d.,:]*+(?!-[\dA-Z]))", r"\1 to "),
     (rf"\b{_MONTH}\.? {_DAY}(?:,? {_YEAR})?{_END}(?! to \d)", lambda match: wetext_normalize(match[0].lower())),
     (rf"(?:\b[Tt]he )?{_START}({_DAY} {_MONTH}\b(?: {_YEAR})?)", lambda match: wetext_normalize(match[1].lower())),
     (rf"{_START}\d\d?:\d\d?(?::\d\d)?(?: ?(?i:[ap]\.m\.|[ap]m\b))?{_END}", _written_out),
@@ -137,7 +137,7 @@ _REWRITES: list[tuple[str, str | Callable[[Match], str]]] = [
         _written_out,
     ),
     (
-        rf"(?:\b(?P<country>US|CA?|AU?|NZ|HK))?(?P<sign>[$€£¥₩]) ?(?P<amount>{_NUMBER})"
+        rf"(?:\b(?P<country>US|CA?|AU?|NZ|HK))?(?P<sign>[$€£¥₩]) ?(?P<amount>{_NUMBER})(?![,.]?\d)"
         r"(?P<scale>(?i:[kmbt]|bn| thousand| [mb]illion| trillion)\b)?(?P<per>/(?=[a-z]))?",
         _price,
     ),
@@ -161,9 +161,9 @@ _REWRITES: list[tuple[str, str | Callable[[Match], str]]] = [
     (r"(?<=\b(?:\p{Ll}+|An|The) )IV\b", "I.V"),
     (r"\b(?:[IVX]{2,}|i{2,3}|iv|vi{2,3})\b", lambda match: _roman(match[0])),  # or it says "Roman two"
     (r"(?<!\w)(?:" + "|".join(map(regex.escape, _ABBREVIATIONS)) + r")(?!\w)", lambda match: _ABBREVIATIONS[match[0]]),
-    (r"(?:\b[Nn]o\.|\bNo|#) ?(?=\d)(?<!No )", "number "),
+    (r"(?:\b[Nn]o\.|#) ?(?=\d)", "number "),
     (r"\bFig\. ?(?=\d)", "Figure "),
-    (r"\b[A-Z][a-z]{1,3}\.(?= [A-Z])", _written_out),  # a title, since the sentence goes on
+    (r"\b(?:Dr|Mrs?|Mt|Gen|Gov|Rev|Capt|Col|Lt|Sgt)\.(?= \p{Lu})", _written_out),
     (r"(?:²|\^2\b)(?![⁰¹²³⁴-⁹]|\.\d)(?<![⁰¹²³⁴-⁹].)", " squared "),
     (r"(?:³|\^3\b)(?![⁰¹²³⁴-⁹]|\.\d)(?<![⁰¹²³⁴-⁹].)", " cubed "),
     (r"\^|(?<=[\d)])(?<![⁰¹²³⁴-⁹])(?=[⁰¹²³⁴-⁹])", " to the power of "),

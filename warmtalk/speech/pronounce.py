@@ -27,18 +27,19 @@ _PLAIN = [
         (r"[®™]", ""),
         (r"(?<=\p{L})[´`ʼ](?=\p{L})", "'"),
         (r"<?\b(?:https?://(?:www\.)?|www\.)", ""),
-        (r"(?<=\w)/(?=[.,]?(?: |$))", ""),
+        (r"(?<=\w\w)/(?=[.,]?(?: |$))", ""),
         (r"[_`]", " "),
         (r"[-=]+>", "→"),
     ]
 ]
+_ELLIPSIS = r" *(?:…+\.?|\.(?: ?\.)+)"  # espeak-ng joins the words around one
 _PAUSES = [
     (regex.compile(pattern), replacement)
     for pattern, replacement in [
         (r"[\"“”„«»()（）]", " "),
-        (r" *(?:…|\.(?: ?\.)+)[ .…]*(?=[?!])", ""),
-        (r" *(?:…|\.(?: ?\.)+)[ .…]*$", "."),  # espeak-ng joins the words around an ellipsis
-        (r" *(?:…|\.(?: ?\.)+)[ .…,]*| -+ |--+| [·•|] ", ", "),
+        (rf"{_ELLIPSIS} ?(?=[?!])|(?<=[?!]){_ELLIPSIS}", ""),
+        (rf"{_ELLIPSIS} *$", "."),
+        (rf"{_ELLIPSIS}[ ,]*| -+ |--+| [·•|] ", ", "),
         (r" +(?=[.,;:!?](?: |$))", ""),
         (r"^[ .,;:!?]+(?!\d)", ""),  # or it says "colon"
         (r"(\p{Sc}) ?(\d+(?:[.,]\d+)*)", r"\2 \1"),  # it reads a currency's sign where it stands
@@ -76,7 +77,7 @@ def _pronounce_one(sentence: str, locale: str) -> str:
     for pattern, replacement in _PAUSES:
         sentence = pattern.sub(replacement, sentence)
     # espeak-ng would end the sentence at an abbreviation's full stop.
-    return " ".join(regex.sub(r"(?<=\p{L})\.(?= +\w)", "", sentence).split())
+    return " ".join(regex.sub(r"(?<=\p{L})(?<!\b(?i:no))\.(?= +\w)", "", sentence).split())
 
 
 def _plain(sentence: str, language: str) -> str:

@@ -20,7 +20,8 @@ _CUE = regex.compile(
     r"\[+[^\[\]]{1,200}\]+|【[^【】]{1,200}】|\{+[^{}]{1,200}\}+"  # [laughs], a citation, a template's {name}
     r"|</?[\p{L}|][^<>]{0,200}(?<! )>"
     rf"|(?i:\({STAGE_DIRECTION}\))"
-    r"|(?<=^|[.!?…] |[。！？])[(（]\p{L}{2}[\p{L} ,'-]{0,60}[)）](?=\.?$| \p{Lu}|\p{Lo})"  # between two sentences
+    # A remark in parentheses that stands between two sentences:
+    r"|(?<=^|[.!?…] |[。！？])[(（](?:\p{L}{2}|\p{Han})[\p{L} ,'-]{0,60}[)）](?=\.?$| \p{Lu}|\p{Lo})"
 )
 _CUTS = (r"(?<=\p{Sentence_Terminal}\s|[。！？])", r"(?<=[,;:—]\s|[，、；：])", r"(?<=\s)", r"(?<=.)(?!\p{M})")
 

@@ -69,6 +69,7 @@ def espeak(sentences):
         ("Add 5-10% or $5–$10.", "Add 5 to 10 percent or 5 to 10 dollars."),
         ("We sold 1000 units for $1.5M.", "We sold 1000 units for 1.5 million dollars."),
         ("Walk 5 m at 2 km/h, 24/7.", "Walk 5 meters at 2 kilometers per hour, 24 7."),
+        ("No. I said No. 5. Really?...", "No. I said number 5. Really?"),
         ("Use 1/2 cup.", "Use one half cup."),
         ("Call (555) 123-4567.", "Call five five five, one two three, four five six seven."),
         ("Due 2024-03-15.", "Due the fifteenth of March twenty twenty four."),
