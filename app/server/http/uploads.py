@@ -1,5 +1,6 @@
 """A request's form, written straight into the job's folder, and refused as soon as it is too large."""
 
+import codecs
 import json
 from contextlib import ExitStack, suppress
 from io import BytesIO
@@ -110,7 +111,7 @@ class UploadForm:
     def _on_end(self) -> None:
         if isinstance(self._sink, BytesIO):
             earlier = f"{self.fields[self._field]}\n" if self._field in self.fields else ""  # a line for each item
-            self.fields[self._field] = earlier + self._sink.getvalue().decode(errors="replace")
+            self.fields[self._field] = earlier + _decode_field(self._sink.getvalue(), self._field)
         self._sink.close()  # so that an upload holds one file at a time
 
     def _too_large(self, name: str) -> HTTPException:
@@ -130,6 +131,14 @@ async def read_text(request: Request) -> bytes:
         if len(body := body + chunk) > MAX_TEXT_BYTES:
             raise HTTPException(413, TEXT_TOO_LARGE)
     return body
+
+
+def _decode_field(data: bytes, field: str) -> str:
+    """Another encoding could only be guessed, and a wrong guess would be spoken."""
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{field} is not Unicode text: send it, or save its file, as UTF-8.", field) from error
 
 
 def _not_a_file(field: str) -> InputError:

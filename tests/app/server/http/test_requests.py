@@ -105,6 +105,18 @@ def test_a_bad_picture_is_refused_at_once_though_its_text_is_spoken_later(http):
     assert "cut.png is damaged" in refused.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_field_from_a_unicode_file_is_read_as_it_was_typed(http, encoding):
+    answer = post(http, files={"prompt": ("prompt.txt", "Un café, 你好".encode(encoding))})
+    assert answer.json()["prompt"] == "Un café, 你好"
+
+
+@pytest.mark.parametrize(("words", "encoding"), [("Un café", "cp1252"), ("Привет", "cp1251"), ("你好", "gbk")])
+def test_a_field_in_a_legacy_encoding_is_refused_by_name(http, words, encoding):
+    error = post(http, files={"audio": None, "text": ("words.txt", words.encode(encoding))}).json()["error"]
+    assert error["param"] == "text" and "UTF-8" in error["message"]
+
+
 def test_half_an_emoji_in_a_prompt_is_replaced():
     assert parse_settings({"prompt": "Hi \ud83d"}).prompt == "Hi ?"
 
