@@ -1,13 +1,11 @@
 """A batch: a folder of JSON jobs, or a table. All are checked first, and a video that is there already is skipped."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -75,14 +73,10 @@ def run_batch(entries: list[Entry], folder: Path, profile: Profile, voice: Voice
         raise GenerationError(f"{len(failed)} of {len(entries)} jobs made no video: {abbreviate(failed, 20)}.")
 
 
-@dataclass
 class _Batch:
-    profile: Profile
-    voice: Voice
-    server: remote.Server | None
-    recordings: ExitStack  # of the texts, until the batch ends
-
-    def __post_init__(self) -> None:
+    def __init__(self, profile: Profile, voice: Voice, server: remote.Server | None, recordings: ExitStack) -> None:
+        self.profile, self.voice, self.server = profile, voice, server
+        self.recordings = recordings  # of the texts, until the batch ends
         self.failed: set[str] = set()
         self._sha256 = cache(sha256_of)
         self._server_voice = cache(remote.Server.voice)

@@ -1,4 +1,4 @@
-"""Flags derived from the declarations of `Settings` and `Profile`.
+"""Flags derived from the declarations of `Settings`, `Profile` and `ServerConfig`.
 
 A flag wins over its variable, and that over the profile's file.
 """
@@ -6,6 +6,7 @@ A flag wins over its variable, and that over the profile's file.
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from app.server.config import ServerConfig
 from warmtalk.config.options import Option, options_of
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
+from warmtalk.errors import InputError
 from warmtalk.request.files import FILES, InputFile
 from warmtalk.speech import Voice
 
@@ -35,6 +37,7 @@ def with_profile(command: Callable[..., None]) -> Callable[..., None]:
     injected = own.keys() & {"profile", "serving", "voice", "settings", "files"}
     file_flags = [file for file in FILES.values() if file.flag and "files" in own]
     settings_flags = _with_flags(Settings) if "settings" in own else []
+    cluster_flags = [options_of(ServerConfig)[name] for name in ("ray", "replicas") if "serving" in own]
     profile_flags = [_PROFILE_FILE, *_with_flags(Profile)]
 
     @functools.wraps(command)
@@ -43,16 +46,20 @@ def with_profile(command: Callable[..., None]) -> Callable[..., None]:
             return {each.name: value for each in flags if (value := arguments.pop(each.name)) not in (None, "")}
 
         overrides = take(profile_flags)
-        values = _configure(overrides.pop("profile", None), overrides) | {
-            "settings": Settings.from_text(take(settings_flags)),
-            "files": {file.role: arguments.pop(file.role) for file in file_flags},
-        }
+        profile, serving, voice = _configure(overrides.pop("profile", None), overrides)
+        serving = replace(serving, **take(cluster_flags))
+        if cluster_flags and serving.replicas and not serving.ray:
+            raise InputError("replicas needs a Ray cluster to run on: name one with --ray.")
+        settings = Settings.from_text(take(settings_flags))
+        files = {file.role: arguments.pop(file.role) for file in file_flags}
+        values = {"profile": profile, "serving": serving, "voice": voice, "settings": settings, "files": files}
         command(**{name: values[name] for name in injected}, **arguments)
 
     parameters = [
         *(each.replace(kind=each.KEYWORD_ONLY) for each in own.values() if each.name not in injected),
         *map(_file_parameter, file_flags),
         *(_parameter(each, each.group) for each in settings_flags),
+        *(_parameter(each, None, f"WARMTALK_{each.name.upper()}") for each in cluster_flags),
         *(_parameter(each, _MODELS_PANEL, f"WARMTALK_{each.name.upper()}") for each in profile_flags),
     ]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -70,7 +77,7 @@ def _file_parameter(file: InputFile) -> inspect.Parameter:
     return inspect.Parameter(file.role, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _parameter(option: Option, panel: str, variable: str | None = None) -> inspect.Parameter:
+def _parameter(option: Option, panel: str | None, variable: str | None = None) -> inspect.Parameter:
     """The option as typer reads it. Its default is None, which stands for a flag that was not given."""
     sentences = [option.help]
     if option.choices:  # in the help and not the metavar, so that they can wrap
@@ -96,9 +103,9 @@ def _parameter(option: Option, panel: str, variable: str | None = None) -> inspe
     )
 
 
-def _configure(file: Path | None, overrides: dict[str, Any]) -> dict[str, Any]:
+def _configure(file: Path | None, overrides: dict[str, Any]) -> tuple[Profile, ServerConfig, Voice]:
     if file is None:
-        return {"profile": Profile(**overrides), "serving": ServerConfig(), "voice": Voice()}
+        return Profile(**overrides), ServerConfig(), Voice()
     from app.cli.profile_file import read_profile
 
-    return read_profile(file, overrides)._asdict()
+    return read_profile(file, overrides)

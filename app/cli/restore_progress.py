@@ -52,8 +52,10 @@ def show_restore(console: Console) -> Iterator[Callable[[Event], None]]:
                             bars.remove_task(tasks.pop(key))
                         duration = f" ({now - started.get(step, now):.0f} s)" if status == "done" else ""
                         line(f"{step:<10}", (f"{status:<8}", COLOURS[status]), detail, (duration, "dim"))
-                    case Note(_, text, warning):
-                        line((textwrap.indent(f"Warning: {text}" if warning else text, "  "), "yellow" * warning))
+                    case Note(_, text, warning=True):
+                        line((textwrap.indent(f"Warning: {text}", "  "), "yellow"))
+                    case Note(_, text):
+                        line(textwrap.indent(text, "  "))
                     case StepProgress(step, label, done, total, unit):
                         amount = f"{done} of {total} {unit}"
                         if unit == "bytes":

@@ -6,7 +6,6 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -22,7 +21,7 @@ from app.server.config import ServerConfig
 from bootstrap.restore import runner
 from bootstrap.restore.step import Event
 from warmtalk.config.profile import Profile, check_weights_folder
-from warmtalk.errors import GenerationError, InputError, UnavailableError
+from warmtalk.errors import GenerationError, UnavailableError
 from warmtalk.speech import Voice
 from warmtalk.system.server_token import load_or_create_token
 
@@ -32,32 +31,11 @@ if TYPE_CHECKING:
 
 Host = Annotated[str, typer.Option(envvar="WARMTALK_HOST", help="Any address but loopback needs a token.")]
 Port = Annotated[int, typer.Option(envvar="WARMTALK_PORT", min=0, max=65535, help="0 takes any that is free.")]
-Ray = Annotated[
-    str | None,
-    typer.Option(
-        envvar="WARMTALK_RAY", metavar="ADDRESS", help="Work on every GPU of this Ray cluster: HOST:PORT or auto."
-    ),
-]
-Replicas = Annotated[
-    int | None,
-    typer.Option(
-        envvar="WARMTALK_REPLICAS", metavar="N", help="With --ray: this many workers, and not one for each GPU."
-    ),
-]
 
 
 @with_profile
-def serve(
-    profile: Profile,
-    serving: ServerConfig,
-    voice: Voice,
-    host: Host = "127.0.0.1",
-    port: Port = 7860,
-    ray: Ray = None,
-    replicas: Replicas = None,
-) -> None:
+def serve(profile: Profile, serving: ServerConfig, voice: Voice, host: Host = "127.0.0.1", port: Port = 7860) -> None:
     """Keep the models warm behind a page and an HTTP API. WARMTALK_TOKEN guards both."""
-    serving = _with_cluster(serving, ray, replicas)
     if not serving.ray:  # each replica checks its own node
         check_weights_folder(profile)
     _serve(profile, serving, voice, host, port, None)
@@ -70,24 +48,14 @@ def up(
     voice: Voice,
     host: Host = "127.0.0.1",
     port: Port = 7860,
-    ray: Ray = None,
-    replicas: Replicas = None,
     calibrate_with: CalibrateWith = None,
     backup: FromBackup = None,
 ) -> None:
     """Restore, then serve. The page shows the restore's progress, and takes jobs meanwhile."""
-    serving = _with_cluster(serving, ray, replicas)
     if backup is not None:  # first, since it may bring the jobs folder that the server opens
         with show_restore(console) as show:
             unpack_backup(profile, backup, show)
     _serve(profile, serving, voice, host, port, partial(_restore, profile, calibrate_with))
-
-
-def _with_cluster(serving: ServerConfig, ray: str | None, replicas: int | None) -> ServerConfig:
-    serving = replace(serving, ray=ray or serving.ray, replicas=serving.replicas if replicas is None else replicas)
-    if serving.replicas and not serving.ray:
-        raise InputError("replicas needs a Ray cluster to run on: name one with --ray.")
-    return serving
 
 
 def _serve(

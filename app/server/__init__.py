@@ -1,6 +1,7 @@
 """The server. Each part imports only those listed after it.
 
 http/              routes, access control and connection limits
+session            a live session, as a job on one worker
 service            wires up the rest; all that HTTP and the page talk to
 webhook            tells the operator's address of each job that ends
 jobs/              the durable queue, and the threads that feed its jobs to workers

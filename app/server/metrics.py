@@ -1,5 +1,7 @@
 """The Prometheus metrics."""
 
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from app.server.workers.messages import MemoryReport
@@ -12,23 +14,19 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.ready = Gauge("warmtalk_ready", "1 while a warm worker takes jobs.", registry=registry)
-        self.workers = Gauge("warmtalk_workers", "Warm workers, busy or not.", registry=registry)
-        self.queued = Gauge("warmtalk_jobs_queued", "Jobs that are waiting.", registry=registry)
-        self.running = Gauge("warmtalk_jobs_in_progress", "Jobs that are running.", registry=registry)
-        self.restarts = Counter("warmtalk_worker_restarts", "Warm workers that were lost.", registry=registry)
-        self.finished = Counter("warmtalk_jobs", "Jobs that have ended.", ["status"], registry=registry)
-        self.video_seconds = Counter("warmtalk_video_seconds", "Length of the completed videos.", registry=registry)
-        self.wait_seconds = Histogram(
-            "warmtalk_wait_seconds", "From submission to start.", buckets=_JOB_BUCKETS, registry=registry
-        )
-        self.run_seconds = Histogram(
-            "warmtalk_run_seconds", "A completed job's time on a worker.", buckets=_JOB_BUCKETS, registry=registry
-        )
-        self._memory = Gauge("warmtalk_gpu_memory_bytes", "As of the last window.", ["kind"], registry=registry)
-        self._stages = Histogram(
-            "warmtalk_stage_seconds", "Each stage of a window.", ["stage"], buckets=_STAGE_BUCKETS, registry=registry
-        )
+        gauge, counter = partial(Gauge, registry=registry), partial(Counter, registry=registry)
+        histogram = partial(Histogram, buckets=_JOB_BUCKETS, registry=registry)
+        self.ready = gauge("warmtalk_ready", "1 while a warm worker takes jobs.")
+        self.workers = gauge("warmtalk_workers", "Warm workers, busy or not.")
+        self.queued = gauge("warmtalk_jobs_queued", "Jobs that are waiting.")
+        self.running = gauge("warmtalk_jobs_in_progress", "Jobs that are running.")
+        self.restarts = counter("warmtalk_worker_restarts", "Warm workers that were lost.")
+        self.finished = counter("warmtalk_jobs", "Jobs that have ended.", ["status"])
+        self.video_seconds = counter("warmtalk_video_seconds", "Length of the completed videos.")
+        self.wait_seconds = histogram("warmtalk_wait_seconds", "From submission to start.")
+        self.run_seconds = histogram("warmtalk_run_seconds", "A completed job's time on a worker.")
+        self._memory = gauge("warmtalk_gpu_memory_bytes", "As of the last window.", ["kind"])
+        self._stages = histogram("warmtalk_stage_seconds", "Each stage of a window.", ["stage"], buckets=_STAGE_BUCKETS)
         for status in ("completed", "failed", "cancelled"):
             self.finished.labels(status)
 

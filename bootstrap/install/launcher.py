@@ -78,8 +78,8 @@ def _refuse_early(environment: Environment, arguments: list[str], extras: list[s
 
 
 def _backup_argument(arguments: list[str]) -> str | None:
-    words = [word for argument in arguments for word in argument.split("=", argument.startswith("--from="))]
-    return next((value for flag, value in pairwise(words) if flag == "--from"), None)
+    joined = [word.removeprefix("--from=") for word in arguments if word.startswith("--from=")]
+    return next((value for flag, value in pairwise(arguments) if flag == "--from"), joined[0] if joined else None)
 
 
 def _surely_needs_gpu(arguments: list[str]) -> bool:

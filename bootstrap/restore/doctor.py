@@ -60,7 +60,11 @@ def release() -> str:
     """Our version, and in a checkout its commit. A checkout runs as it is, whichever version was installed."""
     if not (ROOT / LOCK).exists():
         return _version("warmtalk")
-    return tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"] + _commit()
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
+    if not ((ROOT / ".git").exists() and shutil.which("git")):
+        return version
+    commit = subprocess.run(["git", "-C", ROOT, "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
+    return version if commit.returncode else f"{version} ({commit.stdout.strip()})"
 
 
 def installed_versions() -> str:
@@ -80,13 +84,6 @@ def _version(name: str) -> str:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return "absent"
-
-
-def _commit() -> str:
-    if not ((ROOT / ".git").exists() and shutil.which("git")):
-        return ""
-    result = subprocess.run(["git", "-C", ROOT, "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
-    return "" if result.returncode else f" ({result.stdout.strip()})"
 
 
 def _describe_torch() -> str:

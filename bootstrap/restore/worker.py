@@ -3,21 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from bootstrap.restore.step import StepContext
+from bootstrap.restore.step import StepContext, StepProgress
 from warmtalk.system.process import Child, ChildError, Parent
 from warmtalk.system.threads import thread_variables
 from warmtalk.weights.derived.artifacts import kernel_cache_variables
 
 TIMEOUT = 20 * 60  # seconds without a message, after which a worker is taken to hang
-
-
-class _ProgressMessage(NamedTuple):
-    label: str
-    done: int
-    total: int
-    unit: str
 
 
 def start_worker(context: StepContext, target: str, *arguments: object) -> Child:
@@ -33,8 +26,8 @@ def run_worker(context: StepContext, target: str, *arguments: object, timeout: f
     try:
         with start_worker(context, target, *arguments) as child:
             for message in child.messages(timeout):
-                if isinstance(message, _ProgressMessage):
-                    context.progress(*message)
+                if isinstance(message, StepProgress):
+                    context.on_event(replace(message, step=context.step))
                 else:
                     yield message
     except ChildError as error:
@@ -42,4 +35,5 @@ def run_worker(context: StepContext, target: str, *arguments: object, timeout: f
 
 
 def progress_sender(parent: Parent, label: str, unit: str) -> Callable[[int, int], None]:
-    return lambda done, total: parent.send(_ProgressMessage(label, done, total, unit))
+    """For the worker. `run_worker` fills in the step's name."""
+    return lambda done, total: parent.send(StepProgress("", label, done, total, unit))

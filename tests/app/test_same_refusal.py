@@ -14,8 +14,8 @@ from app.cli import batch, main
 from app.page.routes import page_router
 from app.server.config import ServerConfig
 from app.server.http.app import build_api
-from app.server.jobs.session import PICTURE_NAME
 from app.server.service import Service
+from app.server.session import PICTURE_NAME
 from tests.support.media_samples import cut
 from tests.support.server import PICTURE, speech
 from warmtalk import InputError, Profile

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import time
 from contextlib import suppress
-from functools import partial
 from typing import Annotated, Any, Literal, NoReturn
 
 from anyio import to_thread
@@ -15,8 +14,8 @@ from starlette.types import Scope
 from app.server.jobs.commands import Text
 from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
 from app.server.jobs.queue import NoWorkerError
-from app.server.jobs.session import Session, SessionEnded, SessionError, SessionEvent
 from app.server.service import Service
+from app.server.session import Session, SessionEnded, SessionError, SessionEvent
 from app.server.workers.messages import SessionReady, SessionWindow
 from warmtalk.config.settings import FPS, SAMPLE_RATE, Settings, override_settings
 from warmtalk.errors import InputError
@@ -53,15 +52,14 @@ class _Control(_Frame):
     type: Literal["flush", "interrupt", "end"]
 
 
-_FRAMES: TypeAdapter[_Start | _Text | _Control] = TypeAdapter(
-    Annotated[_Start | _Text | _Control, Field(discriminator="type")]
-)
+_TextFrame = _Start | _Text | _Control
+_FRAMES: TypeAdapter[_TextFrame] = TypeAdapter(Annotated[_TextFrame, Field(discriminator="type")])
 
 
 def offered_token(scope: Scope) -> str | None:
     """A browser cannot set a WebSocket's headers, so another site's page names the token as a subprotocol."""
-    offers = (each for each in scope.get("subprotocols", ()) if each.startswith(TOKEN_PREFIX))
-    return next((each.removeprefix(TOKEN_PREFIX) for each in offers), None)
+    offers = scope.get("subprotocols", ())
+    return next((each.removeprefix(TOKEN_PREFIX) for each in offers if each.startswith(TOKEN_PREFIX)), None)
 
 
 @router.websocket(LIVE_PATH)
@@ -73,10 +71,10 @@ async def live(websocket: WebSocket) -> None:
 
 class _Connection:
     def __init__(self, websocket: WebSocket, service: Service) -> None:
-        self._websocket, self._service, self._serving = websocket, service, service.serving
+        self._websocket, self._serving = websocket, service.serving
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[SessionEvent] = asyncio.Queue()
-        self._session = Session(service.queue, service.profile, service.metrics, self._deliver)
+        self._session = Session(service, self._deliver)
         self._is_ready, self._unsent_bytes, self._frames_made = False, 0, 0
         self._speech_seconds, self._last_speech = 0.0, time.monotonic()
 
@@ -119,10 +117,9 @@ class _Connection:
             raise InputError("image must be a picture's file in base64.") from error
         check_sample_rate(start.sample_rate)
         settings = override_settings(Settings(preset=self._serving.live_preset), start.settings)
-        voice, capacity, workers = self._service.voice, self._service.capacity(), self._service.status.workers
-        self._session.open(picture, settings, start.sample_rate, start.idle, voice, capacity, workers)
+        self._session.open(picture, settings, start.sample_rate, start.idle)
 
-    async def _receive(self) -> bytes | _Start | _Text | _Control:
+    async def _receive(self) -> bytes | _TextFrame:
         message = await self._websocket.receive()
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect
@@ -169,7 +166,7 @@ class _Connection:
                 self._stop(SessionError("too_slow", "The client reads more slowly than the video is made."))
 
     def _stop(self, error: SessionError | None) -> None:
-        self._loop.run_in_executor(None, partial(self._session.stop, error))  # it may write to the disk
+        self._loop.run_in_executor(None, self._session.stop, error)  # it may write to the disk
 
     def _deliver(self, event: SessionEvent) -> None:
         with suppress(RuntimeError):  # the loop has closed, as the server stops

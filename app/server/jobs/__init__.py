@@ -7,7 +7,7 @@ submit, new_job, remix      a request is queued once; its job's record; an earli
 tts_threads                 speak the texts of queued jobs
 queue                       a job's state transitions
 runner                      one attempt at a job on one worker
-session, commands           a live session on one worker, and what its client has sent
+commands                    what a live session's client has sent
 session_video               from a session's stream to its video
 dispatch, fleet_dispatch    keep the local worker, or the Ray replicas, busy
 estimates, disk             how long jobs will take; checksums and disk errors

@@ -5,6 +5,6 @@ local                      a worker process seen from the server, with its watch
 process                    the same process from inside
 render, session, warmup    what it does there: the only part of the server that imports torch
 model                      what identifies the model that makes a job's frames
-speech, tts_process        the processes that speak a job's text, and a live session's
+tts_process                the processes that speak a job's text, and a live session's
 cluster/                   many workers, as Ray Serve replicas
 """

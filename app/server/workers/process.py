@@ -89,25 +89,19 @@ def _host_session(pipeline: Pipeline, request: SessionRequest, parent: Parent) -
 
 
 def _answer(work: Callable[[], None], pipeline: Pipeline, parent: Parent) -> None:
-    failure = _failure_of(work)
-    parent.send(RequestEnded(failure, models_lost=not pipeline.is_loaded()))
-
-
-def _failure_of(work: Callable[[], None]) -> WarmtalkError | None:
+    failure: WarmtalkError | None = None
     try:
         work()
-    except TooMuchSpeechError as error:
-        return error
     except WarmtalkError as error:
-        return GenerationError(str(error))
+        failure = error if isinstance(error, TooMuchSpeechError) else GenerationError(str(error))
     except torch.OutOfMemoryError:
-        return GenerationError("The GPU ran out of memory: choose a smaller size or a shorter window.")
+        failure = GenerationError("The GPU ran out of memory: choose a smaller size or a shorter window.")
     except Exception as error:
         traceback.print_exc()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # after a CUDA error this raises too, and only a new process can use the GPU
-        return GenerationError(f"The job failed with {type(error).__name__}: {error}")
-    return None
+        failure = GenerationError(f"The job failed with {type(error).__name__}: {error}")
+    parent.send(RequestEnded(failure, models_lost=not pipeline.is_loaded()))
 
 
 def _send_heartbeats(parent: Parent) -> NoReturn:

@@ -81,8 +81,8 @@ def _run_sample_session(pipeline: Pipeline, settings: ResolvedSettings) -> float
 def _run_sample_job(pipeline: Pipeline, settings: ResolvedSettings, speakers: int, emit: Emit) -> dict[str, float]:
     """Two windows, or three if the first is shorter. Returns the seconds of the last, which compiled nothing."""
     seconds = []
-    later_windows = 1 + (settings.first_window != settings.window)
-    first = settings.first_window - settings.motion_frames * pipeline.profile.model_spec.streams_audio
+    later_windows = 1 if settings.first_window == settings.window else 2
+    first = settings.first_window - (settings.motion_frames if pipeline.profile.model_spec.streams_audio else 0)
     frames = first + later_windows * settings.new_frames
 
     def on_report(report: Report) -> None:

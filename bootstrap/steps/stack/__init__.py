@@ -2,7 +2,6 @@
 
 import os
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from bootstrap.install.environment import SERVING, Environment, describe_drift
 from bootstrap.install.pins import ROOT, constrained_version
 from bootstrap.install.uv import SetupError
 from bootstrap.restore.step import StepCheck, StepContext
-from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError, WarmtalkError
 from warmtalk.system import machine
 from warmtalk.system.process import Child
@@ -31,16 +29,16 @@ def check(context: StepContext) -> StepCheck:
     if drift := environment.drift(*SERVING):
         return StepCheck("needed", describe_drift(drift))
 
-    verdicts = _Verdicts(context.profile, environment, context.gpu)
-    if untried := verdicts.untried():
+    if untried := _untried(context, environment):
         # The download needs neither package. Stand-ins are written with transformers, which imports flash-attn.
         downloads = not (context.profile.tiny or context.profile.stand_in)
         return StepCheck("needed", f"{' and '.join(untried)} not yet tried on this GPU", overlaps_next=downloads)
     details = [f"torch {environment.version('torch')} and the rest as locked"]
-    for name in verdicts.wanted():
-        fault = verdicts.read()[name]["fault"]
-        details.append(f"without {name} ({fault}; delete {verdicts.path} to try again)" if fault else f"{name} works")
-    if isinstance(verdicts.gpu, str):
+    trials, record = _trials(context, environment), context.profile.paths.stack_record
+    for name in _wanted(context):
+        fault = trials[name]["fault"]
+        details.append(f"without {name} ({fault}; delete {record} to try again)" if fault else f"{name} works")
+    if isinstance(context.gpu, str):
         details.append("flash-attn and TensorRT wait for a GPU")
     return StepCheck("ok", "; ".join(details))
 
@@ -58,12 +56,12 @@ def run(context: StepContext) -> None:
         except SetupError as error:
             raise UnavailableError(str(error)) from error
 
-    verdicts = _Verdicts(context.profile, environment, context.gpu)
-    for name in verdicts.untried():
-        old_driver = machine.tensorrt_driver_problem(verdicts.gpu) if name == "tensorrt" else None
+    for name in _untried(context, environment):
+        old_driver = machine.tensorrt_driver_problem(context.gpu) if name == "tensorrt" else None
         if fault := old_driver or _install_and_call(environment, name):
             context.warn(f"Continuing without {name}: {fault}")
-        verdicts.write(name, fault)
+        trials = _trials(context, environment) | {name: {"on": _conditions(context, environment, name), "fault": fault}}
+        write_record(context.profile.paths.stack_record, FORMAT, {"verdicts": trials})
 
 
 def bytes_to_write(context: StepContext) -> dict[Path, int]:
@@ -71,8 +69,7 @@ def bytes_to_write(context: StepContext) -> dict[Path, int]:
     environment = Environment(ROOT)
     if not environment.is_running() or environment.is_sealed() or machine.tensorrt_driver_problem(context.gpu):
         return {}
-    untried = _Verdicts(context.profile, environment, context.gpu).untried()
-    if "tensorrt" not in untried or accelerators.is_installed(environment, "tensorrt"):
+    if "tensorrt" not in _untried(context, environment) or accelerators.is_installed(environment, "tensorrt"):
         return {}
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     uv_cache = Path(os.environ.get("UV_CACHE_DIR") or cache_home / "uv")
@@ -82,8 +79,8 @@ def bytes_to_write(context: StepContext) -> dict[Path, int]:
 def rejected(context: StepContext) -> dict[str, str]:
     """Which of "flash-attn" and "tensorrt" could not be installed or do not work here, and why."""
     environment, gpu = Environment(ROOT), context.gpu
-    verdicts = _Verdicts(context.profile, environment, gpu).read() if environment.is_running() else {}
-    faults = {name: verdict["fault"] for name, verdict in verdicts.items()}
+    trials = _trials(context, environment) if environment.is_running() else {}
+    faults = {name: trial["fault"] for name, trial in trials.items()}
     faults["tensorrt"] = machine.tensorrt_driver_problem(gpu) or faults.get("tensorrt")
     return {name: fault for name, fault in faults.items() if fault}
 
@@ -114,42 +111,28 @@ def _install_and_call(environment: Environment, name: str) -> str | None:
     return fault
 
 
-@dataclass(frozen=True)
-class _Verdicts:
-    """Whether each optional package works. This is kept in the workspace, as the image's .venv is read-only."""
+def _wanted(context: StepContext) -> list[str]:
+    if isinstance(context.gpu, str):
+        return []
+    return ["flash-attn", "tensorrt"] if context.profile.backend in ("auto", "tensorrt") else ["flash-attn"]
 
-    profile: Profile
-    environment: Environment
-    gpu: machine.Gpu | str
 
-    @property
-    def path(self) -> Path:
-        return self.profile.paths.stack_record
+def _untried(context: StepContext, environment: Environment) -> list[str]:
+    trials = _trials(context, environment)
+    return [name for name in _wanted(context) if name not in trials]
 
-    def wanted(self) -> list[str]:
-        if isinstance(self.gpu, str):
-            return []
-        return ["flash-attn", *(["tensorrt"] if self.profile.backend in ("auto", "tensorrt") else [])]
 
-    def untried(self) -> list[str]:
-        verdicts = self.read()
-        return [name for name in self.wanted() if name not in verdicts]
+def _trials(context: StepContext, environment: Environment) -> dict[str, dict[str, Any]]:
+    """Those made under today's conditions. They are kept in the workspace, as the image's .venv is read-only."""
+    stored = read_record(context.profile.paths.stack_record, FORMAT).get("verdicts", {})
+    return {name: trial for name, trial in stored.items() if trial["on"] == _conditions(context, environment, name)}
 
-    def read(self) -> dict[str, dict[str, Any]]:
-        """The verdicts that were reached on this very GPU, driver and environment."""
-        stored = read_record(self.path, FORMAT).get("verdicts", {})
-        return {name: verdict for name, verdict in stored.items() if verdict["on"] == self._conditions(name)}
 
-    def write(self, name: str, fault: str | None) -> None:
-        verdicts = self.read() | {name: {"on": self._conditions(name), "fault": fault}}
-        write_record(self.path, FORMAT, {"verdicts": verdicts})
-
-    def _conditions(self, name: str) -> dict[str, object]:
-        environment = self.environment
-        return {
-            "gpu": str(self.gpu),
-            "environment made": int((environment.folder / "pyvenv.cfg").stat().st_mtime),
-            "torch": environment.version("torch"),
-            "pinned": constrained_version(environment.root, accelerators.DISTRIBUTIONS[name]),
-            "installed": accelerators.is_installed(environment, name),
-        }
+def _conditions(context: StepContext, environment: Environment, name: str) -> dict[str, object]:
+    return {
+        "gpu": str(context.gpu),
+        "environment made": int((environment.folder / "pyvenv.cfg").stat().st_mtime),
+        "torch": environment.version("torch"),
+        "pinned": constrained_version(environment.root, accelerators.DISTRIBUTIONS[name]),
+        "installed": accelerators.is_installed(environment, name),
+    }

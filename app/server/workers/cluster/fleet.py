@@ -24,8 +24,7 @@ from ray.util.queue import Queue
 from app.server.config import ServerConfig
 from app.server.workers.cluster.connection import call_with_timeout
 from app.server.workers.cluster.placement import on_this_node, placement
-from app.server.workers.cluster.remote_request import RemoteRequest, pack
-from app.server.workers.cluster.remote_session import RemoteSession, forwarded
+from app.server.workers.cluster.remote import RemoteJob, RemoteSession, forwarded
 from app.server.workers.cluster.replica import Replica, StartupReport
 from app.server.workers.local import CANCEL_POLL_SECONDS
 from app.server.workers.messages import Commands, Emit, RenderTask, SessionRequest, WorkerDiedError, WorkerReady
@@ -105,13 +104,13 @@ class Fleet:
     def render(self, request: RenderTask, emit: Emit, stopped: Callable[[], bool]) -> None:
         """Render on whichever replica is free first. Nothing is emitted until one has accepted the request."""
         with _as_worker_errors():
-            self._call(pack(request), emit, stopped)
+            self._call(RemoteJob(request), emit, stopped)
 
     def run_session(self, request: SessionRequest, emit: Emit, stopped: Callable[[], bool], commands: Commands) -> None:
         with _as_worker_errors(), forwarded(request, commands) as session:
             self._call(session, emit, stopped)
 
-    def _call(self, remote: RemoteRequest | RemoteSession, emit: Emit, stopped: Callable[[], bool]) -> None:
+    def _call(self, remote: RemoteJob | RemoteSession, emit: Emit, stopped: Callable[[], bool]) -> None:
         response = cast(DeploymentResponseGenerator, self._handle.remote(remote))
         asyncio.run(_relay(response, emit, stopped))
 

@@ -12,8 +12,7 @@ from ray import serve
 from ray.util.queue import Queue
 
 from app.server.config import ServerConfig
-from app.server.workers.cluster.remote_request import RemoteRequest, unpacked
-from app.server.workers.cluster.remote_session import RemoteSession
+from app.server.workers.cluster.remote import RemoteJob, RemoteSession
 from app.server.workers.local import LocalWorker
 from app.server.workers.messages import Emit, Report, WorkerDiedError, WorkerProgress, WorkerReady
 from warmtalk.config.profile import Profile, check_weights_folder
@@ -53,7 +52,7 @@ class Replica:
         if not self._worker.is_alive():
             raise WorkerDiedError("The replica's worker has died.")
 
-    async def __call__(self, remote: RemoteRequest | RemoteSession) -> AsyncIterator[Report | Failure]:
+    async def __call__(self, remote: RemoteJob | RemoteSession) -> AsyncIterator[Report | Failure]:
         """Reports, and perhaps a failure. Cancelling the call stops the job."""
         if not self._worker.is_alive():  # Serve would route to us for three more health checks
             os._exit(1)
@@ -74,13 +73,9 @@ class Replica:
         finally:
             stop.set()
 
-    def _render(self, remote: RemoteRequest | RemoteSession, emit: Emit, stopped: Callable[[], bool]) -> Failure | None:
+    def _render(self, remote: RemoteJob | RemoteSession, emit: Emit, stopped: Callable[[], bool]) -> Failure | None:
         try:
-            if isinstance(remote, RemoteSession):
-                self._worker.run_session(remote.request, emit, stopped, remote)
-            else:
-                with unpacked(remote) as request:
-                    self._worker.render(request, emit, stopped)
+            remote.run_on(self._worker, emit, stopped)
         except (WarmtalkError, WorkerDiedError) as failure:
             return failure
         except OSError as error:

@@ -10,17 +10,14 @@ from typing import Any
 from app.server.jobs.commands import CommandQueue
 from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
 from app.server.jobs.new_job import create_job
-from app.server.jobs.queue import JobQueue, JobRun
+from app.server.jobs.queue import JobRun
 from app.server.jobs.record import JobRecord
 from app.server.jobs.session_video import finish_session
-from app.server.metrics import Metrics
+from app.server.service import Service
 from app.server.workers.messages import Report, RunSession, SessionReady, SessionRequest, SessionWindow, WorkerDiedError
-from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, Settings
 from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.request.request import Request
-from warmtalk.request.validate import Capacity
-from warmtalk.speech import Voice
 
 PICTURE_NAME = "the picture"
 
@@ -43,35 +40,25 @@ SessionEvent = SessionReady | SessionWindow | SessionError | SessionEnded
 class Session:
     """`deliver` is called from several threads and must not block. Its last event is a `SessionEnded`."""
 
-    def __init__(
-        self, queue: JobQueue, profile: Profile, metrics: Metrics, deliver: Callable[[SessionEvent], None]
-    ) -> None:
-        self._queue, self._profile, self._metrics, self._deliver = queue, profile, metrics, deliver
+    def __init__(self, service: Service, deliver: Callable[[SessionEvent], None]) -> None:
+        self._service, self._queue, self._deliver = service, service.queue, deliver
         self._error: SessionError | None = None
 
-    def open(
-        self,
-        picture: bytes,
-        settings: Settings,
-        sample_rate: int,
-        idle: bool,
-        voice: Voice,
-        capacity: Capacity,
-        workers: int,
-    ) -> None:
-        """Raises `InputError`, or `NoWorkerError` if each of that many workers has a session."""
+    def open(self, picture: bytes, settings: Settings, sample_rate: int, idle: bool) -> None:
+        """Raises `InputError`, or `NoWorkerError` if every worker has a session."""
+        service, workers = self._service, self._service.status.workers
         self._queue.check_worker_for_session(workers)
         with self._queue.folders.incoming() as files:
             (source := Path(files, "source")).write_bytes(picture)
             request = Request({"source": source}, settings=settings, names={"source": PICTURE_NAME}, live=True)
-            self.job = job = create_job(request, Path(files), self._profile, capacity)
+            self.job = job = create_job(request, Path(files), service.profile, service.capacity())
             self.window_seconds = job.settings.new_frames / FPS
             self._request = SessionRequest(job.settings, picture, sample_rate, idle)
             self.commands = CommandQueue(
-                voice.choose(settings.voice)[0],
+                service.voice.choose(settings.voice)[0],
                 sample_rate,
                 self.window_seconds,
-                self._profile.limits.audio_minutes,
+                service.profile.limits.audio_minutes,
                 lambda error: self._deliver(SessionError("text_failed", str(error))),
             )
             self._run = JobRun(job, session=self._run_on)
@@ -117,7 +104,7 @@ class Session:
             with self._queue.folders[self.job.id].session_video.open("ab") as session_video:
                 session_video.write(report.fragment)
             if report.frames:
-                self._metrics.record_window(report.seconds)
+                self._service.metrics.record_window(report.seconds)
                 self._queue.update(self._run, **_after_window(self._run.job, report))
         except DISK_ERRORS as error:
             self._error = SessionError("disk_error", describe_disk_error(error))
