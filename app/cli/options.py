@@ -91,7 +91,7 @@ def _parameter(option: Option, panel: str | None, variable: str | None = None) -
         help=" ".join(sentences),
         metavar=option.metavar or _METAVARS.get(option.value_type, "NAME"),
         envvar=variable,
-        show_envvar=False,
+        show_envvar=panel != _MODELS_PANEL,  # whose title names them all
         show_default=False,
         rich_help_panel=panel,
     )
