@@ -7,8 +7,9 @@ from unittest import mock
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-# The shared memory of a block, by compute capability, from NVIDIA's tuning guides: H100; 4090 and L40S; 5090.
-SHARED_BYTES = {90: 227 * 1024, 89: 99 * 1024, 120: 99 * 1024}
+# The shared memory of a block, by compute capability, from NVIDIA's tuning guides:
+# A100; 3090; 4090 and L40S; H100; B200; 5090.
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from warmtalk.backends import fp8, reference
+from warmtalk.backends import quantised, reference
 from warmtalk.backends.attention import AttentionKernel, fastest_attention
 from warmtalk.backends.dit import Dit
 from warmtalk.config.precision import ALL_EIGHT_BIT, PrecisionPlan
@@ -34,7 +34,7 @@ def reference_dit(
     return Dit("reference", load_stem(source, device), blocks, [attention] * len(blocks), dtype)
 
 
-def fp8_dit(
+def quantised_dit(
     source: Checkpoint | Prepared,
     device: torch.device,
     attention: AttentionKernel,
@@ -47,16 +47,16 @@ def fp8_dit(
 
     def make_block(index: int, state: State) -> Block:
         if isinstance(source, Checkpoint):
-            state = fp8.quantise_block(state, plan.fp8_linears(index))
-        return fp8.make_block(source.block_sizes, state, ops)
+            state = quantised.quantise_block(state, plan.formats(index))
+        return quantised.make_block(source.block_sizes, state, ops)
 
     blocks = _load_blocks(source, make_block, device, offloaded, on_block)
-    return Dit("fp8", load_stem(source, device), blocks, [attention] * len(blocks), torch.bfloat16)
+    return Dit(plan.format, load_stem(source, device), blocks, [attention] * len(blocks), torch.bfloat16)
 
 
 def simulated(dit: Dit) -> Dit:
-    """An `fp8` DiT's rounding in plain PyTorch, over the same tensors: what its kernels are compared with."""
-    blocks = [fp8.make_simulated_block(block.sizes, block.state_dict(keep_vars=True)) for block in dit.blocks]
+    """An 8-bit DiT's rounding in plain PyTorch, over the same tensors: what its kernels are compared with."""
+    blocks = [quantised.make_simulated_block(block.sizes, block.state_dict(keep_vars=True)) for block in dit.blocks]
     sixteen_bit = fastest_attention(dit.device, eight_bit=False)
     attentions = [
         AttentionKernel("simulated", each.simulate) if each.bits == 8 else sixteen_bit for each in dit.attentions

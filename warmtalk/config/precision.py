@@ -1,8 +1,11 @@
-"""Which layers of the DiT go to 8 bits."""
+"""The number format of each layer of the DiT."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-# A block's linear layers that have an FP8 form.
+EightBitFormat = Literal["int8", "fp8"]  # each names a backend too
+
+# A block's linear layers that have an 8-bit form.
 LINEARS = (
     *("self_attn.qkv", "self_attn.o", "ffn.0", "ffn.2"),
     *("cross_attn.q", "cross_attn.k", "cross_attn.v", "cross_attn.k_img", "cross_attn.v_img", "cross_attn.o"),
@@ -11,13 +14,21 @@ LINEARS = (
 
 @dataclass(frozen=True)
 class PrecisionPlan:
-    """What stays in 16 bits, because 8 would cost it too much."""
+    """A backend's format, and the layers that it would cost too much."""
 
-    linears: frozenset[str] = frozenset()  # such as "blocks.3.ffn.2"
-    attentions: frozenset[int] = frozenset()  # by block
+    linears: frozenset[str] = frozenset()  # in 16 bits, such as "blocks.3.ffn.2"
+    attentions: frozenset[int] = frozenset()  # in 16 bits, by block
+    format: EightBitFormat = "fp8"
+    fp8_linears: frozenset[str] = frozenset()  # under `int8`, those that run in FP8
 
-    def fp8_linears(self, block: int) -> list[str]:
-        return [name for name in LINEARS if f"blocks.{block}.{name}" not in self.linears]
+    def formats(self, block: int) -> dict[str, EightBitFormat]:
+        """Of each linear of that block that is in 8 bits."""
+        names = {name: f"blocks.{block}.{name}" for name in LINEARS}
+        return {
+            name: "fp8" if full_name in self.fp8_linears else self.format
+            for name, full_name in names.items()
+            if full_name not in self.linears
+        }
 
 
 ALL_EIGHT_BIT = PrecisionPlan()

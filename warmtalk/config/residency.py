@@ -205,7 +205,7 @@ def memory_budget(
     """For the full-size model on a GPU with that much free. `kernels` are ours, in both the DiT and the VAE."""
 
     def block_bytes(block: int) -> float:
-        in_fp8 = plan.fp8_linears(block) if backend != "reference" else []
+        in_fp8 = plan.formats(block) if backend != "reference" else []
         return BLOCK_IN_16_BITS - sum(_LINEAR_WEIGHTS[name] for name in in_fp8)
 
     activations = WITH_KERNELS if kernels else PLAIN

@@ -21,10 +21,16 @@ from warmtalk.system.atomic import write_atomically
 log = logging.getLogger(__name__)
 
 HEADERS = Path(__file__).parent  # beside those in the source's own folder
-OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")
+OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")  # for Hopper's own instructions
 CACHE_FORMAT = b"warmtalk cubin 1\n"  # then the cubin's SHA-256, then the cubin
 
 Argument: TypeAlias = torch.Tensor | driver.CUtensorMap | int | None
+
+
+def options_for(capability: tuple[int, int]) -> tuple[str, ...]:
+    """For a source that runs on any GPU."""
+    major, minor = capability
+    return f"--gpu-architecture=sm_{major}{minor}", *OPTIONS[1:]
 
 
 def build(source: Path, options: tuple[str, ...] = OPTIONS) -> bytes:

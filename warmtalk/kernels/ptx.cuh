@@ -1,4 +1,4 @@
-// Hopper's instructions, by name, for all the CUDA kernels. Shared memory is addressed by 32-bit offsets, as in PTX.
+// The GPU's instructions, by name, for all the CUDA kernels. Shared memory is addressed by 32-bit offsets, as in PTX.
 #pragma once
 
 using u8 = unsigned char;
@@ -33,6 +33,12 @@ __device__ inline float tanh_fast(float x) {
     return x;
 }
 
+// `factor` times GELU(x), in its tanh form. The constants are sqrt(2 / pi) times 1 and 0.044715.
+__device__ inline float gelu_times(float x, float factor) {
+    const float half = x * (0.5f * factor);
+    return half + half * tanh_fast(x * (0.7978845608f + 0.0356774081f * x * x));
+}
+
 __device__ inline float silu(float x) {
     float sigmoid = 1 + exp2_fast(-1.44269504f * x);
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
@@ -57,6 +63,27 @@ __device__ inline u32 to_e4m3(float a, float b, float c, float d) {
     return word;
 }
 
+// Four floats, rounded to nearest and clamped to int8 or uint8, as one word. Compiles to two F2IP instructions.
+#define ROUND_TO_BYTES(type, word, a, b, c, d)                                                    \
+    asm("{ .reg .s32 i<4>, high;"                                                                 \
+        "cvt.rni.s32.f32 i0, %1; cvt.rni.s32.f32 i1, %2;"                                         \
+        "cvt.rni.s32.f32 i2, %3; cvt.rni.s32.f32 i3, %4;"                                         \
+        "cvt.pack.sat." type ".s32.b32 high, i3, i2, 0;"                                          \
+        "cvt.pack.sat." type ".s32.b32 %0, i1, i0, high; }"                                       \
+        : "=r"(word) : "f"(a), "f"(b), "f"(c), "f"(d))
+
+__device__ inline u32 to_int8(float a, float b, float c, float d) {
+    u32 word;
+    ROUND_TO_BYTES("s8", word, a, b, c, d);
+    return word;
+}
+
+__device__ inline u32 to_uint8(float a, float b, float c, float d) {
+    u32 word;
+    ROUND_TO_BYTES("u8", word, a, b, c, d);
+    return word;
+}
+
 // Eight adjacent channels: one 16-byte access in bf16.
 struct Channels {
     float x[8];
@@ -65,6 +92,12 @@ struct Channels {
 __device__ inline Channels unpack(uint4 w) {
     return {low_bf16(w.x), high_bf16(w.x), low_bf16(w.y), high_bf16(w.y),
             low_bf16(w.z), high_bf16(w.z), low_bf16(w.w), high_bf16(w.w)};
+}
+
+__device__ inline float abs_max(const Channels& e, float so_far) {
+#pragma unroll
+    for (float x : e.x) so_far = max_or_nan(so_far, fabsf(x));
+    return so_far;
 }
 
 // As bf16 or f16: the pointer only selects the type.
@@ -92,6 +125,12 @@ __device__ inline void store_whole(T* to, const Channels& e) {
 __device__ inline void store(u8* to, const Channels& e) {
     const float* x = e.x;
     *reinterpret_cast<uint2*>(to) = {to_e4m3(x[0], x[1], x[2], x[3]), to_e4m3(x[4], x[5], x[6], x[7])};
+}
+
+__device__ inline void store_int8(u8* to, const Channels& e, float multiplier) {
+    const auto scaled = [&](int i) { return e.x[i] * multiplier; };
+    *reinterpret_cast<uint2*>(to) = {to_int8(scaled(0), scaled(1), scaled(2), scaled(3)),
+                                     to_int8(scaled(4), scaled(5), scaled(6), scaled(7))};
 }
 
 __device__ inline Channels load(const bf16* from) { return unpack(__ldg(reinterpret_cast<const uint4*>(from))); }

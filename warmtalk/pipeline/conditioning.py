@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from warmtalk.backends.dit import Dit, PerBlock
-from warmtalk.backends.fp8 import fold_audio_if_it_fits
+from warmtalk.backends.quantised import fold_audio_if_it_fits
 from warmtalk.config.schedule import noise_levels
 from warmtalk.config.windows import WindowSpec, latent_frames, prompt_of
 from warmtalk.model.audio import AudioEncoder

@@ -18,7 +18,8 @@ from warmtalk.config.engine_spec import timesteps
 from warmtalk.config.models import ModelSpec
 from warmtalk.config.precision import LINEARS
 from warmtalk.config.settings import PRESETS
-from warmtalk.kernels.fused.rows import plain_quantise, plain_quantise_by, row_norms
+from warmtalk.kernels.formats import FP8, plain_quantise, plain_quantise_by
+from warmtalk.kernels.fused.rows import row_norms
 from warmtalk.kernels.gemm.plain import emulated_linear, output_scale_terms
 from warmtalk.model.block import Attend
 from warmtalk.model.layers import HEAD_WIDTH, relative_error
@@ -157,11 +158,13 @@ class Observer:
 
     def _on_linear(self, name: str, linear: nn.Linear, arguments: tuple[Tensor], output: Tensor) -> None:
         (x,) = arguments
-        sample, weight = _sampled(x), plain_quantise(linear.weight)
+        sample, weight = _sampled(x), plain_quantise(linear.weight, FP8)
         if name.endswith("ffn.0"):  # its epilogue quantises the next layer's input by a bound, which may be loose
             slope, offset = output_scale_terms(weight, linear.bias)
             self._gelu_scale = slope * row_norms(sample) + offset
-        quantised = plain_quantise_by(sample, self._gelu_scale) if name.endswith("ffn.2") else plain_quantise(sample)
+        quantised = (
+            plain_quantise_by(sample, self._gelu_scale) if name.endswith("ffn.2") else plain_quantise(sample, FP8)
+        )
         rounded = emulated_linear(quantised, weight, linear.bias)
         _keep_largest(self._ranges, name, torch.linalg.vector_norm(x, torch.inf))
         _keep_largest(self._linear_errors, name, relative_error(rounded, _sampled(output)))

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from warmtalk.backends.attention import ATTENTIONS
-from warmtalk.backends.build import OnBlock, fp8_dit, reference_dit
+from warmtalk.backends.build import OnBlock, quantised_dit, reference_dit
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.vae import vae_functions
 from warmtalk.config.profile import Profile
@@ -153,7 +153,7 @@ def load_dit(
         assert isinstance(source, Checkpoint)
         dit = reference_dit(source, device, compute_dtype(device, torch.bfloat16), attention, on_block, offloaded)
     else:
-        dit = fp8_dit(source, device, attention, KERNEL_SETS[runtime.kernels], on_block, runtime.plan, offloaded)
+        dit = quantised_dit(source, device, attention, KERNEL_SETS[runtime.kernels], on_block, runtime.plan, offloaded)
     sixteen_bit = ATTENTIONS[runtime.sixteen_bit_attention or runtime.attention]
     attentions = [sixteen_bit if block in in_16_bits else attention for block in range(len(dit.blocks))]
     return replace(dit, attentions=attentions)

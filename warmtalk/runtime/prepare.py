@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from warmtalk.backends.build import OnBlock
-from warmtalk.backends.fp8 import quantise_block
+from warmtalk.backends.quantised import quantise_block
 from warmtalk.config.precision import PrecisionPlan
 from warmtalk.model.block import Block
 from warmtalk.weights.checkpoint import Checkpoint, State
@@ -39,7 +39,7 @@ def preparing(folder: Path, checkpoint: Checkpoint, plan: PrecisionPlan) -> Iter
 
         def read_block(self, index: int, device: torch.device) -> State:
             state = super().read_block(index, device)
-            save(quantise_block(state, plan.fp8_linears(index)), block_path(folder, index))
+            save(quantise_block(state, plan.formats(index)), block_path(folder, index))
             return state
 
     with ThreadPoolExecutor(WRITERS) as pool:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from warmtalk.backends import fp8
+from warmtalk.backends import quantised
 from warmtalk.backends.attention import attention_named
 from warmtalk.backends.tensorrt.answers import KnownInput
 from warmtalk.backends.tensorrt.building import build_plans, fp8_output_width, is_all_fp8
@@ -48,9 +48,9 @@ def build_trial(
     if timed and is_fp8 is not False:
         checks = DeviceChecks(device, open_weights(profile, device))
         variant = select_variant(replace(profile, backend=ENGINE_FALLBACK), checks, Artifacts())
-        sizes, linears = checkpoint.block_sizes, calibration.read_plan(profile).fp8_linears(plan)
-        state = fp8.quantise_block(checkpoint.read_block(plan, device), linears)
-        block = fp8.make_block(sizes, state, KERNEL_SETS[select_kernels(variant, checks)])
+        sizes, linears = checkpoint.block_sizes, calibration.read_plan(profile).formats(plan)
+        state = quantised.quantise_block(checkpoint.read_block(plan, device), linears)
+        block = quantised.make_block(sizes, state, KERNEL_SETS[select_kernels(variant, checks)])
         inputs = KnownInput.draw(checkpoint.stem_sizes, build_config.spec, device).expanded()
         times = time_block(engine, block, attention_named(variant.attention, device), inputs)
     parent.send((is_fp8, times))

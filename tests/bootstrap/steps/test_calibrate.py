@@ -19,7 +19,7 @@ from tests.support.loopback import QuietHandler, local_server
 from tests.support.reference import CPU, PORTRAIT, SPEECH
 from tests.support.restore import context_of, flip_a_byte, restore_tiny, run_step, small_profile, statuses
 from warmtalk import Profile
-from warmtalk.backends.fp8 import Fp8Linear
+from warmtalk.backends.quantised import QuantisedLinear
 from warmtalk.config.precision import LINEARS
 from warmtalk.system.digests import Digests
 from warmtalk.weights import layout
@@ -60,7 +60,7 @@ def test_planted_outliers_stay_in_16_bits(tiny_folder, tmp_path):
     assert run_step("prepare", profile, check=True)[0].status == "ok"
     pipeline = warmtalk.load(profile)
     dit, written = pipeline.dit, (profile.paths.prepared / "block1.safetensors").read_bytes()
-    assert dit.blocks[1].ffn[2].weight.dtype == torch.bfloat16 and isinstance(dit.blocks[0].ffn[2], Fp8Linear)
+    assert dit.blocks[1].ffn[2].weight.dtype == torch.bfloat16 and isinstance(dit.blocks[0].ffn[2], QuantisedLinear)
     assert pipeline.runtime.plan.attentions == {2}
 
     shutil.rmtree(profile.paths.prepared)  # the plan is followed without it, and writing by the plan gives the same

@@ -172,7 +172,7 @@ def test_an_absent_attention_fails_the_step_and_is_not_remembered(proved):
 )
 def test_a_planted_fault_is_rejected_with_a_warning(proved, tmp_path, monkeypatch, wrong, reason):
     forget(proved, FP8)
-    plant(tmp_path, monkeypatch, "backends/fp8.py", "self.ops.audio_softmax(logits, audio.bias)", wrong)
+    plant(tmp_path, monkeypatch, "backends/quantised.py", "self.ops.audio_softmax(logits, audio.bias)", wrong)
     state, warnings = run_step("prove", proved)
     assert state.status == "done", state.detail
     assert state.detail.startswith("reference") and "REJECTED: fp8" in state.detail

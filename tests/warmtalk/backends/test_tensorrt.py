@@ -13,7 +13,7 @@ import warmtalk
 from tests.support.engines import measure, random_inputs, scales_for, simulated
 from tests.support.reference import CPU, PORTRAIT, SPEECH, relative_error
 from warmtalk import InputError, Profile, Settings, UnavailableError
-from warmtalk.backends import fp8
+from warmtalk.backends import quantised
 from warmtalk.backends.tensorrt import quantisation, timing
 from warmtalk.backends.tensorrt.answers import KnownInput
 from warmtalk.backends.tensorrt.building import fp8_output_width, is_all_fp8
@@ -66,7 +66,7 @@ def test_one_huge_token_makes_a_layer_too_sensitive_for_a_static_scale_alone(tin
 
 
 def test_a_known_answer_tells_one_block_from_another_and_sees_every_token(tiny_pipeline):
-    checkpoint, scales = tiny_pipeline().checkpoint_for(1), dict.fromkeys(fp8.LINEARS, 2**-5)
+    checkpoint, scales = tiny_pipeline().checkpoint_for(1), dict.fromkeys(quantised.LINEARS, 2**-5)
     known = KnownInput.draw(checkpoint.stem_sizes, EngineSpec("64x48", 17, []), CPU)
     blocks = [
         QuantisedBlock(quantisation.quantise_block(checkpoint.read_block(i, CPU), scales, True), scales) for i in (0, 1)
@@ -113,7 +113,7 @@ def test_with_no_gpu_the_backend_is_refused(tiny_pipeline):
 
 
 def test_a_plan_counts_as_fp8_only_if_all_its_large_products_are():
-    scales = {f"blocks.{block}.{name}": 1.0 for block in (0, 1) for name in fp8.LINEARS}
+    scales = {f"blocks.{block}.{name}": 1.0 for block in (0, 1) for name in quantised.LINEARS}
     build_config, sizes = EngineBuildConfig(EngineSpec.of(ENGINES), 2, scales, []), BlockSizes(5120, 13824, 768)
     tokens = build_config.spec.tokens
 

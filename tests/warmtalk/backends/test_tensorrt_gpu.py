@@ -25,7 +25,7 @@ from tests.support.gpu import run_with_peak
 from tests.support.reference import CASES, all_frames, assert_as_good_as, psnr, relative_error, values
 from tests.support.restore import run_step, small_profile, snapshot
 from warmtalk import InputError, Profile
-from warmtalk.backends import fp8, reference
+from warmtalk.backends import quantised, reference
 from warmtalk.backends.tensorrt import quantisation
 from warmtalk.backends.tensorrt.building import build_plans, fp8_output_width, is_all_fp8
 from warmtalk.backends.tensorrt.network import input_types
@@ -67,7 +67,7 @@ def test_a_block(tmp_path, layout, size, window, per_channel):
         return block(x, given["time"], given["rope"], BlockContext(*keys), attend).float() - x
 
     plain, scales = reference.make_block(sizes, state), {}
-    for name in fp8.LINEARS:
+    for name in quantised.LINEARS:
         plain.get_submodule(name).register_forward_pre_hook(
             lambda _, x, name=name: scales.update({name: quantisation.input_scale(name, x[0].abs().max())})
         )

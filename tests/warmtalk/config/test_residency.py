@@ -10,7 +10,7 @@ import torch
 
 from warmtalk import InputError, Profile, UnavailableError
 from warmtalk.backends.attention import ATTENTIONS
-from warmtalk.backends.build import fp8_dit, reference_dit
+from warmtalk.backends.build import quantised_dit, reference_dit
 from warmtalk.config import residency
 from warmtalk.config.geometry import Size
 from warmtalk.config.precision import PrecisionPlan
@@ -40,7 +40,7 @@ def test_the_figures_are_those_of_the_published_model():
     assert nbytes(*encoders.text.layers, *encoders.image.layers) == pytest.approx(residency.ENCODERS, rel=0.01)
     for backend, dit in {
         "reference": reference_dit(checkpoint, meta, torch.bfloat16, ATTENTIONS["sdpa"]),
-        "fp8": fp8_dit(checkpoint, meta, ATTENTIONS["sdpa"], PLAIN, plan=plan),
+        "fp8": quantised_dit(checkpoint, meta, ATTENTIONS["sdpa"], PLAIN, plan=plan),
     }.items():
         expected = budget(80, backend, plan=plan).block_bytes[:2]
         assert [nbytes(block) for block in dit.blocks] == pytest.approx(expected, rel=0.002)

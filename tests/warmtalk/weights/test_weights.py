@@ -12,7 +12,7 @@ import warmtalk
 from tests.support.reference import CPU, assert_within, values
 from warmtalk import Profile, WeightsError
 from warmtalk.backends.attention import attention_named
-from warmtalk.backends.build import fp8_dit, reference_dit
+from warmtalk.backends.build import quantised_dit, reference_dit
 from warmtalk.kernels.ops import PLAIN
 from warmtalk.runtime.load import load_encoders, open_profile_checkpoint
 from warmtalk.weights import layout
@@ -66,7 +66,7 @@ def test_the_published_layout_loads_with_no_tensor_unknown(caplog):
     assert len(encoders.audio.model.encoder.layers) == 12
     assert not [record for record in caplog.records if record.name.startswith("warmtalk")]
 
-    quantised = fp8_dit(checkpoint, meta, attention, PLAIN)
+    quantised = quantised_dit(checkpoint, meta, attention, PLAIN)
     assert sum(value.nbytes for block in quantised.blocks for value in block.state_dict().values()) < 21.1e9
 
 

@@ -97,7 +97,7 @@ class _Block:
         return self._linear("cross_attn.o", attend(text, "") + attend(image, "_img"))
 
     def _audio_attention(self, x: Value, audio: Value) -> Value:
-        """With the query's weights folded into the keys, and the output's into the values, as in `Fp8Block`."""
+        """With the query's weights folded into the keys, and the output's into the values, as in `QuantisedBlock`."""
         (frames, keys, _), width = audio.shape, x.shape[1]
         heads, name = width // HEAD_WIDTH, "audio_cross_attn"
 

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from warmtalk.backends.fp8 import Fp8Linear
+from warmtalk.backends.quantised import QuantisedLinear
 from warmtalk.backends.reference import cast
-from warmtalk.kernels.fused.rows import FP8, FP8_MAX, MIN_AMAX, Quantised
+from warmtalk.kernels.formats import FP8, MIN_AMAX, Quantised, plain_quantise_by
 from warmtalk.kernels.gemm.plain import emulated_linear
 from warmtalk.model.block import Block, BlockSizes
 from warmtalk.weights.checkpoint import State
@@ -28,12 +28,12 @@ def input_scale(linear: str, largest: Tensor) -> float:
 
 
 def quantise_input(x: Tensor, scale: float) -> Quantised:
-    return _quantise(x, x.new_full((1, 1), scale, dtype=torch.float32))
+    return plain_quantise_by(x, x.new_full((1, 1), scale, dtype=torch.float32))
 
 
 def quantise_weight(weight: Tensor, per_channel: bool = True) -> Quantised:
     largest = weight.abs().amax(dim=1, keepdim=True)
-    return _quantise(weight, _scale(largest if per_channel else largest.max().expand_as(largest)))
+    return plain_quantise_by(weight, _scale(largest if per_channel else largest.max().expand_as(largest)))
 
 
 def quantise_block(state: State, scales: Mapping[str, float], per_channel: bool) -> State:
@@ -51,13 +51,11 @@ def make_simulated_block(sizes: BlockSizes, state: State, scales: Mapping[str, f
         block = Block(sizes)
         for name, scale in scales.items():
             shape = state[f"{name}.weight"].shape
-            block.set_submodule(name, Fp8Linear(shape, partial(quantise_input, scale=scale), emulated_linear))
+            block.set_submodule(
+                name, QuantisedLinear(shape, FP8, partial(quantise_input, scale=scale), emulated_linear)
+            )
     return assign(block, state)
 
 
 def _scale(largest: Tensor) -> Tensor:
-    return (largest.float().clamp_min(MIN_AMAX.value) / FP8_MAX.value).bfloat16().float()
-
-
-def _quantise(x: Tensor, scale: Tensor) -> Quantised:
-    return Quantised((x / scale).clamp_(-FP8_MAX.value, FP8_MAX.value).to(FP8), scale)  # TensorRT saturates too
+    return (largest.float().clamp_min(MIN_AMAX) / FP8.largest).bfloat16().float()

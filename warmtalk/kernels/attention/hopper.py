@@ -11,7 +11,7 @@ from torch import Tensor
 from warmtalk.kernels import jit
 from warmtalk.kernels.attention.hopper_plain import DIM, KEYS, simulate
 from warmtalk.kernels.attention.norm_rope import NormRope
-from warmtalk.kernels.fused.rows import FP8
+from warmtalk.kernels.formats import FP8
 
 __all__ = ["NormRope", "Packed", "attend", "attend_fused", "attend_packed", "check", "pack", "simulate"]
 
@@ -46,7 +46,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None = None) -
 
 
 def pack(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None = None) -> Packed:
-    """Quantise q, k and v, which may be views of one tensor. With `norm_rope`, q and k are first normed and rotated."""
+    """Quantise q, k and v, which may be views of one tensor. With `norm_rope`, q and k get their norm and RoPE."""
     _validate(q, k, v, norm_rope)
     kernels = _kernels(q.device)
     tokens, heads, _ = q.shape
@@ -100,7 +100,7 @@ def _mask_rows(masks: Tensor) -> Tensor:
     rows = torch.stack([masks, torch.ones_like(masks)], dim=1).flatten(0, 1)
     tiles = F.pad(rows, (0, -masks.shape[1] % KEYS)).view(6, -1, KEYS).transpose(0, 1)
     swizzle = torch.arange(KEYS, device=masks.device) ^ torch.arange(32, 128, 16, device=masks.device)[:, None]
-    return tiles.gather(2, swizzle.expand_as(tiles)).to(FP8, memory_format=torch.contiguous_format)
+    return tiles.gather(2, swizzle.expand_as(tiles)).to(FP8.dtype, memory_format=torch.contiguous_format)
 
 
 class _Kernels(NamedTuple):

@@ -23,24 +23,3 @@ static_assert(sizeof(Tile) == 33024, "TILE_BYTES in hopper.py");
 // Of every 16 columns of scores, lane t of a quad is given {2t, 2t+1, 2t+8, 2t+9}, but it must supply
 // {4t, ..., 4t+3} of the next product's left operand. Storing K's rows in this order makes those the same keys.
 __device__ inline int key_row(int key) { return (key & ~14) | (key & 12) >> 1 | (key & 2) << 2; }
-
-// Four floats, rounded to nearest and clamped to int8 or uint8, as one word. Compiles to two F2IP instructions.
-#define ROUND_TO_BYTES(type, word, a, b, c, d)                                                    \
-    asm("{ .reg .s32 i<4>, high;"                                                                 \
-        "cvt.rni.s32.f32 i0, %1; cvt.rni.s32.f32 i1, %2;"                                         \
-        "cvt.rni.s32.f32 i2, %3; cvt.rni.s32.f32 i3, %4;"                                         \
-        "cvt.pack.sat." type ".s32.b32 high, i3, i2, 0;"                                          \
-        "cvt.pack.sat." type ".s32.b32 %0, i1, i0, high; }"                                       \
-        : "=r"(word) : "f"(a), "f"(b), "f"(c), "f"(d))
-
-__device__ inline u32 to_int8(float a, float b, float c, float d) {
-    u32 word;
-    ROUND_TO_BYTES("s8", word, a, b, c, d);
-    return word;
-}
-
-__device__ inline u32 to_uint8(float a, float b, float c, float d) {
-    u32 word;
-    ROUND_TO_BYTES("u8", word, a, b, c, d);
-    return word;
-}

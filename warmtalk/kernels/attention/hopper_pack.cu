@@ -1,6 +1,7 @@
-// From the bf16 QKV projection to the layout in hopper_layout.cuh: norm, rotation, centring and quantising.
+// From the bf16 QKV projection to the layout in hopper_layout.cuh: norm, RoPE, centring, rotation and quantising.
 // Sixteen adjacent lanes hold one head of one token, except in `pack_values`.
-// The plain version is hopper_plain.py. `weight` and `rope` are null when q and k are already normed and rotated.
+// The plain version is hopper_plain.py. `weight` and `rope` are null when q and k already have their norm and RoPE.
+#include "hadamard.cuh"
 #include "hopper_layout.cuh"
 
 constexpr float EPSILON = 1e-6f;
@@ -29,22 +30,18 @@ __device__ inline void norm_and_rope(Channels& e, float inverse_rms, const Chann
     }
 }
 
-__device__ inline float abs_max(const Channels& e, float so_far) {
-#pragma unroll
-    for (float x : e.x) so_far = max_or_nan(so_far, fabsf(x));
-    return so_far;
+// Spreads a head's large channels over all of them, so that they do not set INT8's step. q and k get the same
+// rotation, which leaves their product unchanged. All 32 lanes of the warp must call it.
+__device__ inline Channels rotated(const Channels& e) {
+    Channels y = hadamard_of_run(to_words(static_cast<const bf16*>(nullptr), e));
+    hadamard_across_quads(y);
+    return y;
 }
 
 __device__ inline float sum_of_warp(float x) {
 #pragma unroll
     for (int step = 16; step; step /= 2) x += __shfl_xor_sync(~0u, x, step);
     return x;
-}
-
-__device__ inline void store_int8(u8* to, const Channels& e, float multiplier) {
-    const auto scaled = [&](int i) { return e.x[i] * multiplier; };
-    *reinterpret_cast<uint2*>(to) = {to_int8(scaled(0), scaled(1), scaled(2), scaled(3)),
-                                     to_int8(scaled(4), scaled(5), scaled(6), scaled(7))};
 }
 
 // One block for each padded token. The norm spans all heads, so this also measures the token's key.
@@ -76,12 +73,14 @@ pack_queries(SOURCE(q), SOURCE(k), const float* weight, const float* rope, i64 t
         inverse_rms = finish(sums[0]);
         if (threadIdx.x == 0) k_inverse_rms[row] = finish(sums[1]);
     }
-    for (int head = first_head; head < int(heads); head += 8) {
+    for (int pair = first_head / 2 * 2; pair < int(heads); pair += 8) {  // a warp takes two heads, or the last twice
+        const int head = min(pair + first_head % 2, int(heads) - 1);
         Channels query = load(q.at(token, head, channel));  // from the L1 cache this time
         if (rope) norm_and_rope(query, inverse_rms, load(weight + head * DIM + channel), cos_sin);
+        query = rotated(query);
         const float amax = max_of_lanes<16>(abs_max(query, MIN_AMAX));
         store_int8(packed + i64(head) * gridDim.x * DIM + swizzled(row, channel), query, 127 / amax);
-        if (channel == 0) scales[row * heads + head] = amax * (1.f / 127);
+        if (channel == 0) scales[row * heads + head] = amax * (HADAMARD_SCALE / 127);
     }
 }
 
@@ -149,6 +148,7 @@ pack_keys(SOURCE(k), const float* weight, const float* rope, const float* invers
     for (Channels& key : keys) {
 #pragma unroll
         for (int c = 0; c < 8; ++c) key.x[c] -= centre.x[c];
+        key = rotated(key);
         amax = abs_max(key, amax);
     }
     __shared__ float warp_amax[8];
@@ -163,7 +163,7 @@ pack_keys(SOURCE(k), const float* weight, const float* rope, const float* invers
 #pragma unroll
     for (int i = 0; i < 8; ++i)
         store_int8(tile.k + swizzled(key_row(16 * i + first_key), channel), keys[i], multiplier);
-    if (threadIdx.x % 64 == 0) tile.k_scale[warp / 2] = amax * (1.f / 127);
+    if (threadIdx.x % 64 == 0) tile.k_scale[warp / 2] = amax * (HADAMARD_SCALE / 127);
 }
 
 // One block for each head (x) and tile (y). A thread reads 4 channels of 16 keys and writes 16 keys of 4 channels,

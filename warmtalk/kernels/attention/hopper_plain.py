@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warmtalk.kernels.attention.norm_rope import NormRope
+from warmtalk.kernels.formats import hadamard_rotate
 
 DIM = 128  # channels in a head
 KEYS = 128  # keys in a tile
@@ -34,14 +35,14 @@ def centre(x: Tensor) -> Tensor:
 
 
 def quantise_queries(q: Tensor) -> ScaledCodes:
-    """int8 [heads, tokens, 128], with a scale for each token."""
-    heads = q.float().transpose(0, 1)
+    """int8 [heads, tokens, 128], rotated, with a scale for each token."""
+    heads = hadamard_rotate(q.bfloat16()).transpose(0, 1)
     return _quantise(heads, _amax(heads, (2,)), torch.int8)
 
 
 def quantise_keys(k: Tensor) -> ScaledCodes:
-    """int8 [heads, tiles, 8, 4, 4, 128]: the four runs of 4 keys in every 16 each have a scale for the tile."""
-    runs = _tiled(k - centre(k)).unflatten(2, (8, 4, 4))
+    """int8 [heads, tiles, 8, 4, 4, 128], rotated. Each of the four runs of 4 keys in every 16 has a scale."""
+    runs = _tiled(hadamard_rotate((k - centre(k)).bfloat16())).unflatten(2, (8, 4, 4))
     amax = _amax(runs, (2, 4, 5))
     if len(k) % KEYS:  # under another scale, a padding key could outscore the key that it repeats
         amax[:, -1] = amax[:, -1].amax(2, keepdim=True)

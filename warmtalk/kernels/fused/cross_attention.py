@@ -5,16 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmtalk.kernels.fused.rows import (
-    EPS,
-    FP8,
-    FP8_MAX,
-    HEAD_WIDTH,
-    MIN_AMAX,
-    Activations,
-    Quantised,
-    plain_quantise_by,
-)
+from warmtalk.kernels.formats import FP8, MIN_AMAX, Activations, Quantised, plain_quantise_by
+from warmtalk.kernels.fused.rows import EPS, HEAD_WIDTH
 from warmtalk.model.block import KV
 from warmtalk.model.layers import attend, split_heads
 
@@ -32,7 +24,7 @@ def plain_cross_attention(q: Tensor, q_norms: Tensor, weight: Tensor, text: KV, 
 def cross_attention(q: Tensor, q_norms: Tensor, weight: Tensor, text: KV, image: KV, fp8: bool) -> Activations:
     """RMS-norm the queries [tokens, width], given their `row_norms`, and attend to both."""
     tokens, width = q.shape
-    out = torch.empty_like(q, dtype=FP8 if fp8 else q.dtype)
+    out = torch.empty_like(q, dtype=FP8.dtype if fp8 else q.dtype)
     scale = _output_scale(tokens, text, image) if fp8 else None
     grid = (triton.cdiv(tokens, TILING["QUERIES"]), width // HEAD_WIDTH.value)
     _cross_attention[grid](
@@ -43,8 +35,8 @@ def cross_attention(q: Tensor, q_norms: Tensor, weight: Tensor, text: KV, image:
 
 def _output_scale(tokens: int, text: KV, image: KV) -> Tensor:
     """An attention's result is a weighted mean of its values, so the sum of two is at most twice the largest value."""
-    largest = torch.maximum(text.v.abs().max(), image.v.abs().max()).float().clamp_min(MIN_AMAX.value)
-    return (2 * largest / FP8_MAX.value).repeat(tokens, 1)
+    largest = torch.maximum(text.v.abs().max(), image.v.abs().max()).float().clamp_min(MIN_AMAX)
+    return (2 * largest / FP8.largest).repeat(tokens, 1)
 
 
 @triton.jit(do_not_specialize=["tokens", "text_count", "image_count"])

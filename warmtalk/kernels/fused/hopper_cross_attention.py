@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warmtalk.kernels import jit
-from warmtalk.kernels.fused.rows import FP8, Activations, Quantised
+from warmtalk.kernels.formats import FP8, Activations, Quantised
 from warmtalk.model.block import KV
 from warmtalk.model.layers import HEAD_WIDTH
 
@@ -42,7 +42,7 @@ def cross_attention(q: Tensor, q_norms: Tensor, weight: Tensor, text: KV, image:
     v_amax = q_norms.new_empty(heads, all_tiles)
     pack.launch((all_tiles, heads), *keys, weight, tiles, v_amax)
 
-    out, scale = torch.empty_like(q, dtype=FP8 if fp8 else q.dtype), torch.empty_like(q_norms) if fp8 else None
+    out, scale = torch.empty_like(q, dtype=FP8.dtype if fp8 else q.dtype), torch.empty_like(q_norms) if fp8 else None
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     grid = (min(max(multiprocessors // heads, 1), -(-tokens // BLOCK_QUERIES)), heads)
     attend.launch(grid, q, q_norms, tiles, v_amax, tokens, text_tiles, all_tiles, out, scale)

@@ -1,52 +1,44 @@
 """The elementwise ops and norms between a block's GEMMs. One program takes one token's row, and reads it once."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from warmtalk.kernels import formats
+from warmtalk.kernels.formats import FP8, INT8, Activations, Format, Quantised, plain_quantise, plain_quantise_by
+from warmtalk.kernels.fused import int8_rows
 from warmtalk.model import layers
 
-FP8 = torch.float8_e4m3fn
-FP8_MAX = tl.constexpr(448.0)
-MIN_AMAX = tl.constexpr(1e-12)  # gives a row of zeros a scale
+FP8_MAX = tl.constexpr(FP8.largest)
+MIN_AMAX = tl.constexpr(formats.MIN_AMAX)
 EPS = tl.constexpr(layers.EPS)
 HEAD_WIDTH = tl.constexpr(layers.HEAD_WIDTH)
 
 
-class Quantised(NamedTuple):
-    values: Tensor  # FP8, [rows, width]
-    scale: Tensor  # fp32, [rows, 1]
-
-
-Activations = Tensor | Quantised
-
-
-def plain_quantise(x: Tensor) -> Quantised:
-    scale = x.abs().amax(dim=-1, keepdim=True).float().clamp_min(MIN_AMAX.value) / FP8_MAX.value
-    return Quantised((x / scale).to(FP8), scale)
-
-
-def plain_quantise_by(x: Tensor, scale: Tensor) -> Quantised:
-    """With a scale that was fixed beforehand. What exceeds it saturates."""
-    return Quantised((x / scale).clamp_(-FP8_MAX.value, FP8_MAX.value).to(FP8), scale)
-
-
-def quantise(x: Tensor) -> Quantised:
-    out = _empty_quantised(x)
+def quantise(x: Tensor, format: Format) -> Quantised:
+    if format == INT8:
+        return int8_rows.quantise(x)
+    out = _empty_fp8(x)
     _quantise[(len(x),)](x.contiguous(), *out, **_row_shape(x))
     return out
 
 
-def plain_gelu(x: Tensor, scale: Tensor) -> Quantised:
+def plain_gelu_to_int8(x: Tensor) -> Quantised:
+    return plain_quantise(F.gelu(x, approximate="tanh"), INT8)
+
+
+gelu_to_int8 = int8_rows.gelu
+
+
+def plain_gelu_by(x: Tensor, scale: Tensor) -> Quantised:
     return plain_quantise_by(F.gelu(x.float(), approximate="tanh"), scale)
 
 
-def gelu(x: Tensor, scale: Tensor) -> Quantised:
-    out = Quantised(x.new_empty(x.shape, dtype=FP8), scale)
+def gelu_by(x: Tensor, scale: Tensor) -> Quantised:
+    """GELU in FP8, by a scale that was fixed beforehand."""
+    out = Quantised(x.new_empty(x.shape, dtype=FP8.dtype), scale)
     _gelu[(len(x),)](x.contiguous(), *out, **_row_shape(x))
     return out
 
@@ -61,28 +53,37 @@ def add(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
     return total
 
 
-def plain_layer_norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Activations:
-    y = layers.layer_norm(x.float(), scale, shift)
-    return plain_quantise(y) if fp8 else y.to(x.dtype)
+def plain_layer_norm(x: Tensor, scale: Tensor, shift: Tensor, format: Format | None) -> Activations:
+    if format:
+        return plain_layer_norm_with_norms(x, scale, shift, format)[0]
+    return layers.layer_norm(x.float(), scale, shift).to(x.dtype)
 
 
-def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, fp8: bool) -> Activations:
-    out = _empty_quantised(x) if fp8 else x.new_empty(x.shape)
-    values, scales = out if isinstance(out, Quantised) else (out, None)
-    _layer_norm[(len(x),)](x, scale, shift, values, scales, None, **_row_shape(x))
+def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, format: Format | None) -> Activations:
+    if format:
+        return _quantised_layer_norm(x, scale, shift, format, None)
+    out = x.new_empty(x.shape)
+    _layer_norm[(len(x),)](x, scale, shift, out, None, None, **_row_shape(x))
     return out
 
 
-def plain_layer_norm_with_norms(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Quantised, Tensor]:
+def plain_layer_norm_with_norms(x: Tensor, scale: Tensor, shift: Tensor, format: Format) -> tuple[Quantised, Tensor]:
     y = layers.layer_norm(x.float(), scale, shift)
-    return plain_quantise(y), row_norms(y)
+    return plain_quantise(y.to(x.dtype) if format.rotated else y, format), row_norms(y)  # tensor cores rotate 16 bits
 
 
-def layer_norm_with_norms(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Quantised, Tensor]:
-    """`layer_norm` in FP8, and the `row_norms` of its result."""
-    out, norms = _empty_quantised(x), x.new_empty((len(x), 1), dtype=torch.float32)
+def layer_norm_with_norms(x: Tensor, scale: Tensor, shift: Tensor, format: Format) -> tuple[Quantised, Tensor]:
+    """`layer_norm` in 8 bits, and the `row_norms` of its result."""
+    norms = x.new_empty((len(x), 1), dtype=torch.float32)
+    return _quantised_layer_norm(x, scale, shift, format, norms), norms
+
+
+def _quantised_layer_norm(x: Tensor, scale: Tensor, shift: Tensor, format: Format, norms: Tensor | None) -> Quantised:
+    if format == INT8:
+        return int8_rows.layer_norm(x, scale, shift, norms)
+    out = _empty_fp8(x)
     _layer_norm[(len(x),)](x, scale, shift, *out, norms, **_row_shape(x))
-    return out, norms
+    return out
 
 
 def row_norms(x: Tensor) -> Tensor:
@@ -104,8 +105,8 @@ def _row_shape(x: Tensor) -> dict[str, int]:
     return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 1024, 1), 8)}
 
 
-def _empty_quantised(x: Tensor) -> Quantised:
-    return Quantised(x.new_empty(x.shape, dtype=FP8), x.new_empty((len(x), 1), dtype=torch.float32))
+def _empty_fp8(x: Tensor) -> Quantised:
+    return Quantised(x.new_empty(x.shape, dtype=FP8.dtype), x.new_empty((len(x), 1), dtype=torch.float32))
 
 
 @triton.jit

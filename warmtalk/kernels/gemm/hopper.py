@@ -1,4 +1,4 @@
-"""The functions of plain.py, each as one kernel for Hopper GPUs. docs/concepts/fp8-gemm.md explains the design."""
+"""The functions of plain.py, each as one kernel for Hopper GPUs. docs/concepts/gemm.md explains the design."""
 
 from functools import cache
 from pathlib import Path
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warmtalk.kernels import jit
-from warmtalk.kernels.fused.rows import FP8, Quantised
+from warmtalk.kernels.formats import FP8, INT8, Quantised
 
 SOURCE = Path(__file__).with_name("hopper_gemm.cu")
 
@@ -43,7 +43,7 @@ def linear_residual(x: Quantised, weight: Quantised, bias: Tensor, residual: Ten
 
 
 def linear_gelu(x: Quantised, weight: Quantised, bias: Tensor, scale: Tensor) -> Quantised:
-    out = _empty_output(x, weight, FP8)
+    out = _empty_output(x, weight, FP8.dtype)
     scale = jit.dense("scale", scale, torch.float32, (len(out), 1), out.device)
     _launch("linear_gelu", x, weight, bias, out, scale)
     return Quantised(out, scale)
@@ -57,14 +57,15 @@ def _launch(name: str, x: Quantised, weight: Quantised, bias: Tensor, out: Tenso
     (m, n), k, device = out.shape, x.values.shape[-1], out.device
     if not (m and n and k) or n % 8 or k % 16:
         raise ValueError(f"The GEMM needs rows, outputs in 8s and inputs in 16s, but there are {m}, {n} and {k}.")
-    x_values = jit.dense("x", x.values, FP8, (m, k), device)
-    weight_values = jit.dense("weight", weight.values, FP8, (n, k), device)
+    prefix, dtype = ("int8", INT8.dtype) if weight.values.dtype == INT8.dtype else ("fp8", FP8.dtype)
+    x_values = jit.dense("x", x.values, dtype, (m, k), device)
+    weight_values = jit.dense("weight", weight.values, dtype, (n, k), device)
     vectors = (
         jit.dense("x.scale", x.scale, torch.float32, (m, 1), device),
         jit.dense("weight.scale", weight.scale, torch.float32, (n, 1), device),
         jit.dense("bias", bias, torch.bfloat16, (n,), device),
     )
-    kernel = _load(name, jit.hopper_index(device, "The Hopper GEMM"))
+    kernel = _load(f"{prefix}_{name}", jit.hopper_index(device, "The Hopper GEMM"))
 
     x_map = kernel.tensor_map(x_values, (k, m), (k,), (TILE_K, TILE_M))
     # wgmma gives lane t of a quad columns 8j + 2t + c of every 32. Loading the weight's row 8t + 2j + c in that place

@@ -94,12 +94,9 @@ struct GeluQuantise {
     __device__ void fetch(const Fragment&, int) {}
 
     __device__ void write(const Fragment& fragment, int r, int slice, Channels y) {
-        const float multiplier = __fdividef(0.5f, scales[r]);
+        const float multiplier = __fdividef(1, scales[r]);
 #pragma unroll
-        for (float& x : y.x) {
-            const float half = x * multiplier;
-            x = half + half * tanh_fast(x * (0.7978845608f + 0.0356774081f * x * x));  // sqrt(2 / pi) (1, 0.044715)
-        }
+        for (float& x : y.x) x = gelu_times(x, multiplier);
         store(fragment.in(out, r, slice), y);
     }
 
@@ -119,7 +116,8 @@ struct PendingTile {
     Channels column_scales;
     uint4 biases;
 
-    __device__ void hold(const float (&accumulator)[128], const Fragment& where) {
+    template <class Sum>
+    __device__ void hold(const Sum (&accumulator)[128], const Fragment& where) {
         fragment = where;
 #pragma unroll
         for (int r = 0; r < 2; ++r) row_scales[r] = fragment.of_row(x_scale, r);

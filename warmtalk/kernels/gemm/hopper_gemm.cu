@@ -1,4 +1,4 @@
-// y [m, n] = x [m, k] weight [n, k]^T in e4m3, with an epilogue. docs/concepts/fp8-gemm.md explains the design.
+// y [m, n] = x [m, k] weight [n, k]^T in e4m3 or int8, with an epilogue. docs/concepts/gemm.md explains the design.
 //
 // One block stays on each multiprocessor and takes 128 x 256 tiles in turn. Its producer thread streams operands
 // through a ring of stages; the two blocks of a cluster work on the same columns, and share each read of the weight.
@@ -47,14 +47,24 @@ struct Problem {
 };
 
 // Starts accumulator [64, 256] = a [64, 128] b [256, 128]^T, or with `add`, adds that to them.
+// The accumulators' type selects the operands': float for e4m3, and int for int8.
+#define START_MMA(kind)                                                                                       \
+    asm volatile("{ .reg .pred add; setp.ne.u32 add, %136, 0;"                                                \
+                 MMA_FENCE STEP("%128", "%132", "add") STEP("%129", "%133", "1")                              \
+                 STEP("%130", "%134", "1") STEP("%131", "%135", "1") MMA_COMMIT "}"                           \
+                 : SIXTY_FOUR(kind, accumulator, 0), SIXTY_FOUR(kind, accumulator, 64)                        \
+                 : "l"(a), "l"(a + 2), "l"(a + 4), "l"(a + 6), "l"(b), "l"(b + 2), "l"(b + 4), "l"(b + 6),    \
+                   "r"(u32(add)) : "memory")
+
 __device__ inline void start_mma(float (&accumulator)[128], u64 a, u64 b, bool add) {
 #define STEP(a, b, add) "wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 {" FIRST_128 "}," a "," b "," add ",1,1;"
-    asm volatile("{ .reg .pred add; setp.ne.u32 add, %136, 0;"
-                 MMA_FENCE STEP("%128", "%132", "add") STEP("%129", "%133", "1")
-                 STEP("%130", "%134", "1") STEP("%131", "%135", "1") MMA_COMMIT "}"
-                 : SIXTY_FOUR("+f", accumulator, 0), SIXTY_FOUR("+f", accumulator, 64)
-                 : "l"(a), "l"(a + 2), "l"(a + 4), "l"(a + 6), "l"(b), "l"(b + 2), "l"(b + 4), "l"(b + 6), "r"(u32(add))
-                 : "memory");
+    START_MMA("+f");
+#undef STEP
+}
+
+__device__ inline void start_mma(int (&accumulator)[128], u64 a, u64 b, bool add) {
+#define STEP(a, b, add) "wgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 {" FIRST_128 "}," a "," b "," add ";"
+    START_MMA("+r");
 #undef STEP
 }
 
@@ -83,9 +93,9 @@ __device__ inline void produce(Shared& shared, const TensorMap& x, const TensorM
 }
 
 // One warpgroup.
-template <class Epilogue>
+template <class Sum, class Epilogue>
 __device__ inline void consume(Shared& shared, int group, const Problem& problem, PendingTile<Epilogue>& pending) {
-    float accumulator[128];
+    Sum accumulator[128];
     u32 i = 0;
     const auto release_previous_stage = [&] {
         const int block = threadIdx.x % 32;
@@ -122,7 +132,7 @@ __device__ inline void consume(Shared& shared, int group, const Problem& problem
     for (int slice = 0; slice < SLICES; ++slice) pending.fetch(slice), pending.write(slice);
 }
 
-template <class Epilogue>
+template <class Sum, class Epilogue>
 __device__ inline void gemm(const TensorMap& x, const TensorMap& weight, Problem problem,
                             PendingTile<Epilogue> pending) {
     extern __shared__ __align__(1024) Shared memory[];
@@ -140,19 +150,22 @@ __device__ inline void gemm(const TensorMap& x, const TensorMap& weight, Problem
         if (threadIdx.x % 128 == 0) produce(shared, x, weight, problem);
     } else {
         grow_registers<240>();
-        consume(shared, group, problem, pending);
+        consume<Sum>(shared, group, problem, pending);
     }
     cluster_sync();  // a block must outlive the other's last arrivals on its barriers
 }
 
-// The kernels differ only in their epilogues, whose parameters come last.
+// The kernels differ only in their operands' format and in their epilogues, whose parameters come last.
 #define KERNEL(name, ...)                                                                                     \
     extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) __cluster_dims__(CLUSTER, 1, 1)    \
     name(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, i64 m, i64 n, i64 k,  \
          const float* x_scale, const float* weight_scale, const bf16* bias, __VA_ARGS__)
-#define RUN(Epilogue, ...) \
-    gemm<Epilogue>(x, weight, {int(m), int(n), int(k)}, {x_scale, weight_scale, bias, {__VA_ARGS__}})
+#define RUN(Sum, Epilogue, ...) \
+    gemm<Sum, Epilogue>(x, weight, {int(m), int(n), int(k)}, {x_scale, weight_scale, bias, {__VA_ARGS__}})
 
-KERNEL(linear, bf16* out, float* norms) { RUN(Store, out, norms); }
-KERNEL(linear_residual, bf16* out, const bf16* residual) { RUN(AddResidual, out, residual); }
-KERNEL(linear_gelu, u8* out, const float* out_scale) { RUN(GeluQuantise, out, out_scale); }
+KERNEL(fp8_linear, bf16* out, float* norms) { RUN(float, Store, out, norms); }
+KERNEL(fp8_linear_residual, bf16* out, const bf16* residual) { RUN(float, AddResidual, out, residual); }
+KERNEL(fp8_linear_gelu, u8* out, const float* out_scale) { RUN(float, GeluQuantise, out, out_scale); }
+KERNEL(int8_linear, bf16* out, float* norms) { RUN(int, Store, out, norms); }
+KERNEL(int8_linear_residual, bf16* out, const bf16* residual) { RUN(int, AddResidual, out, residual); }
+KERNEL(int8_linear_gelu, u8* out, const float* out_scale) { RUN(int, GeluQuantise, out, out_scale); }

@@ -59,6 +59,15 @@ def test_hard_cases(attention, case, tokens):
     assert error(attention(*qkv), exact(*qkv)) <= HARD_CASES[case]
 
 
+def test_large_channels_of_q_and_k_cost_sharp_attention_nothing(attention):
+    """A trained norm's weights are this uneven. Without the rotation, the error is 0.06."""
+    q, k, v = inputs(1000, 2)
+    for x in q, k:
+        x *= 2.4
+        x[..., [4, 5, 70, 71]] *= 5
+    assert error(attention(q, k, v), exact(q, k, v)) <= 0.045
+
+
 @pytest.mark.parametrize("magnitude", [0, 1e-25, 1e30])
 def test_values_of_any_magnitude(attention, magnitude):
     q, k, v = inputs(300, 2)

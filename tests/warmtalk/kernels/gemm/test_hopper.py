@@ -1,4 +1,4 @@
-"""The FP8 GEMM and its epilogues are as close to float64 as their output types allow, in the kernel and in PyTorch."""
+"""The 8-bit GEMMs and their epilogues are as close to float64 as their output types allow, in each version."""
 
 import threading
 
@@ -8,19 +8,21 @@ import torch.nn.functional as F
 
 from tests.support.reference import relative_error
 from warmtalk import UnavailableError
-from warmtalk.kernels.fused.rows import FP8_MAX, Quantised, plain_quantise, row_norms
-from warmtalk.kernels.gemm import hopper, plain
+from warmtalk.kernels.formats import FP8, INT8, Quantised, plain_quantise
+from warmtalk.kernels.fused.rows import row_norms
+from warmtalk.kernels.gemm import hopper, plain, portable
 
 gpu = pytest.mark.gpu
+each_format = pytest.mark.parametrize("format", [FP8, INT8], ids=["fp8", "int8"])
 BF16_ERROR = 0.004  # two roundings, and the tensor cores' coarse sums
 FP8_ERROR = 0.028  # one rounding of normal values costs 0.0265
 
 
-def operands(m, n, k, device):
+def operands(m, n, k, device, format=FP8):
     """Every row and every output channel has a magnitude of its own, so a misplaced scale shows."""
     torch.manual_seed(m)
     x, weight = (torch.randn(rows, k, device=device) * (0.5 + torch.rand(rows, 1, device=device)) for rows in (m, n))
-    return plain_quantise(x), plain_quantise(weight / k**0.5), torch.randn(n, device=device).bfloat16()
+    return plain_quantise(x, format), plain_quantise(weight / k**0.5, format), torch.randn(n, device=device).bfloat16()
 
 
 def dequantised(x):
@@ -36,8 +38,8 @@ def output_scale(x, weight, bias):
     return slope * row_norms(dequantised(x).float()) + offset
 
 
-def assert_every_epilogue_is_right(gemm, m, n, k, device):
-    args = operands(m, n, k, device)
+def assert_every_epilogue_is_right(gemm, m, n, k, device, format):
+    args = operands(m, n, k, device, format)
     y, residual, gate = exact(*args), torch.randn(m, n, device=device).bfloat16(), torch.randn(n, device=device)
     measured, norms = gemm.linear_with_norms(*args)
     assert torch.equal(measured, gemm.linear(*args))
@@ -49,15 +51,16 @@ def assert_every_epilogue_is_right(gemm, m, n, k, device):
     assert relative_error(hidden, F.gelu(y, approximate="tanh")) <= (FP8_ERROR if m * n > 5000 else 2**-4)
 
 
-def test_the_plain_epilogues():
-    assert_every_epilogue_is_right(plain, 100, 688, 256, "cpu")
+@each_format
+def test_the_plain_epilogues(format):
+    assert_every_epilogue_is_right(plain, 100, 688, 256, "cpu", format)
 
 
 def test_the_output_scale_holds_the_worst_input():
     _, weight, bias = operands(1, 64, 256, "cpu")
     x = Quantised(weight.values, 50 * weight.scale)  # each row is parallel to one of the weight's
     largest = (exact(x, weight, bias) / output_scale(x, weight, bias)).abs().max()
-    assert 0.9 * FP8_MAX.value < largest <= FP8_MAX.value
+    assert 0.9 * FP8.largest < largest <= FP8.largest
 
 
 def test_the_output_scale_costs_no_precision_beside_outlying_channels():
@@ -66,7 +69,7 @@ def test_the_output_scale_costs_no_precision_beside_outlying_channels():
     x, weight = dequantised(x).float(), dequantised(weight).float()
     x[:, :4], weight[:, :4] = 100 * x[:, :4], weight[:, :4] / 100
     weight[0] *= 10
-    args = plain_quantise(x), plain_quantise(weight), bias
+    args = plain_quantise(x, FP8), plain_quantise(weight, FP8), bias
     hidden = dequantised(plain.linear_gelu(*args, output_scale(*args)))
     assert relative_error(hidden[:, 1:], F.gelu(exact(*args), approximate="tanh")[:, 1:]) <= FP8_ERROR
 
@@ -78,6 +81,7 @@ def test_what_the_kernel_cannot_take_is_refused():
         (operands(4, 16, 24, "cpu"), "inputs in 16s"),
         ((x, Quantised(weight.values[:, :16], weight.scale), bias), "weight must be"),
         ((Quantised(x.values, x.scale[:1]), weight, bias), "x.scale must be"),
+        ((x, plain_quantise(torch.ones(16, 32), INT8), bias), "x must be.*int8"),
         ((x, weight, bias.float()), "bias must be.*float32"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -92,17 +96,33 @@ def test_what_the_kernel_cannot_take_is_refused():
     [(1, 8, 16), (127, 688, 256), (129, 256, 688), (257, 2824, 1040), (9001, 13824, 5120), (30577, 5120, 13824)],
     ids=str,
 )
-def test_the_kernels(hopper_gpu, shape):
-    assert_every_epilogue_is_right(hopper, *shape, hopper_gpu)
+@each_format
+def test_the_kernels(hopper_gpu, shape, format):
+    assert_every_epilogue_is_right(hopper, *shape, hopper_gpu, format)
 
 
 @gpu
-def test_every_element_is_right_and_repeatable(hopper_gpu):
+@pytest.mark.parametrize("shape", [(1, 8, 16), (127, 688, 256), (257, 2824, 1040), (9001, 5120, 13824)], ids=str)
+def test_the_portable_int8_kernel(shape):
+    assert_every_epilogue_is_right(portable, *shape, "cuda", INT8)
+
+
+@gpu
+@pytest.mark.parametrize("gemm", [hopper, portable])
+def test_the_largest_int8_sum_does_not_overflow(hopper_gpu, gemm):
+    x = Quantised(torch.full((8, 13824), 127, dtype=torch.int8, device="cuda"), torch.ones(8, 1, device="cuda"))
+    y = gemm.linear(x, x, torch.zeros(8, dtype=torch.bfloat16, device="cuda"))
+    assert relative_error(y, torch.full_like(y, 127**2 * 13824, dtype=torch.float32)) <= BF16_ERROR
+
+
+@gpu
+@pytest.mark.parametrize(("gemm", "format"), [(hopper, FP8), (hopper, INT8), (portable, INT8)])
+def test_every_element_is_right_and_repeatable(hopper_gpu, gemm, format):
     """A norm over the whole output would hide one wrong tile."""
-    args = operands(10530, 5120, 5120, hopper_gpu)
-    first = hopper.linear(*args)
+    args = operands(10530, 5120, 5120, hopper_gpu, format)
+    first = gemm.linear(*args)
     torch.testing.assert_close(first.double(), exact(*args), atol=0.05, rtol=0.02)
-    assert all(torch.equal(first, hopper.linear(*args)) for _ in range(20))
+    assert all(torch.equal(first, gemm.linear(*args)) for _ in range(20))
 
 
 @gpu

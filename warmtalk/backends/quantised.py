@@ -1,10 +1,11 @@
-"""The `fp8` backend: linears in FP8, with a scale per output channel and per token, and fused ops between them.
+"""The `int8` and `fp8` backends: linears in 8 bits, with a scale per output channel and per token, and fused ops.
 
-The audio attention stays in bf16. Lip sync depends on it, and folded it is cheaper than it would be in FP8 unfolded.
+Both run this one block. They differ only in the format of each linear, which its stored weight's type tells.
+The audio attention stays in bf16. Lip sync depends on it, and folded it is cheaper than it would be in 8 bits unfolded.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from torch import Tensor, nn
 from warmtalk.backends.attention import AttentionKernel
 from warmtalk.backends.dit import PerBlock
 from warmtalk.backends.reference import cast
-from warmtalk.config.precision import LINEARS
+from warmtalk.config.precision import LINEARS, EightBitFormat
 from warmtalk.kernels.attention.norm_rope import NormRope
-from warmtalk.kernels.fused.rows import Activations, Quantised, plain_quantise, row_norms
+from warmtalk.kernels.formats import FORMATS, FP8, INT8, Activations, Format, Quantised, format_of, plain_quantise
+from warmtalk.kernels.fused.rows import row_norms
 from warmtalk.kernels.gemm.plain import emulated_linear, output_scale_terms
 from warmtalk.kernels.ops import FusedOps
 from warmtalk.model.block import KV, Attend, Block, BlockContext, BlockSizes, Modulation
@@ -30,39 +32,46 @@ Gemm = Callable[[Quantised, Quantised, Tensor], Tensor]
 MAX_FOLDED_BYTES = 10e9  # all blocks' folded audio matrices for a window of 33 frames
 
 
-def quantise_block(state: State, linears: Collection[str]) -> State:
-    """A block's merged fp32 tensors as this backend keeps them."""
+def quantise_block(state: State, formats: Mapping[str, EightBitFormat]) -> State:
+    """A block's merged fp32 tensors as they are stored. A linear that `formats` does not name stays in 16 bits."""
     quantised = {}
-    for name in linears:
-        quantised[f"{name}.weight"], quantised[f"{name}.weight_scale"] = plain_quantise(state[f"{name}.weight"])
+    for name, format in formats.items():
+        weight = plain_quantise(state[f"{name}.weight"], FORMATS[format])
+        quantised |= {f"{name}.weight": weight.values, f"{name}.weight_scale": weight.scale}
     return cast({name: value for name, value in state.items() if name not in quantised}, torch.bfloat16) | quantised
 
 
 def make_block(sizes: BlockSizes, state: State, ops: FusedOps) -> Block:
     with torch.device("meta"):
-        return _with_fp8_linears(Fp8Block(sizes, ops), state, ops.quantise, ops.linear)
+        return _with_quantised_linears(QuantisedBlock(sizes, ops), state, ops.quantise, ops.linear)
 
 
 def make_simulated_block(sizes: BlockSizes, state: State) -> Block:
     """The same rounding in the plain block, with no kernel and no fusion: what the real one is compared with."""
     with torch.device("meta"):
-        return _with_fp8_linears(Block(sizes), state, plain_quantise, emulated_linear)
+        return _with_quantised_linears(Block(sizes), state, plain_quantise, emulated_linear)
 
 
-def _with_fp8_linears(block: Block, state: State, quantise: Quantise, gemm: Gemm) -> Block:
+def _with_quantised_linears(block: Block, state: State, quantise: Callable[..., Quantised], gemm: Gemm) -> Block:
     for name in LINEARS:
-        if f"{name}.weight_scale" in state:
-            block.set_submodule(name, Fp8Linear(state[f"{name}.weight"].shape, quantise, gemm))
+        weight = state[f"{name}.weight"]
+        if format := format_of(weight):
+            block.set_submodule(name, QuantisedLinear(weight.shape, format, partial(quantise, format=format), gemm))
     return assign(block, state)
 
 
-class Fp8Linear(nn.Module):
-    def __init__(self, shape: torch.Size, quantise: Quantise, gemm: Gemm) -> None:
+def input_format(linear: nn.Module) -> Format | None:
+    """None for a linear in 16 bits."""
+    return linear.format if isinstance(linear, QuantisedLinear) else None
+
+
+class QuantisedLinear(nn.Module):
+    def __init__(self, shape: torch.Size, format: Format, quantise: Quantise, gemm: Gemm) -> None:
         super().__init__()
         self.weight = nn.Buffer(torch.empty(shape))
         self.weight_scale = nn.Buffer(torch.empty(shape[0], 1))
         self.bias = nn.Buffer(torch.empty(shape[0]))
-        self.quantise, self.gemm = quantise, gemm
+        self.format, self.quantise, self.gemm = format, quantise, gemm
 
     def forward(self, x: Activations) -> Tensor:
         return self.gemm(*self.operands(x))
@@ -80,7 +89,7 @@ class Fp8Linear(nn.Module):
         return output_scale_terms(Quantised(self.weight, self.weight_scale), self.bias)
 
 
-class Fp8Block(Block):
+class QuantisedBlock(Block):
     """`Block`, with residuals and GELU in the GEMMs' epilogues, and one fused op for each norm and its quantising."""
 
     def __init__(self, sizes: BlockSizes, ops: FusedOps) -> None:
@@ -139,27 +148,27 @@ class Fp8Block(Block):
 
     def _project_qkv(self, x: Tensor, mod: Modulation[Tensor]) -> tuple[Tensor, ...]:
         qkv = self.self_attn.qkv
-        normed = self.ops.layer_norm(x, 1 + mod.attn_scale, mod.attn_shift, isinstance(qkv, Fp8Linear))
+        normed = self.ops.layer_norm(x, 1 + mod.attn_scale, mod.attn_shift, input_format(qkv))
         return qkv(normed).chunk(3, dim=-1)
 
     def _add_linear(self, x: Tensor, linear: nn.Module, inputs: Activations, gate: Tensor | None) -> Tensor:
-        if isinstance(linear, Fp8Linear):
+        if isinstance(linear, QuantisedLinear):
             return self.ops.linear_residual(*linear.operands(inputs), x, gate)
         return self.ops.add(x, linear(inputs), gate)
 
     def _attend_to_text_and_image(self, x: Tensor, context: BlockContext) -> Activations:
         ops, cross = self.ops, self.cross_attn
-        normed = ops.layer_norm(x, self.norm3.weight, self.norm3.bias, isinstance(cross.q, Fp8Linear))
-        if isinstance(cross.q, Fp8Linear):
+        normed = ops.layer_norm(x, self.norm3.weight, self.norm3.bias, input_format(cross.q))
+        if isinstance(cross.q, QuantisedLinear):
             q, q_norms = ops.linear_with_norms(*cross.q.operands(normed))
         else:
             q_norms = row_norms(q := cross.q(normed))
-        fp8 = isinstance(cross.o, Fp8Linear)
+        fp8 = input_format(cross.o) == FP8  # INT8 waits for all the heads, to know the row's maximum
         return ops.cross_attention(q, q_norms, cross.norm_q.weight, context.text, context.image, fp8)
 
     def _add_audio_attention(self, x: Tensor, audio: KV, speakers: Tensor | None) -> None:
         """In place, so that the GEMM adds the residual."""
-        audio, normed = self.fold_audio(audio), self.ops.layer_norm(x, self.norm_x.weight, self.norm_x.bias, False)
+        audio, normed = self.fold_audio(audio), self.ops.layer_norm(x, self.norm_x.weight, self.norm_x.bias, None)
         assert isinstance(normed, Tensor)
         by_frame = (len(audio.v), -1, self.sizes.width)
         if speakers is None:
@@ -171,16 +180,18 @@ class Fp8Block(Block):
 
     def _ffn_hidden(self, x: Tensor, mod: Modulation[Tensor]) -> Activations:
         (up, gelu, down), scale = self.ffn, 1 + mod.ffn_scale
-        if not (isinstance(up, Fp8Linear) and isinstance(down, Fp8Linear)):
-            return gelu(up(self.ops.layer_norm(x, scale, mod.ffn_shift, isinstance(up, Fp8Linear))))
-        normed, norms = self.ops.layer_norm_with_norms(x, scale, mod.ffn_shift)
-        return self.ops.linear_gelu(*up.operands(normed), up.output_scale(norms))
+        if isinstance(up, QuantisedLinear) and input_format(down) == FP8:
+            normed, norms = self.ops.layer_norm_with_norms(x, scale, mod.ffn_shift, up.format)
+            return self.ops.linear_gelu(*up.operands(normed), up.output_scale(norms))
+        # FP8 can take a loose bound for its scale, in the GEMM's epilogue. INT8 needs the row's true maximum.
+        hidden = up(self.ops.layer_norm(x, scale, mod.ffn_shift, input_format(up)))
+        return self.ops.gelu_to_int8(hidden) if input_format(down) == INT8 else gelu(hidden)
 
 
 def fold_audio_if_it_fits(blocks: Sequence[Any], audio: Sequence[KV]) -> Sequence[KV]:
     """Fold every block's audio once for all of a window's steps, if the GPU has room. The results are the same."""
     values = audio[0].v
-    if not (isinstance(blocks[0], Fp8Block) and values.is_cuda):
+    if not (isinstance(blocks[0], QuantisedBlock) and values.is_cuda):
         return audio
     matrices = 1 if audio[0].bias is None else 2
     needed = len(blocks) * matrices * values.nbytes * blocks[0].sizes.width // HEAD_WIDTH

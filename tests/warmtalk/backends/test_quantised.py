@@ -1,7 +1,8 @@
-"""The `fp8` backend loses no more than the same rounding does in plain PyTorch."""
+"""The `int8` and `fp8` backends lose no more than the same rounding does in plain PyTorch."""
 
 from dataclasses import replace
 from functools import cache
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from tests.support.reference import (
     relative_error,
 )
 from warmtalk import Profile
-from warmtalk.backends import fp8, reference
+from warmtalk.backends import quantised, reference
 from warmtalk.backends.attention import attention_named
 from warmtalk.backends.build import simulated
 from warmtalk.config.precision import LINEARS
@@ -31,8 +32,18 @@ from warmtalk.model.stem import grid_rope
 from warmtalk.runtime.load import open_profile_checkpoint
 from warmtalk.weights.stand_in import StandIn
 
+PLANS = {
+    "fp8": dict.fromkeys(LINEARS, "fp8"),
+    "int8": dict.fromkeys(LINEARS, "int8"),
+    "int8, then fp8": dict(zip(LINEARS, cycle(["int8", "fp8"]))),
+    "fp8, then int8": dict(zip(LINEARS, cycle(["fp8", "int8"]))),
+    **{f"even linears in {name}": dict.fromkeys(LINEARS[::2], name) for name in ("fp8", "int8")},
+    **{f"odd linears in {name}": dict.fromkeys(LINEARS[1::2], name) for name in ("fp8", "int8")},
+    "16 bits": {},
+}
 
-def block_errors(layout, device, grid, attention, outliers=False, linears=LINEARS, speakers=1, fused=None):
+
+def block_errors(layout, device, grid, attention, formats, outliers=False, speakers=1, fused=None):
     """The error of what a block adds to its input, against fp32: the backend's, and the simulation's."""
     torch.manual_seed(0)
     checkpoint = open_profile_checkpoint(StandIn(layout, device), Profile())
@@ -56,40 +67,39 @@ def block_errors(layout, device, grid, attention, outliers=False, linears=LINEAR
         return block(x.to(dtype), time, rope, BlockContext(*keys, masks), attend).float() - x
 
     exact = run(reference.make_block(sizes, state), attend, torch.float32)
-    quantised = fp8.quantise_block(state, linears)
+    quantised = quantised.quantise_block(state, linears)
     if fused is None and device != CPU:
         fused = ops.HOPPER if torch.cuda.get_device_capability(device) == (9, 0) else ops.COMPILED
     fused = fused or ops.PLAIN
-    ours = run(fp8.make_block(sizes, quantised, fused), kernel := attention_named(attention, device))
+    ours = run(quantised.make_block(sizes, quantised, fused), kernel := attention_named(attention, device))
     plain = run(fp8.make_simulated_block(sizes, quantised), kernel.simulate)
     return relative_error(ours, exact), relative_error(plain, exact)
 
 
 @pytest.mark.parametrize("speakers", [1, 2])
-@pytest.mark.parametrize("linears", [LINEARS, LINEARS[::2], LINEARS[1::2], ()])
-def test_the_fused_block_with_any_linears_in_16_bits(linears, speakers):
-    ours, plain = block_errors("tiny", CPU, (3, 4, 6), "sdpa", linears=linears, speakers=speakers)
+@pytest.mark.parametrize("plan", PLANS)
+def test_the_fused_block_with_any_mix_of_formats(plan, speakers):
+    ours, plain = block_errors("tiny", CPU, (3, 4, 6), "sdpa", PLANS[plan], speakers=speakers)
     assert ours <= 1.15 * plain
-    assert linears or ours < 0.03  # with no FP8 at all, only bf16 is left
+    assert PLANS[plan] or ours < 0.03  # only bf16 is left
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("outliers", [False, True])
-@pytest.mark.parametrize("attention", ["hopper", "cudnn"])
-def test_a_full_size_block(attention, outliers):
-    ours, plain = block_errors("published", torch.device("cuda"), (21, 28, 52), attention, outliers)
+@pytest.mark.parametrize(("backend", "attention"), [("int8", "hopper"), ("fp8", "hopper"), ("int8", "cudnn")])
+def test_a_full_size_block(hopper_gpu, backend, attention, outliers):
+    ours, plain = block_errors("published", torch.device(hopper_gpu), (21, 28, 52), attention, PLANS[backend], outliers)
     print(f"error {ours:.4f}, simulated {plain:.4f}")
     assert ours <= 1.15 * plain
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize(
-    "variant",
-    [{"speakers": 2}, {"fused": ops.COMPILED}, {"linears": LINEARS[::2]}, {"linears": LINEARS[1::2]}],
-    ids=["two speakers", "the kernels of other GPUs", "even linears", "odd linears"],
+    "variant", [{"speakers": 2}, {"fused": ops.COMPILED}], ids=["two speakers", "portable kernels"]
 )
-def test_a_full_width_block(variant):
-    ours, plain = block_errors("published", torch.device("cuda"), (3, 26, 45), "hopper", **variant)
+def test_a_full_width_block(hopper_gpu, variant, plan):
+    ours, plain = block_errors("published", torch.device(hopper_gpu), (3, 26, 45), "hopper", PLANS[plan], **variant)
     print(f"error {ours:.4f}, simulated {plain:.4f}")
     assert ours <= 1.15 * plain
 
@@ -133,7 +143,7 @@ def test_keeping_the_folded_audio_changes_no_frame(name, monkeypatch):
     for block in pipeline.dit.blocks:
         monkeypatch.setattr(block, "ops", block.ops._replace(fold=lambda *args: folds.append(1) or fold(*args)))
     kept, folds_when_kept = all_frames(pipeline.windows(case_inputs(name))), len(folds)
-    monkeypatch.setattr(fp8, "MAX_FOLDED_BYTES", 0)
+    monkeypatch.setattr(quantised, "MAX_FOLDED_BYTES", 0)
     assert np.array_equal(kept, all_frames(pipeline.windows(case_inputs(name))))
     assert folds_when_kept < len(folds) - folds_when_kept
 
