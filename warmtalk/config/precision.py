@@ -5,11 +5,12 @@ from typing import Literal
 
 EightBitFormat = Literal["int8", "fp8"]  # each names a backend too
 
+BF16, EIGHT_BIT_KERNEL = "bf16", "8-bit"  # beside the formats, in a calibration's tables
+
+# These run once for each prompt or picture.
+CONTEXT_LINEARS = ("cross_attn.k", "cross_attn.v", "cross_attn.k_img", "cross_attn.v_img")
 # A block's linear layers that have an 8-bit form.
-LINEARS = (
-    *("self_attn.qkv", "self_attn.o", "ffn.0", "ffn.2"),
-    *("cross_attn.q", "cross_attn.k", "cross_attn.v", "cross_attn.k_img", "cross_attn.v_img", "cross_attn.o"),
-)
+LINEARS = ("self_attn.qkv", "self_attn.o", "ffn.0", "ffn.2", "cross_attn.q", *CONTEXT_LINEARS, "cross_attn.o")
 
 
 @dataclass(frozen=True)

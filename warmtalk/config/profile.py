@@ -64,6 +64,9 @@ class Profile(Validated):
 
     backend: BackendName = option("auto", "How the transformer runs; auto takes the fastest that works here.")
     attention: AttentionName = option("auto", "The self-attention kernel; auto takes the fastest that works here.")
+    max_layer_error: float = _file_only(
+        0.1, "The relative error that 8 bits may cost a layer before it is promoted.", minimum=0, maximum=1
+    )
     compile: bool = _file_only(True, "Use the compiled kernels, and not their plain PyTorch equivalents.")
     cuda_graphs: bool = _file_only(False, "Replay each forward pass as a CUDA graph.")
     gpu_memory_gb: float | None = _file_only(

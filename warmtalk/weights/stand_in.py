@@ -24,6 +24,7 @@ from warmtalk.config.models import LayoutName
 from warmtalk.system.atomic import rename_durably
 from warmtalk.weights.layout import TOKENIZER, layout, shapes
 from warmtalk.weights.tensors import Tensors
+from warmtalk.weights.troubles import add_troubles
 
 # (mean, standard deviation) of tensors that are not weight matrices, by "<file label>/<name>". The first match applies.
 _DISTRIBUTIONS = {
@@ -54,6 +55,7 @@ class StandIn:
 
     name: LayoutName
     device: torch.device
+    hard: bool = False  # with the troubles of trained weights, which `troubles.py` lists
 
     def tensors(self, path: str) -> Tensors:
         entry, listed = layout(self.name)[path], shapes(self.name, path)
@@ -63,9 +65,14 @@ class StandIn:
             seeds = entry.get("seed", 0), zlib.crc32(key.encode())
             if self.name == "tiny":  # RandomState's stream is the same in every numpy, on every machine
                 normal = torch.as_tensor(np.random.RandomState(seeds).standard_normal(shape))
-                return _rescale(key, normal).float().to(getattr(torch, entry["dtype"]))
-            generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(sum(seeds))
-            return _rescale(key, torch.randn(shape, generator=generator, device=self.device)).bfloat16()
+                dtype = getattr(torch, entry["dtype"])
+            else:
+                generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(sum(seeds))
+                normal, dtype = torch.randn(shape, generator=generator, device=self.device), torch.bfloat16
+            values = _rescale(key, normal).float()
+            if self.hard:
+                add_troubles(key, values)
+            return values.to(dtype)
 
         return Tensors(f"the stand-in for {path}", listed, read)
 
@@ -98,10 +105,14 @@ def _rescale(key: str, normal: Tensor) -> Tensor:
 
 
 def write_stand_in(
-    folder: Path, name: LayoutName, device: torch.device | str = "cpu", wanted: Callable[[str], bool] = lambda _: True
+    folder: Path,
+    name: LayoutName,
+    device: torch.device | str = "cpu",
+    wanted: Callable[[str], bool] = lambda _: True,
+    hard: bool = False,
 ) -> None:
     """Write the stand-in as a weights folder: each file whose path is `wanted`, whole or not at all."""
-    weights = StandIn(name, torch.device(device))
+    weights = StandIn(name, torch.device(device), hard)
 
     def write(path: str, save: Callable[[Path], object]) -> None:
         if wanted(path):

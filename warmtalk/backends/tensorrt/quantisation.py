@@ -11,6 +11,7 @@ from torch import Tensor
 
 from warmtalk.backends.quantised import QuantisedLinear
 from warmtalk.backends.reference import cast
+from warmtalk.config.precision import CONTEXT_LINEARS
 from warmtalk.kernels.formats import FP8, MIN_AMAX, Quantised, plain_quantise_by
 from warmtalk.kernels.gemm.plain import emulated_linear
 from warmtalk.model.block import Block, BlockSizes
@@ -20,11 +21,10 @@ from warmtalk.weights.tensors import assign
 # Room above the largest input seen. FP8 is floating point, so it costs only the very smallest values any precision.
 HEADROOM = 2
 KEYS_HEADROOM = 8  # a calibration sees a single prompt and picture
-KEY_LINEARS = ("cross_attn.k", "cross_attn.v", "cross_attn.k_img", "cross_attn.v_img")
 
 
 def input_scale(linear: str, largest: Tensor) -> float:
-    return _scale(largest * (KEYS_HEADROOM if linear.endswith(KEY_LINEARS) else HEADROOM)).item()
+    return _scale(largest * (KEYS_HEADROOM if linear.endswith(CONTEXT_LINEARS) else HEADROOM)).item()
 
 
 def quantise_input(x: Tensor, scale: float) -> Quantised:
