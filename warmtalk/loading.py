@@ -8,21 +8,19 @@ from warmtalk.config.profile import Profile
 from warmtalk.pipeline.core import Pipeline
 from warmtalk.runtime.load import load_on_device
 from warmtalk.system.threads import limit_threads
-from warmtalk.weights.derived.artifacts import find_artifacts, is_restored, kernel_cache_variables, named_artifacts
+from warmtalk.weights.derived.artifacts import find_artifacts, is_restored, kernel_cache_variables, named_engines
 
 
-def load(
-    profile: Profile, *, prepared: Path | None = None, engines: Path | None = None, on_block: OnBlock | None = None
-) -> Pipeline:
+def load(profile: Profile, *, engines: Path | None = None, on_block: OnBlock | None = None) -> Pipeline:
     """Load every model, and keep it on the device.
 
-    It follows the restore in the profile's workspace, as far as that is still valid: the prepared weights, the layers
-    kept in 16 bits, the engines, and the proof of each kernel. `prepared` and `engines` name such folders outright,
-    and the workspace is then not consulted. `on_block(done, total)` follows the DiT, which takes most of the time.
+    It follows the restore in the profile's workspace, as far as that is still valid: the prepared weights, the promoted
+    layers, the engines, and the proof of each kernel. For stand-ins, `engines` names such a folder outright, and the
+    workspace is then not consulted. `on_block(done, total)` follows the DiT, which takes most of the time.
     """
     if is_restored(profile) and os.access(profile.home, os.W_OK):
         os.environ.update(kernel_cache_variables(profile) | dict(os.environ))
-    artifacts = named_artifacts(prepared, engines) if prepared or engines else find_artifacts(profile)
+    artifacts = named_engines(profile, engines) if engines else find_artifacts(profile)
     if profile.gpus > 1:
         from warmtalk.parallel.pipeline import ParallelPipeline
 

@@ -18,6 +18,7 @@ from warmtalk.system.machine import GB, gigabytes
 from warmtalk.system.toolchain import toolchain_problems
 from warmtalk.weights.derived.calibration import calibrated_shape
 from warmtalk.weights.derived.folder import RECORD
+from warmtalk.weights.derived.prepared import usable_plan
 
 RAM, TINY_RAM = 30 * GB, 2 * GB  # a machine sold as 32 GB reports a little less
 RAM_PER_RANK = 13 * GB  # most of it the text encoder's file, which is mapped while it loads
@@ -29,7 +30,7 @@ def check(context: StepContext) -> StepCheck:
     gpus: Sequence[machine.Gpu | str] = [visible] if isinstance(visible, str) else visible[: profile.gpus]
     gpu = gpus[0]
     problems = [] if profile.tiny else list(dict.fromkeys(chain(*map(machine.gpu_problems, gpus))))
-    needs_fp8 = not profile.tiny and profile.backend not in ("auto", "reference")
+    needs_fp8 = not profile.tiny and profile.named_format == "fp8"
     if needs_fp8 and isinstance(gpu, machine.Gpu) and gpu.lacks_fp8:
         problems.append(f"The {profile.backend} backend needs FP8, which the {gpu.name} lacks: use --backend auto.")
     if isinstance(gpu, machine.Gpu) and len(gpus) < profile.gpus:
@@ -97,9 +98,15 @@ def _bytes_to_write(context: StepContext) -> dict[Path, int]:
     """What the later steps have yet to write, and where. Engines are left out: `auto` serves without them."""
     profile, prepared = context.profile, context.profile.paths.prepared
     to_prepare = 0
-    if not (context.workspace_state.lacks_fp8 or any(prepared.rglob(RECORD))):
-        written = sum(map(machine.bytes_under, (prepared, *profile.home.glob(f".{prepared.name}.*"))))
-        to_prepare = max(0, prepared_size(profile) - written)
+    unfinished = sum(map(machine.bytes_under, profile.home.glob(f".{prepared.name}.*")))
+    if not any(prepared.rglob(RECORD)):
+        to_prepare = max(0, prepared_size(profile) - unfinished - machine.bytes_under(prepared))
+    elif (
+        profile.named_format
+        and (stored := usable_plan(context.workspace_state))
+        and stored.format != profile.named_format
+    ):
+        to_prepare = max(0, prepared_size(profile) - unfinished)  # beside the weights that are there
     return weights.bytes_to_write(context) | {prepared: to_prepare}
 
 
@@ -121,7 +128,7 @@ def _ram_problems(
         residency = budget.choose(budget.usual)
         if (needed := budget.ram_bytes(residency)) > working:
             working, cause = needed, f" While {stage} on this GPU, {residency}."
-            if stage == "calibrating" and not context.workspace_state.lacks_fp8:
+            if stage == "calibrating":
                 cause += " With --from, a backup from another machine spares that step."
     files = sum(size + machine.bytes_under(folder) for folder, size in to_write.items() if machine.is_in_memory(folder))
     if ram >= working + files:

@@ -56,6 +56,8 @@ def _sage(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _xformers(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if torch.cuda.get_device_capability(q.device) >= (10, 0):  # the pinned one ends the process: its issue 1323
+        raise UnavailableError("it does not support compute capability 10 or later")
     os.environ.setdefault("XFORMERS_IGNORE_FLASH_VERSION_CHECK", "1")  # it predates the flash-attn that we pin
     from xformers.ops import memory_efficient_attention
 

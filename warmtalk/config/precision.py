@@ -1,7 +1,8 @@
 """The number format of each layer of the DiT."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 EightBitFormat = Literal["int8", "fp8"]  # each names a backend too
 
@@ -22,6 +23,10 @@ class PrecisionPlan:
     format: EightBitFormat = "fp8"
     fp8_linears: frozenset[str] = frozenset()  # under `int8`, those that run in FP8
 
+    @property
+    def all_formats(self) -> frozenset[EightBitFormat]:
+        return frozenset([self.format, "fp8"] if self.fp8_linears else [self.format])
+
     def formats(self, block: int) -> dict[str, EightBitFormat]:
         """Of each linear of that block that is in 8 bits."""
         names = {name: f"blocks.{block}.{name}" for name in LINEARS}
@@ -33,3 +38,9 @@ class PrecisionPlan:
 
 
 ALL_EIGHT_BIT = PrecisionPlan()
+Plans = Mapping[EightBitFormat, PrecisionPlan]  # for each backend that can be loaded, in the order of preference
+
+
+def unguarded_plans() -> Plans:
+    """With nothing promoted: for stand-ins that no restore has calibrated."""
+    return {format: PrecisionPlan(format=format) for format in get_args(EightBitFormat)}

@@ -13,11 +13,12 @@ from warmtalk.config.geometry import MAX_WINDOW, Size
 from warmtalk.config.limits import DEFAULT_LIMITS, Limits
 from warmtalk.config.models import MODELS, LayoutName, ModelName, ModelSpec
 from warmtalk.config.options import Validated, option
+from warmtalk.config.precision import EightBitFormat
 from warmtalk.config.workspace import Workspace
 from warmtalk.errors import InputError, WeightsError
 
 WeightsKind = Literal["published", "stand-in", "tiny"]
-BackendName = Literal["auto", "reference", "fp8", "tensorrt"]
+BackendName = Literal["auto", "reference", "int8", "fp8", "tensorrt"]
 TENSORRT: BackendName = "tensorrt"
 
 FULL_SIZES = ("832x448", "448x832", "640x640")
@@ -62,7 +63,7 @@ class Profile(Validated):
     )
     two_speakers: bool = option(False, "Also restore the adapter for two speakers.")
 
-    backend: BackendName = option("auto", "How the transformer runs; auto takes the fastest that works here.")
+    backend: BackendName = option("auto", "How the transformer runs; auto takes the best that works here.")
     attention: AttentionName = option("auto", "The self-attention kernel; auto takes the fastest that works here.")
     max_layer_error: float = _file_only(
         0.1, "The relative error that 8 bits may cost a layer before it is promoted.", minimum=0, maximum=1
@@ -133,8 +134,18 @@ class Profile(Validated):
         return self.backend == TENSORRT
 
     @property
+    def named_format(self) -> EightBitFormat | None:
+        """That of the backend, if an 8-bit one was asked for by name."""
+        formats: dict[str, EightBitFormat] = {"int8": "int8", "fp8": "fp8", TENSORRT: "fp8"}
+        return formats.get(self.backend)
+
+    @property
     def weights_kind(self) -> WeightsKind:
         return "tiny" if self.tiny else "stand-in" if self.stand_in else "published"
+
+    @property
+    def uses_stand_ins(self) -> bool:
+        return self.tiny or self.stand_in
 
     @property
     def layout_name(self) -> LayoutName:

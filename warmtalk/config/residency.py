@@ -185,7 +185,8 @@ class MemoryBudget:
 def expected_budget(profile: Profile, gpu: Gpu, backend: BackendName = "auto") -> MemoryBudget:
     """By what nvidia-smi shows, for those who cannot wait for the models to load."""
     if backend == "auto":
-        backend = "reference" if profile.backend == "reference" or gpu.lacks_fp8 else "fp8"
+        has_no_product = profile.backend == "auto" and gpu.lacks_fp8 and not profile.compile  # INT8's is our kernel
+        backend = "reference" if profile.backend == "reference" or has_no_product else "int8"  # as large as fp8
     taken = gpu.memory_used if gpu.memory_used and gpu.memory_used <= DESKTOP else 0
     free = (gpu.memory or math.inf) - NEVER_FREE - taken
     return memory_budget(profile, free, backend, profile.compile and backend != "reference")
@@ -205,8 +206,8 @@ def memory_budget(
     """For the full-size model on a GPU with that much free. `kernels` are ours, in both the DiT and the VAE."""
 
     def block_bytes(block: int) -> float:
-        in_fp8 = plan.formats(block) if backend != "reference" else []
-        return BLOCK_IN_16_BITS - sum(_LINEAR_WEIGHTS[name] for name in in_fp8)
+        in_8_bits = plan.formats(block) if backend != "reference" else []
+        return BLOCK_IN_16_BITS - sum(_LINEAR_WEIGHTS[name] for name in in_8_bits)
 
     activations = WITH_KERNELS if kernels else PLAIN
     return MemoryBudget(

@@ -1,7 +1,6 @@
 """A block's kernels as one set, so that they can be swapped for the plain functions that they equal."""
 
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import NamedTuple
 
 import torch

@@ -97,6 +97,11 @@ class ParallelPipeline(Pipeline):
                 ready.append(message)
             elif on_block and isinstance(message, BlocksLoaded):
                 on_block(*message)
+        if len(variants := {str(each.runtime.variant) for each in ready}) > 1:
+            self.ranks.close()
+            raise UnavailableError(
+                f"The GPUs did not pass the same checks: they would run {' and '.join(sorted(variants))}."
+            )
         self.runtime, self._description = min(ready, key=lambda it: it.runtime.budget.gpu if it.runtime.budget else 0)
 
     def _end_job(self) -> None:

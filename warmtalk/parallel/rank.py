@@ -31,6 +31,7 @@ from warmtalk.parallel.messages import (
 from warmtalk.parallel.split import split
 from warmtalk.pipeline.core import Pipeline, Progress
 from warmtalk.runtime.load import load_on_device
+from warmtalk.runtime.verify import verify_split
 from warmtalk.system.process import Parent
 from warmtalk.weights.derived.artifacts import Artifacts
 
@@ -43,6 +44,7 @@ def serve(parent: Parent, group: RankGroup, rendezvous: Path, profile: Profile, 
         group.join(rendezvous)
         pipeline = load_on_device(profile, artifacts, on_block=lambda *counts: report(BlocksLoaded(*counts)))
         pipeline = split(pipeline, group)
+        verify_split(pipeline, artifacts)
         gc.freeze()  # a full collection would walk all of torch, while every other rank waits
         parent.send(RankReady(pipeline.runtime, pipeline.describe()))
         while True:

@@ -41,7 +41,9 @@ def calibrate(pipeline: DevicePipeline, inputs: Inputs, on_progress: Callable[[i
     first = _first_window_probe(pipeline, inputs)
     with Observer(dit, first.text, first.image) as observer:
         window = next(
-            pipeline.windows(inputs, on_progress=lambda at: on_progress(int(at.fraction * at.windows * len(own)), total))
+            pipeline.windows(
+                inputs, on_progress=lambda at: on_progress(int(at.fraction * at.windows * len(own)), total)
+            )
         )
         first = replace(first, latent=window.latent.to(pipeline.device))
         for done, (timestep, with_audio) in enumerate(further, len(own) + 1):

@@ -1,5 +1,6 @@
 """This process's device, and the known-answer checks that tell `select` which kernels work on it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
@@ -9,11 +10,13 @@ import torch
 from warmtalk.backends.attention import attention_named, fastest_attention
 from warmtalk.backends.vae import check_known_answers
 from warmtalk.config.attention import AttentionName
+from warmtalk.config.precision import EightBitFormat
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import CUDA_CONTEXT
 from warmtalk.config.runtime import Variant
 from warmtalk.errors import UnavailableError
 from warmtalk.kernels import ops
+from warmtalk.kernels.formats import FORMATS
 from warmtalk.system.machine import GB
 from warmtalk.weights import layout
 from warmtalk.weights.encoders import load_vae
@@ -43,15 +46,21 @@ class DeviceChecks:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + cached
 
-    def check_variant(self, variant: Variant) -> None:
-        if variant.backend != "reference":
+    @property
+    def fp8_product_hangs_in_graphs(self) -> bool:
+        """As is reported of PyTorch's."""
+        return self.compute_capability == (8, 9) and torch.__version__ < (2, 12)
+
+    def check_variant(self, variant: Variant, formats: Collection[EightBitFormat]) -> None:
+        """`formats` are those of its linears."""
+        if "fp8" in formats:
             ops.check_gemm(self.device)
         if variant.compile:
-            ops.check(self.device, *self._widths())
+            ops.check(self.device, *self._widths(), [FORMATS[name] for name in formats])
         attention_named(variant.attention, self.device)
 
-    def check_hopper_kernels(self) -> None:
-        ops.check_hopper(self.device, *self._widths())
+    def check_hopper_kernels(self, formats: Collection[EightBitFormat]) -> None:
+        ops.check_hopper(self.device, *self._widths(), [FORMATS[name] for name in formats])
 
     def check_fast_vae(self) -> bool:
         """Returns whether its encoder is right in fp16 too."""

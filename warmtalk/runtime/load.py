@@ -24,7 +24,7 @@ from warmtalk.pipeline.memory import apply_residency, limit_fragmentation
 from warmtalk.runtime import tensorrt
 from warmtalk.runtime.device import DeviceChecks, choose_device, compute_dtype
 from warmtalk.runtime.select import select_runtime
-from warmtalk.runtime.verify import verify_fast_vae, verify_if_untried, verify_pipeline
+from warmtalk.runtime.verify import needs_proof, verify_fast_vae, verify_if_untried, verify_pipeline
 from warmtalk.weights import layout
 from warmtalk.weights.checkpoint import Checkpoint, open_adapter, open_checkpoint
 from warmtalk.weights.derived.artifacts import Artifacts
@@ -41,19 +41,26 @@ log = logging.getLogger(__name__)
 def load_on_device(
     profile: Profile, artifacts: Artifacts | None = None, on_block: OnBlock | None = None
 ) -> DevicePipeline:
-    """`load`, onto this process's current device. What the restore has not tried is proved first."""
+    """`load`, onto this process's current device.
+
+    What has no valid proof is proved first, and the results are added to those of `artifacts`.
+    """
     device, artifacts = choose_device(profile), artifacts or Artifacts()
-    artifacts = replace(artifacts, results=dict(artifacts.results))
-    restored = artifacts.prepared and profile.weights_folder.exists()
+    restored = artifacts.is_calibrated and profile.weights_folder.exists()
     weights = WeightsFolder(profile.weights_folder) if restored else open_weights(profile, device)
     if profile.tiny or profile.stand_in or (profile.weights_folder / layout.STAND_IN_MARKER).exists():
         log.warning("These are stand-in weights: the video will be coloured noise.")
 
     checks = DeviceChecks(device, weights)
-    while True:  # each further round follows a rejection
+    while True:  # each further round follows a new result
         runtime = select_runtime(profile, checks, artifacts)
         check_vae = partial(verify_fast_vae, profile, checks, runtime.fp16_vae_encoder)
         if runtime.fast_vae and not verify_if_untried(vae_candidate(profile), check_vae, profile, artifacts):
+            continue
+        if runtime.engines and needs_proof(runtime.variant.without_engines(), artifacts):  # which is their baseline
+            fallback = runtime.without_engines()
+            verify_pipeline(load_pipeline(profile, fallback, weights, device, on_block), artifacts)
+            gc.collect()
             continue
         try:
             pipeline = load_pipeline(profile, runtime, weights, device, on_block)

@@ -1,7 +1,7 @@
 """Writing the prepared weights, as a side effect of reading the checkpoint."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +11,7 @@ from safetensors.torch import save_file
 
 from warmtalk.backends.build import OnBlock
 from warmtalk.backends.quantised import quantise_block
-from warmtalk.config.precision import PrecisionPlan
-from warmtalk.model.block import Block
+from warmtalk.config.precision import LINEARS, PrecisionPlan
 from warmtalk.weights.checkpoint import Checkpoint, State
 from warmtalk.weights.prepared import STEM, block_path, open_prepared, write_description
 
@@ -59,16 +58,18 @@ def write_prepared(
             on_block(index + 1, source.blocks)
 
 
-def apply_plan(folder: Path, checkpoint: Checkpoint, plan: PrecisionPlan, blocks: Sequence[Block]) -> None:
-    """Put the plan's linears back to 16 bits in a folder that was written all in 8. They come from the loaded model."""
+def apply_plan(folder: Path, checkpoint: Checkpoint, plan: PrecisionPlan, device: torch.device) -> None:
+    """Promote the plan's linears in a folder that was written with none promoted. Only they are read again."""
     prepared = open_prepared(folder)
-    for index, block in enumerate(blocks):
-        prefix = f"blocks.{index}."
-        if names := [name.removeprefix(prefix) for name in plan.linears if name.startswith(prefix)]:
+    for index in range(prepared.blocks):
+        formats = plan.formats(index)
+        if promoted := [name for name in LINEARS if formats.get(name) != plan.format]:
             state = prepared.read_block(index, torch.device("cpu"))
-            for name in names:
-                state[f"{name}.weight"] = block.get_parameter(f"{name}.weight").to("cpu", torch.bfloat16, copy=True)
+            for name in promoted:
                 del state[f"{name}.weight_scale"]
+                merged = {f"{name}.weight": checkpoint.read(f"blocks.{index}.{name}.weight", device)}
+                stored = quantise_block(merged, {name: formats[name]} if name in formats else {})
+                state |= {key: value.cpu() for key, value in stored.items()}
             save_file(state, block_path(folder, index))
     write_description(folder, checkpoint, plan)
 

@@ -46,7 +46,8 @@ def _needs_checkpoint(workspace: WorkspaceState) -> bool:
     profile = workspace.profile
     if calibration.why_stale(workspace) or prepared.why_stale(workspace):
         return True
-    if profile.backend == "reference":
+    stored = prepared.read_plan(profile.paths.prepared)
+    if profile.backend == "reference" or profile.named_format not in (None, stored.format):
         return True
     if workspace.cannot_run_model:  # a volume is being filled for another machine
         return False
@@ -54,6 +55,6 @@ def _needs_checkpoint(workspace: WorkspaceState) -> bool:
         store = engines.EngineStore(workspace)
         return not store.is_calibrated or store.needs_building()
     artifacts = valid_artifacts(workspace)
-    results = {} if artifacts.why_unproved else artifacts.results
+    results = {} if artifacts.why_proof_stale else artifacts.results
     variant = best_variant(profile, Capabilities.of(workspace.compute_capability, artifacts), results)
     return variant is not None and variant.backend == "reference"

@@ -5,12 +5,13 @@ the same order, so this module imports no torch: whatever needs the device is as
 """
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmtalk.config.attention import ATTENTION_SPECS, PORTABLE_ATTENTION, AttentionName, attentions_from
-from warmtalk.config.precision import PrecisionPlan
+from warmtalk.config.precision import EightBitFormat, PrecisionPlan
 from warmtalk.config.profile import BackendName, Profile
 from warmtalk.config.residency import MemoryBudget, memory_budget
 from warmtalk.config.runtime import ENGINE_FALLBACK, KernelSet, Runtime, Variant
@@ -33,15 +34,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# In the order in which `auto` prefers them, each with the first compute capability that runs it.
-EIGHT_BIT_BACKENDS: dict[BackendName, tuple[int, int]] = {"fp8": FIRST_WITH_FP8}
+NO_GPU = "there is no CUDA GPU"
+# The first compute capability that has hardware for each.
+EIGHT_BIT_BACKENDS: dict[EightBitFormat, tuple[int, int]] = {"int8": (8, 0), "fp8": FIRST_WITH_FP8}
 
 
 class Capabilities(NamedTuple):
     """What the machine and the workspace have."""
 
     gpu: bool
-    eight_bit_backends: tuple[BackendName, ...]  # those that the GPU has hardware for
+    hardware: tuple[EightBitFormat, ...]  # the 8-bit backends that the GPU can run
+    planned: tuple[EightBitFormat, ...]  # those that there are weights and a plan for, the preferred one first
     hopper: bool
     checkpoint: bool  # the 16-bit model's files
     engines: bool
@@ -50,27 +53,46 @@ class Capabilities(NamedTuple):
     def of(cls, compute_capability: tuple[int, ...] | None, artifacts: Artifacts) -> "Capabilities":
         """None is a CPU. Where nvidia-smi does not say, it is empty, and the proof finds out what works."""
         gpu = HOPPER if compute_capability == () else compute_capability
-        backends = tuple(name for name, first in EIGHT_BIT_BACKENDS.items() if gpu and gpu >= first)
-        return cls(gpu is not None, backends, gpu == HOPPER, artifacts.has_checkpoint, artifacts.engines is not None)
+        return cls(
+            gpu=gpu is not None,
+            hardware=tuple(name for name, first in EIGHT_BIT_BACKENDS.items() if gpu and gpu >= first),
+            planned=tuple(artifacts.plans),
+            hopper=gpu == HOPPER,
+            checkpoint=artifacts.has_checkpoint,
+            engines=artifacts.engines is not None,
+        )
 
 
 def allowed_variants(profile: Profile, capabilities: Capabilities, results: Results) -> list[Variant]:
-    """The expected winner first. Under `auto` the engines are not listed: they take over if they are faster."""
+    """The preferred one first. Under `auto` the engines are not listed: they replace `fp8` if they are faster."""
+    may_compile = profile.compile and capabilities.gpu
     backends: list[BackendName] = [profile.backend]
+    without_kernels = backends
     if profile.backend == "auto":
         must_emulate = profile.tiny and not capabilities.gpu and not capabilities.checkpoint
-        backends = [*(EIGHT_BIT_BACKENDS if must_emulate else capabilities.eight_bit_backends), "reference"]
+        backends = [name for name in capabilities.planned if must_emulate or name in capabilities.hardware]
+        # Without our kernels the INT8 product is emulated, which is slower than 16 bits.
+        without_kernels = [*(name for name in backends if name != "int8" or not capabilities.checkpoint), "reference"]
+    with_kernels = [name for name in backends if may_compile and name != "reference"]
     attentions = _ranked_attentions(profile, capabilities, results)
-    may_compile = profile.compile and capabilities.gpu
-    # 8-bit attention is chosen unasked only together with our other kernels, or on a GPU that is too old for them.
-    too_old_for_kernels = may_compile and profile.backend == "auto" and not capabilities.eight_bit_backends
     return [
         Variant(backend, attention, compiled)
-        for backend in backends
-        for compiled in ((True, False) if may_compile and backend != "reference" else (False,))
+        for compiled, names in ((True, with_kernels), (False, without_kernels))
+        for backend in names
         for attention in attentions
-        if compiled or too_old_for_kernels or profile.attention != "auto" or ATTENTION_SPECS[attention].bits == 16
+        # 8-bit attention is chosen unasked only together with our other kernels.
+        if compiled or profile.attention != "auto" or ATTENTION_SPECS[attention].bits == 16
     ]
+
+
+def format_to_prepare(
+    profile: Profile, compute_capability: tuple[int, ...] | None, results: Results
+) -> EightBitFormat | None:
+    """That of the best variant, given the 16-bit model to make any from. None if no 8-bit one is left."""
+    # A restore on a CPU rehearses one on a GPU, so it prepares what it would emulate.
+    capabilities = Capabilities.of(compute_capability, Artifacts(has_checkpoint=compute_capability is not None))
+    best = best_variant(profile, capabilities, results)
+    return next((name for name in EIGHT_BIT_BACKENDS if best and name == best.without_engines().backend), None)
 
 
 def _ranked_attentions(profile: Profile, capabilities: Capabilities, results: Results) -> list[AttentionName]:
@@ -106,14 +128,14 @@ def next_candidate(profile: Profile, capabilities: Capabilities, results: Result
     wanted.append(best.without_engines())
     if capabilities.engines and best.without_engines().backend == ENGINE_FALLBACK:
         wanted.append(best.with_engines())
-    if best.backend == "reference" and profile.backend == "auto" and not capabilities.gpu:
+    if best.backend == "reference" and profile.backend == "auto" and capabilities.planned and not capabilities.gpu:
         # A restore on a CPU rehearses one on a GPU, and must still serve once the 16-bit model's files are deleted.
-        wanted.append(best._replace(backend=next(iter(EIGHT_BIT_BACKENDS))))
+        wanted.append(best._replace(backend=capabilities.planned[0]))
     return next((candidate for candidate in wanted if str(candidate) not in results), None)
 
 
 def select_runtime(profile: Profile, checks: "DeviceChecks", artifacts: Artifacts) -> Runtime:
-    """The fastest that the profile allows, that the restore did not reject, and whose kernels work here."""
+    """The best that the profile allows, that the restore did not reject, and whose kernels work here."""
     runtime = runtime_for(select_variant(profile, checks, artifacts), profile, checks, artifacts)
     budget = runtime.loading_budget
     if runtime.engines and not profile.needs_engines and budget and (problem := budget.problem()):
@@ -124,14 +146,19 @@ def select_runtime(profile: Profile, checks: "DeviceChecks", artifacts: Artifact
 
 def select_variant(profile: Profile, checks: "DeviceChecks", artifacts: Artifacts) -> Variant:
     capabilities = Capabilities.of(checks.compute_capability, artifacts)
-    no_hardware = f"{checks.device_name} has no FP8" if capabilities.gpu else "there is no CUDA GPU"
-    _require_backend(profile, capabilities, no_hardware)
-    variant = _first_working(allowed_variants(profile, capabilities, artifacts.results), checks, artifacts.results)
+    _require_backend(profile, capabilities, checks, artifacts)
+    variant = _first_working(allowed_variants(profile, capabilities, artifacts.results), checks, artifacts)
     if variant.backend != "reference" and not capabilities.gpu:
-        log.warning("The %s backend's arithmetic is emulated on the CPU, because %s.", variant.backend, no_hardware)
-    elif profile.backend == "auto" and not capabilities.eight_bit_backends:
-        where = "GPU" if capabilities.gpu else "CPU"
-        log.warning("Running the reference backend on the %s, because %s.", where, no_hardware)
+        log.warning("The %s backend's arithmetic is emulated on the CPU, because %s.", variant.backend, NO_GPU)
+    elif profile.backend == "auto" and not capabilities.gpu:
+        log.warning("Running the reference backend on the CPU, because %s.", NO_GPU)
+    elif profile.backend == "auto" and not set(capabilities.hardware) & set(capabilities.planned):
+        why = (
+            _why_unplanned("int8", artifacts)
+            if capabilities.hardware
+            else f"{checks.device_name} is too old for 8 bits"
+        )
+        log.warning("Running the reference backend, which is slower, because %s.", why)
     elif variant.compile and profile.attention == "auto" and not capabilities.hopper:
         log.warning("Running the %s attention, because ours needs an H100 or H200.", variant.attention)
     if profile.backend == "auto" and variant.backend == ENGINE_FALLBACK and artifacts.engines:
@@ -141,33 +168,66 @@ def select_variant(profile: Profile, checks: "DeviceChecks", artifacts: Artifact
     return variant
 
 
-def _require_backend(profile: Profile, capabilities: Capabilities, no_hardware: str) -> None:
-    """Raises `UnavailableError` if the backend that the profile names cannot run here."""
-    needed = ENGINE_FALLBACK if profile.needs_engines else profile.backend
+def _require_backend(
+    profile: Profile, capabilities: Capabilities, checks: "DeviceChecks", artifacts: Artifacts
+) -> None:
+    """Raises `UnavailableError` if the backend or the attention that the profile names cannot run here."""
+    needed = profile.named_format
     emulated = profile.tiny and not capabilities.gpu and not profile.needs_engines
-    if needed in EIGHT_BIT_BACKENDS and needed not in capabilities.eight_bit_backends and not emulated:
-        raise UnavailableError(
-            f"The {profile.backend} backend cannot run, because {no_hardware}; --backend reference can."
-        )
+    cannot_run = f"The {profile.backend} backend cannot run, because"
+    if needed and needed not in capabilities.hardware and not emulated:
+        lack = f"{checks.device_name} has no {needed.upper()}" if capabilities.gpu else NO_GPU
+        raise UnavailableError(f"{cannot_run} {lack}; --backend auto takes one that can.")
     restore = f"`warmtalk restore --backend {profile.backend}`"
     if profile.needs_engines and not capabilities.engines:
         raise UnavailableError(f"The tensorrt backend needs engines, which {restore} builds.")
+    if needed and needed not in capabilities.planned:
+        raise UnavailableError(f"{cannot_run} {_why_unplanned(profile.backend, artifacts)}.")
     if profile.backend == "reference" and not capabilities.checkpoint:
         raise UnavailableError(f"The reference backend needs the 16-bit model, which {restore} fetches.")
+    if not capabilities.planned and not capabilities.checkpoint:
+        raise UnavailableError(
+            f"The restore is out of date ({artifacts.why_proof_stale}), and the 16-bit model is not here to run "
+            "in its place: run `warmtalk restore`."
+        )
+    if profile.attention != "auto" and ATTENTION_SPECS[profile.attention].bits == 8 and not capabilities.planned:
+        raise UnavailableError(
+            f"The {profile.attention} attention cannot run, because {_why_unplanned('auto', artifacts)}."
+        )
 
 
-def _first_working(variants: list[Variant], checks: "DeviceChecks", results: Results) -> Variant:
+def _why_unplanned(backend: str, artifacts: Artifacts) -> str:
+    if why := artifacts.why_uncalibrated:
+        return f"8 bits are not calibrated or proved on these weights ({why}); `warmtalk restore` does both"
+    return f"its 8-bit weights have not been prepared; `warmtalk restore --backend {backend}` prepares them"
+
+
+def formats_of(variant: Variant, artifacts: Artifacts) -> frozenset[EightBitFormat]:
+    """Of the linears that it runs."""
+    return frozenset() if variant.backend == "reference" else _plan(variant, artifacts).all_formats
+
+
+def _plan(variant: Variant, artifacts: Artifacts) -> PrecisionPlan:
+    """`reference` follows a plan only for an 8-bit attention."""
+    attentions = frozenset[int]().union(*(plan.attentions for plan in artifacts.plans.values()))
+    backend = variant.without_engines().backend
+    return next(
+        (plan for name, plan in artifacts.plans.items() if name == backend), PrecisionPlan(attentions=attentions)
+    )
+
+
+def _first_working(variants: list[Variant], checks: "DeviceChecks", artifacts: Artifacts) -> Variant:
     @cache  # many variants share their kernels, or their attention
     def fault(variant: Variant) -> str | None:
         try:
-            checks.check_variant(variant)
+            checks.check_variant(variant, formats_of(variant, artifacts))
         except UnavailableError as reason:
             return str(reason)
         return None
 
     problems: list[str] = []
     for variant in variants:
-        failed = failed_result(results, variant)
+        failed = failed_result(artifacts.results, variant)
         kernels_only = variant._replace(attention=PORTABLE_ATTENTION)
         attention_only = Variant("reference", variant.attention, compile=False)
         if failed and failed.outcome == "rejected":  # one that was only unavailable may have been installed since
@@ -176,7 +236,7 @@ def _first_working(variants: list[Variant], checks: "DeviceChecks", results: Res
             problems.append(problem)
         else:
             for problem in dict.fromkeys(problems):
-                log.warning("%s Falling back to %s, which is slower.", problem, variant)
+                log.warning("%s Falling back to %s.", problem, variant)
             return variant
     raise UnavailableError(problems[0])
 
@@ -184,27 +244,39 @@ def _first_working(variants: list[Variant], checks: "DeviceChecks", results: Res
 def runtime_for(variant: Variant, profile: Profile, checks: "DeviceChecks", artifacts: Artifacts) -> Runtime:
     """Select all that goes with a variant which has passed `check_variant`."""
     free_bytes = None if profile.tiny else checks.free_bytes  # before the checks below load more of CUDA's libraries
-    runtime = Runtime(variant.backend, variant.attention, plan=PrecisionPlan(attentions=artifacts.plan.attentions))
+    runtime = Runtime(variant.backend, variant.attention, plan=_plan(variant, artifacts))
+    formats = formats_of(variant, artifacts)
     if variant.backend != "reference":
-        engines = artifacts.engines if variant.uses_engines else None
-        runtime = replace(runtime, plan=artifacts.plan, prepared=artifacts.prepared, engines=engines)
+        prepared = artifacts.prepared_for(runtime.plan.format)
+        runtime = replace(runtime, prepared=prepared, engines=artifacts.engines if variant.uses_engines else None)
+        if artifacts.is_calibrated and not prepared:
+            log.warning(
+                "No %s weights are prepared, so they are merged anew, which slows the start.", runtime.plan.format
+            )
+    if profile.cuda_graphs and "fp8" in formats and not profile.needs_engines and checks.fp8_product_hangs_in_graphs:
+        raise UnavailableError(
+            f"Before torch 2.12, PyTorch's FP8 product can hang the {checks.device_name} in a CUDA graph, and "
+            f"{variant} needs it: turn cuda_graphs off in the profile."
+        )
     if ATTENTION_SPECS[variant.attention].bits == 8 and (runtime.plan.attentions or runtime.engines):
         runtime = replace(runtime, sixteen_bit_attention=checks.sixteen_bit_attention())
     if variant.compile:
         fast_vae, fp16 = select_vae(checks, artifacts.results)
-        runtime = replace(runtime, kernels=select_kernels(variant, checks), fast_vae=fast_vae, fp16_vae_encoder=fp16)
+        runtime = replace(
+            runtime, kernels=select_kernels(variant, formats, checks), fast_vae=fast_vae, fp16_vae_encoder=fp16
+        )
     return replace(runtime, budget=_budget(profile, runtime, free_bytes))
 
 
-def select_kernels(variant: Variant, checks: "DeviceChecks") -> KernelSet:
+def select_kernels(variant: Variant, formats: Collection[EightBitFormat], checks: "DeviceChecks") -> KernelSet:
     if not variant.compile:
         return "plain"
     if checks.compute_capability != HOPPER:
         return "portable"
     try:
-        checks.check_hopper_kernels()
+        checks.check_hopper_kernels(formats)
     except UnavailableError as reason:
-        log.warning("%s Falling back to PyTorch's GEMM and Triton's cross-attention, which are slower.", reason)
+        log.warning("%s Falling back to the portable GEMM and cross-attention, which are slower.", reason)
         return "portable"
     return "hopper"
 

@@ -1,6 +1,5 @@
 """Whether a variant of the DiT, or the fast VAE, gives the right result. docs/concepts/proof.md has the bounds."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +18,7 @@ from warmtalk.backends.probe import Probe
 from warmtalk.backends.vae import vae_functions
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
+from warmtalk.config.residency import MemoryBudget
 from warmtalk.config.settings import Settings
 from warmtalk.errors import UnavailableError, describe
 from warmtalk.model.vae import Vae
@@ -30,8 +30,6 @@ from warmtalk.weights.derived import calibration, proof
 from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.results import Candidate, CheckResult, has_passed, is_transient
 from warmtalk.weights.encoders import load_vae
-
-log = logging.getLogger(__name__)
 
 Errors = tuple[float, float]  # over the whole result, and in its worst region
 
@@ -56,46 +54,65 @@ def measure_errors(actual: Tensor, expected: Tensor) -> Errors:
 
 def verify_pipeline(pipeline: DevicePipeline, artifacts: Artifacts) -> bool:
     """Whether a newly loaded pipeline may serve."""
-    variant = pipeline.runtime.variant
-    if variant.uses_engines and not has_passed(artifacts.results, variant.without_engines()):  # their baseline
-        if artifacts.proof_identity:
-            log.warning("The engines are unproved with %s; `warmtalk restore` proves them.", variant.attention)
-        return True
-    return verify_if_untried(variant, partial(verify_dit, pipeline, artifacts), pipeline.profile, artifacts)
+    verify = partial(verify_dit, pipeline, artifacts)
+    return verify_if_untried(pipeline.runtime.variant, verify, pipeline.profile, artifacts)
+
+
+def needs_proof(candidate: Candidate, artifacts: Artifacts) -> bool:
+    """With no calibration, the selection allows only stand-ins, or the plain 16-bit model that proofs compare with."""
+    return artifacts.is_calibrated and not has_passed(artifacts.results, candidate)
 
 
 def verify_if_untried(
     candidate: Candidate, verify: Callable[[], CheckResult], profile: Profile, artifacts: Artifacts
 ) -> bool:
-    """Whether it may serve. A new result is added to `artifacts`, and to the workspace's proof."""
-    if not artifacts.proof_identity or has_passed(artifacts.results, candidate):
+    """Whether it may serve. A new result is added to `artifacts`, and to the workspace's proof if that is valid."""
+    if not needs_proof(candidate, artifacts):
         return True
     try:
         result = artifacts.results[str(candidate)] = verify()
     except (RuntimeError, UnavailableError) as error:
         if not is_transient(describe(error)):
             raise
-        log.warning("This run is unproved, because %s could not be tried now (%s).", candidate, describe(error))
-        return True
+        raise UnavailableError(
+            f"{candidate} could not be proved now ({describe(error)}). Nothing was rejected: "
+            "start again once there is room."
+        ) from error
     path = profile.paths.proof
     if proof.identity(path) == artifacts.proof_identity:
-        with suppress(OSError):  # in a read-only workspace, the next start tries it again
+        with suppress(OSError):  # in a read-only workspace, the next start proves it again
             proof.write_results(path, proof.read_results(path) | {str(candidate): result})
     return result.outcome != "rejected"
 
 
+def verify_split(pipeline: DevicePipeline, artifacts: Artifacts) -> None:
+    """Raises `UnavailableError` unless the ranks together keep the bounds that each kept alone. All must call it."""
+    if not artifacts.is_calibrated:
+        return
+    probe, answer = _load_probe(pipeline, pipeline.runtime.budget)
+    allowed = artifacts.results[str(pipeline.runtime.variant)].allowed or CEILINGS
+    result = _within_bounds(measure_errors(probe.run(pipeline.dit)[0], answer), allowed, "the 16-bit model's")
+    if result.outcome != "passed":
+        raise UnavailableError(f"Split across {pipeline.profile.gpus} GPUs, {result.reason} Use --gpus 1.")
+
+
+def _load_probe(pipeline: DevicePipeline, budget: MemoryBudget | None) -> tuple[Probe, Tensor]:
+    """With the 16-bit model's answer, and room on the GPU to run it."""
+    profile, device = pipeline.profile, pipeline.device
+    if budget:
+        residency = budget.require(calibration.calibrated_shape(profile))
+        apply_residency(residency, pipeline.encoders, pipeline.dit.blocks, device)
+    answer = load_file(profile.paths.calibration / calibration.ANSWER, str(device))["velocity"]
+    return Probe.load(profile.paths.calibration / calibration.PROBE, device), answer
+
+
 def verify_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> CheckResult:
-    """Run the calibration's forward pass, and compare it with the 16-bit model's answer."""
-    folder, variant = pipeline.profile.paths.calibration, pipeline.runtime.variant
-    probe = Probe.load(folder / calibration.PROBE, pipeline.device)
-    answer = load_file(folder / calibration.ANSWER, str(pipeline.device))["velocity"]
-    report = calibration.read_report(pipeline.profile)
+    """Run the forward pass that the calibration kept, and compare it with the 16-bit model's answer."""
+    variant, report = pipeline.runtime.variant, calibration.read_report(pipeline.profile)
     noise = report["rounding_error"], report.get("rounding_region_error", MARGINS[1] * report["rounding_error"])
 
     budget = None if variant.uses_engines or pipeline.profile.cuda_graphs else pipeline.runtime.budget
-    if budget:
-        residency = budget.for_proving().require(calibration.calibrated_shape(pipeline.profile))
-        apply_residency(residency, pipeline.encoders, pipeline.dit.blocks, pipeline.device)
+    probe, answer = _load_probe(pipeline, budget and budget.for_proving())
     velocity, seconds = probe.run(pipeline.dit)
     errors = measure_errors(velocity, answer)
     if variant.uses_engines:

@@ -54,6 +54,8 @@ def write_description(folder: Path, checkpoint: Checkpoint, plan: PrecisionPlan)
         "stem": asdict(checkpoint.stem_sizes),
         "block": asdict(checkpoint.block_sizes),
         "blocks": checkpoint.blocks,
+        "format": plan.format,
+        "linears_in_fp8": sorted(plan.fp8_linears),
         "linears_in_16_bits": sorted(plan.linears),
         "attentions_in_16_bits": sorted(plan.attentions),
     }

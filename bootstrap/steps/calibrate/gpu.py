@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from bootstrap.restore.worker import progress_sender
-from warmtalk.config.precision import ALL_EIGHT_BIT
+from warmtalk.config.precision import EightBitFormat, PrecisionPlan
 from warmtalk.config.profile import Profile
 from warmtalk.errors import GenerationError, WeightsError
 from warmtalk.runtime.calibrate import calibrate
@@ -21,22 +21,27 @@ from warmtalk.runtime.verify import measure_errors, sample_inputs
 from warmtalk.system.machine import HOPPER
 from warmtalk.system.process import Parent
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.calibration import ANSWER, FRAMES, PROBE, plan_from
+from warmtalk.weights.derived.calibration import ANSWER, FRAMES, PROBE
+from warmtalk.weights.derived.guard import choose_plan
 from warmtalk.weights.tensors import WeightsFolder
 
 NOT_FINITE = "The 16-bit model gives values that are not finite, so a weights file or a LoRA is at fault."
 
 
-def calibrate_and_prepare(parent: Parent, profile: Profile, folder: Path, prepared: Path | None) -> None:
-    """Sends the report. The plan is known only at the end, so `prepared` is written all in FP8 and then corrected."""
+def calibrate_and_prepare(
+    parent: Parent, profile: Profile, folder: Path, prepared: Path | None, format: EightBitFormat, has_fp8: bool
+) -> None:
+    """Sends the report. The plan is known only at the end, so `prepared` is written unpromoted, and corrected."""
     inputs = sample_inputs(profile, profile.default_sizes[0], profile.window, folder)
     profile = replace(profile, backend="reference", attention="auto", gpus=1)
     device, weights = choose_device(profile), WeightsFolder(profile.weights_folder)
     runtime = select_runtime(profile, DeviceChecks(device, weights), Artifacts())
     checkpoint = open_profile_checkpoint(weights, profile)
-    label = "load the 16-bit model and write it in FP8" if prepared else "load the 16-bit model"
+    label = f"load the 16-bit model and write it in {format.upper()}" if prepared else "load the 16-bit model"
     on_block = progress_sender(parent, label, "blocks")
-    with preparing(prepared, checkpoint, ALL_EIGHT_BIT) if prepared else nullcontext(checkpoint) as source:
+    with (
+        preparing(prepared, checkpoint, PrecisionPlan(format=format)) if prepared else nullcontext(checkpoint) as source
+    ):
         pipeline = load_pipeline(profile, runtime, weights, device, on_block, source)
         try:
             measurements, frames, probe, answer = calibrate(
@@ -52,19 +57,19 @@ def calibrate_and_prepare(parent: Parent, profile: Profile, folder: Path, prepar
     overall, region = measure_errors(nudged, answer)
     report = asdict(measurements) | {"rounding_error": overall, "rounding_region_error": region}
     if prepared:
-        apply_plan(prepared, checkpoint, plan_from(report), pipeline.dit.blocks)
+        apply_plan(prepared, checkpoint, choose_plan(report, format, profile.max_layer_error, has_fp8), device)
     probe.save(folder / PROBE)
     save_file({"velocity": answer.contiguous()}, folder / ANSWER)
     save_file({"frames": torch.from_numpy(frames)}, folder / FRAMES)
     parent.send(report)
 
 
-def precompile(parent: Parent, profile: Profile, part: Literal["dit", "gemm", "vae"]) -> None:
+def precompile(parent: Parent, profile: Profile, part: Literal["dit", "gemm", "vae"], format: EightBitFormat) -> None:
     """Fill the kernel cache while the calibration, which uses no kernel of ours, runs. `prove` reports any fault."""
     checks = DeviceChecks(choose_device(profile), WeightsFolder(profile.weights_folder))
     if part == "dit":
-        select_variant(replace(profile, backend="auto"), checks, Artifacts())
+        select_variant(replace(profile, backend=format), checks, Artifacts())
     elif part == "vae":
         checks.check_fast_vae()
     elif checks.compute_capability == HOPPER:
-        checks.check_hopper_kernels()
+        checks.check_hopper_kernels([format])

@@ -1,7 +1,7 @@
 """The `engines` step: build the TensorRT plans that are missing or bad, and check them on each new machine.
 
-Under `auto`, one engine is first timed beside `fp8`. If it loses, or anything goes wrong, the step ends as skipped
-with its reason, and `fp8` serves.
+Under `auto` they can replace only `fp8`, and one engine is first timed beside it. If that loses, or anything goes
+wrong, the step ends as skipped with its reason, and `fp8` serves.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from warmtalk.system import machine
 from warmtalk.system.atomic import write_atomically
 from warmtalk.system.machine import GB, bytes_under, gigabytes
 from warmtalk.system.process import ChildError
-from warmtalk.weights.derived import calibration, engines
+from warmtalk.weights.derived import calibration, engines, prepared
 from warmtalk.weights.derived.engine_build import (
     BUILD_CONFIG,
     GRAPH,
@@ -44,6 +44,8 @@ def check(context: StepContext) -> StepCheck:
         return StepCheck("skipped", why)
     if why := _why_unavailable(context):
         return StepCheck("skipped" if optional else "needed", why)
+    if optional and (plan := prepared.usable_plan(workspace)) and plan.format == "int8":
+        return StepCheck("skipped", f"int8 serves, with half the error of engines, which are FP8; {BUILD_ANYWAY}")
     why, store = engines.why_unusable(workspace), EngineStore(workspace)
     if why and optional and not calibration.why_stale(workspace) and (reason := _reason_to_skip(context, store)):
         return StepCheck("skipped", f"{reason.rstrip('.')}; {BUILD_ANYWAY}")

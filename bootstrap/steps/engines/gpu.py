@@ -48,9 +48,9 @@ def build_trial(
     if timed and is_fp8 is not False:
         checks = DeviceChecks(device, open_weights(profile, device))
         variant = select_variant(replace(profile, backend=ENGINE_FALLBACK), checks, Artifacts())
-        sizes, linears = checkpoint.block_sizes, calibration.read_plan(profile).formats(plan)
+        sizes, linears = checkpoint.block_sizes, calibration.read_plans(profile)["fp8"].formats(plan)
         state = quantised.quantise_block(checkpoint.read_block(plan, device), linears)
-        block = quantised.make_block(sizes, state, KERNEL_SETS[select_kernels(variant, checks)])
+        block = quantised.make_block(sizes, state, KERNEL_SETS[select_kernels(variant, ["fp8"], checks)])
         inputs = KnownInput.draw(checkpoint.stem_sizes, build_config.spec, device).expanded()
         times = time_block(engine, block, attention_named(variant.attention, device), inputs)
     parent.send((is_fp8, times))

@@ -1,4 +1,4 @@
-"""The `prove` step: find the fastest variant of the DiT that is right with this GPU, weights and libraries.
+"""The `prove` step: find the best variant of the DiT that is right with this GPU, weights and libraries.
 
 It stops at the first variant that passes. Another is proved when a restore, or `warmtalk.load`, is first asked for it.
 """
@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker
+from bootstrap.steps import prepare
 from warmtalk.config.profile import Profile
 from warmtalk.errors import UnavailableError, WarmtalkError, abbreviate
 from warmtalk.runtime.select import Capabilities, allowed_variants, best_variant, next_candidate
@@ -24,8 +25,8 @@ def check(context: StepContext) -> StepCheck:
     if stale := proof.stale_input(workspace):
         return StepCheck("needed", f"it follows {stale[0]}, which has to run")
     artifacts = valid_artifacts(workspace)
-    if artifacts.why_unproved:
-        return StepCheck("needed", artifacts.why_unproved)
+    if artifacts.why_proof_stale:
+        return StepCheck("needed", artifacts.why_proof_stale)
 
     capabilities, results = Capabilities.of(workspace.compute_capability, artifacts), artifacts.results
     profile = _effective_profile(context.profile, capabilities)
@@ -45,10 +46,26 @@ def run(context: StepContext) -> None:
     workspace = context.workspace_state
     if stale := proof.stale_input(workspace):
         raise WarmtalkError(f"prove needs {stale[0]} to run first: {stale[1]}.")
-    folder, video = proof.folder(workspace), context.profile.paths.proof_video
-    if folder.why_stale():
+    _start_anew_if_stale(context)
+    wanted = prepare.wanted_format(workspace)
+    _prove(context)
+    if prepare.wanted_format(workspace) != wanted:  # nothing passed in that format, so the next is prepared and proved
+        failures = {name: it for name, it in proof.current_results(workspace).items() if it.outcome != "passed"}
+        prepare.run(context)
+        _start_anew_if_stale(context)
+        proof.write_results(context.profile.paths.proof, failures)
+        _prove(context)
+
+
+def _start_anew_if_stale(context: StepContext) -> None:
+    if (folder := proof.folder(context.workspace_state)).why_stale():
         with folder.building():
             pass
+
+
+def _prove(context: StepContext) -> None:
+    workspace = context.workspace_state
+    folder, video = proof.folder(workspace), context.profile.paths.proof_video
     artifacts = valid_artifacts(workspace)
     capabilities, results = Capabilities.of(workspace.compute_capability, artifacts), artifacts.results
     profile = _effective_profile(context.profile, capabilities)

@@ -14,7 +14,7 @@ from warmtalk.config.runtime import Variant
 from warmtalk.errors import GenerationError, UnavailableError
 from warmtalk.runtime.device import DeviceChecks, choose_device
 from warmtalk.runtime.load import load_pipeline
-from warmtalk.runtime.select import Capabilities, best_variant, next_candidate, runtime_for, select_vae
+from warmtalk.runtime.select import Capabilities, best_variant, formats_of, next_candidate, runtime_for, select_vae
 from warmtalk.runtime.verify import sample_inputs, verify_dit, verify_fast_vae
 from warmtalk.system.process import ChildError, Parent
 from warmtalk.weights import layout
@@ -79,7 +79,7 @@ def _try_variant(
 ) -> CheckResult:
     pinned = replace(profile, backend=variant.backend, gpus=1)
     try:
-        checks.check_variant(variant)
+        checks.check_variant(variant, formats_of(variant, artifacts))
         runtime = runtime_for(variant, pinned, checks, artifacts)
         on_block = progress_sender(parent, f"load {variant}", "blocks")
         pipeline = load_pipeline(pinned, runtime, checks.weights, checks.device, on_block)

@@ -1,7 +1,6 @@
 """Each fused op equals its plain function, and compiles for each GPU from the A100 on."""
 
 from functools import cache
-
 from unittest.mock import Mock
 
 import pytest
@@ -12,7 +11,7 @@ from tests.support.triton_aot import SHARED_BYTES, compiled_for
 from warmtalk import UnavailableError
 from warmtalk.config.runtime import Variant
 from warmtalk.kernels import ops
-from warmtalk.kernels.formats import FP8, INT8
+from warmtalk.kernels.formats import INT8
 from warmtalk.kernels.fused import int8_rows
 from warmtalk.kernels.ops import COMPILED, HOPPER, PLAIN, as_tensors, check, sample_calls
 from warmtalk.runtime.device import DeviceChecks

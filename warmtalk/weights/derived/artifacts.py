@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from warmtalk.config.attention import ATTENTION_SPECS
-from warmtalk.config.precision import ALL_EIGHT_BIT, PrecisionPlan
+from warmtalk.config.precision import Plans, PrecisionPlan, unguarded_plans
 from warmtalk.config.profile import Profile
 from warmtalk.config.runtime import ENGINE_FALLBACK, Variant
 from warmtalk.errors import UnavailableError
@@ -19,16 +19,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Artifacts:
-    """The default is a workspace that was never restored."""
+    """The default is for stand-ins that were never restored, which run in 8 bits with no calibration or proof."""
 
-    plan: PrecisionPlan = ALL_EIGHT_BIT
-    prepared: Path | None = None
+    plans: Plans = field(default_factory=unguarded_plans)
+    prepared: Path | None = None  # written by the first of `plans`
     engines: Path | None = None
-    engines_fingerprint: str | None = None  # None for engines that the caller named: those are used unproved
+    engines_fingerprint: str | None = None  # None for engines that the caller named
     has_checkpoint: bool = True
+    is_calibrated: bool = False  # so there is an answer, against which whatever runs is proved first
+    why_uncalibrated: str | None = None  # if a calibration is needed and there is none: only 16 bits may then run
     results: Results = field(default_factory=dict)
     proof_identity: str | None = None  # if the proof is valid, so that further results can be added to it
-    why_unproved: str | None = None  # if a restore is out of date
+    why_proof_stale: str | None = None
+
+    def prepared_for(self, backend: str) -> Path | None:
+        return self.prepared if backend == next(iter(self.plans), None) else None
 
     def fingerprint_for(self, candidate: Candidate | None) -> str | None:
         """Of the engines that a result for this candidate is about."""
@@ -40,37 +45,42 @@ def is_restored(profile: Profile) -> bool:
     return any(path.exists() for path in (paths.calibration, paths.prepared, paths.proof))
 
 
-def named_artifacts(prepared_folder: Path | None, engines_folder: Path | None) -> Artifacts:
-    """Folders that a caller names are taken on trust."""
-    plan = prepared.read_plan(prepared_folder) if prepared_folder else ALL_EIGHT_BIT
-    return Artifacts(plan, prepared_folder, engines_folder)
+def named_engines(profile: Profile, folder: Path) -> Artifacts:
+    if not profile.uses_stand_ins:
+        raise UnavailableError("Engines outside a workspace cannot be proved, so only stand-ins may run on them.")
+    return Artifacts({"fp8": PrecisionPlan()}, engines=folder)
 
 
 def valid_artifacts(workspace: WorkspaceState) -> Artifacts:
-    paths, built = workspace.profile.paths, engines.fingerprint(workspace)
-    has_prepared, plan = not prepared.why_stale(workspace), ALL_EIGHT_BIT
-    if has_prepared:
-        plan = prepared.read_plan(paths.prepared)
-    elif not calibration.why_stale(workspace):
-        plan = calibration.read_plan(workspace.profile)
-    stale_input = proof.stale_input(workspace)
-    why_unproved = stale_input[1] if stale_input else proof.folder(workspace).why_stale()
+    profile, has_checkpoint = workspace.profile, not workspace.missing_checkpoint_files()
+    if why := calibration.why_stale(workspace):
+        rejections = proof.machine_rejections(workspace)
+        return Artifacts(
+            {}, has_checkpoint=has_checkpoint, why_uncalibrated=why, results=rejections, why_proof_stale=why
+        )
+    stored, built = prepared.usable_plan(workspace), engines.fingerprint(workspace)
+    plans = {stored.format: stored} if stored else {}
+    if has_checkpoint:  # the others are merged and quantised while they load
+        chosen = calibration.read_plans(profile, has_fp8=not workspace.lacks_fp8)
+        plans |= {format: plan for format, plan in chosen.items() if format not in plans}
+    why_proof_stale = prepared.why_stale(workspace) or proof.folder(workspace).why_stale()
     return Artifacts(
-        plan=plan,
-        prepared=paths.prepared if has_prepared else None,
-        engines=paths.engines if built else None,
+        plans=plans,
+        prepared=profile.paths.prepared if stored else None,
+        engines=profile.paths.engines if built else None,
         engines_fingerprint=built,
-        has_checkpoint=not workspace.missing_checkpoint_files(),
-        results=proof.machine_rejections(workspace) if why_unproved else proof.current_results(workspace),
-        proof_identity=None if why_unproved else proof.identity(paths.proof),
-        why_unproved=why_unproved,
+        has_checkpoint=has_checkpoint,
+        is_calibrated=True,
+        results=proof.machine_rejections(workspace) if why_proof_stale else proof.current_results(workspace),
+        proof_identity=None if why_proof_stale else proof.identity(profile.paths.proof),
+        why_proof_stale=why_proof_stale,
     )
 
 
 def find_artifacts(profile: Profile) -> Artifacts:
     """`valid_artifacts` for loading, which announces whatever is no longer valid."""
     if not is_restored(profile):
-        return Artifacts()
+        return Artifacts() if profile.uses_stand_ins else Artifacts({}, why_uncalibrated="no restore has run")
     workspace = WorkspaceState(profile, Digests(profile.home, remember=False))
     artifacts = valid_artifacts(workspace)
     if profile.needs_engines and not artifacts.engines:
@@ -78,11 +88,10 @@ def find_artifacts(profile: Profile) -> Artifacts:
         if engines.can_be_built(workspace):
             advice = "`warmtalk restore --backend tensorrt` builds them"
         raise UnavailableError(f"The engines cannot be used ({engines.why_unusable(workspace)}); {advice}.")
-    if why := artifacts.why_unproved:
-        slowly = "" if artifacts.prepared or workspace.lacks_fp8 else ", and the weights are merged anew"
-        log.warning(
-            "The restore is out of date (%s), so this run is unproved%s; `warmtalk restore` updates it.", why, slowly
-        )
+    if not artifacts.is_calibrated:  # the selection says what follows
+        return artifacts
+    if why := artifacts.why_proof_stale:
+        log.warning("The restore is out of date (%s), so each start proves again until `warmtalk restore` runs.", why)
     elif not artifacts.engines and not engines.not_applicable(workspace):
         stored = proof.read_results(profile.paths.proof)
         attentions = [name for name in ATTENTION_SPECS if profile.attention in ("auto", name)]

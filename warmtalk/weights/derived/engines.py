@@ -14,7 +14,7 @@ from warmtalk.config.residency import expected_budget
 from warmtalk.errors import abbreviate
 from warmtalk.system.machine import Gpu
 from warmtalk.system.records import read_record, write_record
-from warmtalk.weights.derived import calibration
+from warmtalk.weights.derived import calibration, guard
 from warmtalk.weights.derived.engine_build import (
     BUILD_CONFIG,
     GRAPH,
@@ -121,16 +121,17 @@ class EngineStore:
 
     def build_config(self, per_channel: bool | None = None) -> EngineBuildConfig:
         """By default, with the weight scales that were settled on. Each kind is held to its own error."""
-        report, plan = self._report, calibration.plan_from(self._report)
+        report, limit = self._report, self._workspace.profile.max_layer_error
+        plan = guard.choose_plan(report, "fp8", limit)
         per_channel = self.per_channel is not False if per_channel is None else per_channel
         errors = report["static_errors"] if per_channel else report.get("per_matrix_errors", report["static_errors"])
         scales = {
             name: scale
             for name, scale in report["static_scales"].items()
-            if name not in plan.linears and errors[name] <= calibration.MAX_LAYER_ERROR
+            if name not in plan.linears and errors[name] <= limit
         }
         spec = replace(EngineSpec.of(self._workspace.profile), timesteps=report["timesteps"])
-        return EngineBuildConfig(spec, len(report["attention_errors"]), scales, sorted(plan.attentions), per_channel)
+        return EngineBuildConfig(spec, guard.count_blocks(report), scales, sorted(plan.attentions), per_channel)
 
     def why_stale(self) -> str | None:
         if not (self.path / RECORD).exists():

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,11 +48,14 @@ class DerivedFolder:
         return None if files is None else hash_json(files)
 
     @contextmanager
-    def building(self) -> Iterator[Path]:
-        """An empty folder to write into, which takes this one's place if the block raises nothing."""
-        # The stale files go first, so that the disk never has to take two copies.
-        (self.path / RECORD).unlink(missing_ok=True)
-        shutil.rmtree(self.path, ignore_errors=True)
+    def building(self, keep_old: bool = False) -> Iterator[Path]:
+        """An empty folder to write into, which takes this one's place if the block raises nothing.
+
+        Unless the old files can still serve and are to be kept until then, they go first, to make room on the disk.
+        """
+        if not keep_old:
+            (self.path / RECORD).unlink(missing_ok=True)
+            shutil.rmtree(self.path, ignore_errors=True)
         with atomic_folder(self.path) as new:
             yield new
             names = sorted(str(path.relative_to(new)) for path in new.rglob("*") if path.is_file())
@@ -66,6 +69,11 @@ class DerivedFolder:
         record = self.record()
         (record["files"][name],) = self.workspace.sha256(self.path / name)
         write_record(self.path / RECORD, self.version, record)
+
+
+def stored_version(path: Path, versions: Sequence[int]) -> int:
+    """Which of the formats that are still read the folder is in. If none, the last."""
+    return next((version for version in versions if read_record(path / RECORD, version)), versions[-1])
 
 
 def describe_changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:

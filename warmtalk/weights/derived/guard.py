@@ -34,7 +34,9 @@ def choose_plan(report: Report, format: EightBitFormat, limit: float, has_fp8: b
             chosen |= {(block, name): each for name, each in next(holding, choices[-1]).items()}
 
     def linears_in(wanted: str) -> frozenset[str]:
-        return frozenset(f"blocks.{i}.{name}" for (i, name), each in chosen.items() if each == wanted and name in LINEARS)
+        return frozenset(
+            f"blocks.{i}.{name}" for (i, name), each in chosen.items() if each == wanted and name in LINEARS
+        )
 
     attentions_in_16_bits = frozenset(i for (i, name), each in chosen.items() if (name, each) == ("kernel", BF16))
     fp8_linears = linears_in("fp8") if format == "int8" else frozenset()
@@ -52,6 +54,13 @@ def remaining_errors(report: Report, plan: PrecisionPlan) -> dict[str, float]:
         kernel = BF16 if block in plan.attentions else EIGHT_BIT_KERNEL
         errors |= _errors(report, block, {**dict.fromkeys(LINEARS, BF16), **plan.formats(block), "kernel": kernel})
     return errors
+
+
+def holds(report: Report, plan: PrecisionPlan, limit: float) -> bool:
+    """Whether a stored plan is careful enough. It may be more careful than `choose_plan` would be."""
+    if not measures_both_formats(report):
+        return plan.format == "fp8" and all(error <= limit for error in remaining_errors(report, plan).values())
+    return all(MARGIN * error <= limit for error in remaining_errors(report, plan).values())
 
 
 def describe(report: Report, plan: PrecisionPlan) -> str:

@@ -23,13 +23,20 @@ COMPUTING = (
     *("model/**/*", "kernels/**/*", "backends/**/*", "weights/*", "pipeline/*"),
     *("runtime/load.py", "runtime/verify.py", "config/precision.py", "config/schedule.py"),
 )
-NOT_COMPUTING = ("weights/manifest.py", "weights/stand_in.py", "pipeline/generation.py", "pipeline/live.py")
+NOT_COMPUTING = (
+    "weights/manifest.py",
+    "weights/stand_in.py",
+    "weights/troubles.py",
+    "pipeline/generation.py",
+    "pipeline/live.py",
+)
 
 
 def folder(workspace: WorkspaceState) -> DerivedFolder:
     made_from = {
         "the calibration": calibration.folder(workspace).fingerprint(),
         "the prepared weights": prepared.folder(workspace).fingerprint(),
+        "max_layer_error": workspace.profile.max_layer_error,  # it decides the plans that are not prepared
     }
     return DerivedFolder(workspace, workspace.profile.paths.proof, FORMAT, made_from | _machine(workspace))
 
@@ -38,8 +45,11 @@ def stale_input(workspace: WorkspaceState) -> tuple[str, str] | None:
     """The first of the steps before `prove` whose folder is not valid, and why."""
     if why := calibration.why_stale(workspace):
         return "calibrate", why
-    if not workspace.lacks_fp8 and (why := prepared.why_stale(workspace)):
+    if why := prepared.why_stale(workspace):
         return "prepare", why
+    needed, stored = workspace.profile.named_format, prepared.read_plan(workspace.profile.paths.prepared).format
+    if needed not in (None, stored):
+        return "prepare", f"the weights are in {stored.upper()}"
     return None
 
 
