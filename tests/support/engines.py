@@ -13,6 +13,7 @@ from warmtalk import Inputs, Settings
 from warmtalk.backends.tensorrt import quantisation
 from warmtalk.config.settings import SAMPLES_PER_FRAME, ResolvedSettings
 from warmtalk.runtime import calibrate as calibration
+from warmtalk.runtime.observer import Observer
 from warmtalk.weights.derived.calibration import REPORT, new_folder
 
 ONE_SPEAKER = [name for name, case in CASES.items() if case["adapter"] == "single"]
@@ -50,9 +51,9 @@ def write_calibration(profile, measured):
 
 def scales_for(pipeline, inputs):
     """Static scales from this very job, whose timesteps need not be a preset's."""
-    observer = calibration.Observer(pipeline.dit)
-    list(replace(pipeline, dit=observer.dit).windows(inputs))
-    observer.detach()
+    probe = calibration.first_window_probe(pipeline, inputs)
+    with Observer(pipeline.dit, probe.text, probe.image) as observer:
+        list(pipeline.windows(inputs))
     return observer.measurements([]).static_scales
 
 

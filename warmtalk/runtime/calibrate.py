@@ -38,7 +38,7 @@ def calibrate(pipeline: DevicePipeline, inputs: Inputs, on_progress: Callable[[i
     own = timesteps(settings.schedule, settings.steps, settings.shift)
     further = _further_passes(own, inputs.model)
     total = len(own) + len(further) + 1
-    first = _first_window_probe(pipeline, inputs)
+    first = first_window_probe(pipeline, inputs)
     with Observer(dit, first.text, first.image) as observer:
         window = next(
             pipeline.windows(
@@ -69,7 +69,8 @@ def _further_passes(covered: list[float], model: ModelSpec) -> list[tuple[float,
     return [*without_audio, *((timestep, True) for timestep in sorted(every - {*covered}))]
 
 
-def _first_window_probe(pipeline: DevicePipeline, inputs: Inputs) -> Probe:
+@torch.no_grad()
+def first_window_probe(pipeline: DevicePipeline, inputs: Inputs) -> Probe:
     """All but its latent and its timestep."""
     settings, encoders = inputs.settings, pipeline.encoders
     conditioning = Conditioning(inputs, encoders, pipeline.dit, pipeline.encode, pipeline.device)

@@ -73,6 +73,7 @@ def worst_head_error(actual: Tensor, expected: Tensor) -> Tensor:
 class Observer:
     """While it is entered, it measures `dit`'s forwards. `text` and `image` are what the encoders gave."""
 
+    @torch.no_grad()
     def __init__(self, dit: Dit, text: Tensor, image: Tensor) -> None:
         self._dit = dit
         text, self._text_bias = dit.stem.embed_text(text)
@@ -94,6 +95,7 @@ class Observer:
         for hook in self._hooks:
             hook.remove()
 
+    @torch.no_grad()
     def measurements(self, timesteps: list[float]) -> Measurements:
         """Only once it has been left."""
         scales = {name: quantisation.input_scale(name, self._largest["ranges", name]) for name in self._kept}

@@ -7,9 +7,10 @@ from bootstrap.restore.disk import prepared_size
 from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker
 from warmtalk.config.precision import EightBitFormat
+from warmtalk.config.residency import expected_calibration_budget
 from warmtalk.errors import WarmtalkError
 from warmtalk.runtime.select import format_to_prepare
-from warmtalk.system.machine import bytes_under, disk_problems, gigabytes
+from warmtalk.system.machine import Gpu, bytes_under, disk_problems, gigabytes
 from warmtalk.weights.derived import calibration, prepared, proof
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
@@ -62,7 +63,10 @@ def why_irreplaceable(workspace: WorkspaceState) -> str | None:
     """Why no new weights can be written beside those that are there."""
     if workspace.missing_checkpoint_files():
         return "it takes the 16-bit model, which `warmtalk restore --backend int8` fetches"
-    size = prepared_size(workspace.profile)
-    return (
-        f"the disk lacks {gigabytes(size)} for it" if disk_problems({workspace.profile.paths.prepared: size}) else None
-    )
+    profile, gpu, size = workspace.profile, workspace.gpu, prepared_size(workspace.profile)
+    if disk_problems({profile.paths.prepared: size}):
+        return f"the disk lacks {gigabytes(size)} for it"
+    must_calibrate = calibration.folder(workspace).version != calibration.FORMAT and not profile.tiny
+    if must_calibrate and isinstance(gpu, Gpu) and (problem := expected_calibration_budget(profile, gpu).problem()):
+        return f"calibrating for it needs {problem}"
+    return None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -9,7 +10,6 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import warmtalk
 from bootstrap.restore.step import StepContext
@@ -17,13 +17,25 @@ from bootstrap.steps.calibrate import sample
 from bootstrap.steps.calibrate.gpu import calibrate_and_prepare
 from tests.support.loopback import QuietHandler, local_server
 from tests.support.reference import CPU, PORTRAIT, SPEECH
-from tests.support.restore import context_of, flip_a_byte, restore_tiny, run_step, small_profile, statuses
+from tests.support.restore import (
+    H100,
+    context_of,
+    fake_nvidia_smi,
+    flip_a_byte,
+    restore_tiny,
+    run_step,
+    small_profile,
+    statuses,
+    workspace_state_of,
+)
 from warmtalk import Profile
-from warmtalk.backends.quantised import QuantisedLinear
 from warmtalk.config.precision import LINEARS
 from warmtalk.system.digests import Digests
 from warmtalk.weights import layout
+from warmtalk.weights.derived.artifacts import valid_artifacts
+from warmtalk.weights.derived.prepared import why_stale
 from warmtalk.weights.prepared import open_prepared
+from warmtalk.weights.stand_in import write_stand_in
 from warmtalk.weights.tensors import Tensors
 
 
@@ -31,42 +43,35 @@ def test_every_layer_is_measured_at_every_presets_timesteps(prepared):
     report = json.loads((prepared.home / "calibration/calibration.json").read_text())
     assert report["timesteps"] == pytest.approx([625, 778.3, 833.3, 933.4, 937.5, 1000], abs=0.1)
     assert len(report["ranges"]) == len(report["linear_errors"]) == 3 * len(LINEARS)
-    assert all(
-        0.005 < error < 0.1 for error in [*report["linear_errors"].values(), *report["attention_errors"].values()]
-    )
+    assert all(0.005 < errors["int8"] < errors["fp8"] / 2 < 0.05 for errors in report["linear_errors"].values())
     state, _ = run_step("calibrate", prepared)
     assert state.status == "ok" and "drawn sample" in state.detail
+    assert re.search(r"in int8 is 4\.\d% off \(blocks\.\d\.\w+_attn\); nothing was promoted", state.detail)
 
 
-def test_planted_outliers_stay_in_16_bits(tiny_folder, tmp_path):
-    weights = shutil.copytree(tiny_folder, tmp_path / "weights")
-    shard_of = json.loads((weights / layout.DIT).read_text())["weight_map"]
-
-    def change(name, edit):
-        path = weights / layout.WAN / shard_of[name]
-        state = {key: value.clone() for key, value in load_file(path).items()}
-        edit(state[name])
-        save_file(state, path)
-
-    # One hidden channel so large that FP8 has no range left for the rest, and one query channel that does so to INT8.
-    change("blocks.1.ffn.0.bias", lambda bias: bias[3].fill_(1e6))
-    change("blocks.1.ffn.2.weight", lambda weight: weight[:, 3].zero_())
-    change("blocks.2.self_attn.norm_q.weight", lambda weight: weight[126].fill_(3000))
-    change("blocks.2.self_attn.norm_k.weight", lambda weight: weight[126:128].zero_())
-    profile = small_profile(tmp_path / "workspace", weights=weights, lora_scale=0, backend="fp8")
+def test_the_hard_stand_ins_are_prepared_and_served_by_their_plan(tmp_path):
+    write_stand_in(weights := tmp_path / "weights", "tiny", hard=True)
+    profile = small_profile(tmp_path / "workspace", weights=weights, backend="int8")
     state, _ = run_step("calibrate", profile, calibrate_with=(PORTRAIT, SPEECH))
-    assert state.detail == "on portrait.png and speech_37.wav, blocks.1.ffn.2, block 2's attention kept in 16 bits"
+    assert state.detail.startswith("on portrait.png and speech_37.wav, the worst layer in int8")
+    assert "blocks.2.ffn.0 promoted to FP8" in state.detail and "blocks.2.self_attn.qkv" in state.detail
+
+    def types(profile):
+        blocks = warmtalk.load(profile).dit.blocks
+        return [each.weight.dtype for each in (blocks[0].ffn[0], blocks[2].ffn[0], blocks[2].self_attn.qkv)]
 
     assert run_step("prepare", profile, check=True)[0].status == "ok"
-    pipeline = warmtalk.load(profile)
-    dit, written = pipeline.dit, (profile.paths.prepared / "block1.safetensors").read_bytes()
-    assert dit.blocks[1].ffn[2].weight.dtype == torch.bfloat16 and isinstance(dit.blocks[0].ffn[2], QuantisedLinear)
-    assert pipeline.runtime.plan.attentions == {2}
+    assert types(profile) == [torch.int8, torch.float8_e4m3fn, torch.bfloat16]
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        fake_nvidia_smi(tmp_path / "bin", monkeypatch, H100.replace("H100", "A100").replace("9.0", "8.0"))
+        on_a100 = workspace_state_of(profile)
+    assert "has no FP8" in why_stale(on_a100) and valid_artifacts(on_a100).plans["int8"].all_formats == {"int8"}
 
+    written = (profile.paths.prepared / "block2.safetensors").read_bytes()
     shutil.rmtree(profile.paths.prepared)  # the plan is followed without it, and writing by the plan gives the same
-    assert warmtalk.load(profile).dit.blocks[1].ffn[2].weight.dtype == torch.bfloat16
+    assert types(profile) == [torch.int8, torch.float8_e4m3fn, torch.bfloat16]
     restore_tiny(profile, "prepare")
-    assert (profile.paths.prepared / "block1.safetensors").read_bytes() == written
+    assert (profile.paths.prepared / "block2.safetensors").read_bytes() == written
 
 
 def test_another_sample_is_needed_and_a_bad_file_costs_nothing(prepared, tmp_path):
@@ -136,7 +141,7 @@ def test_calibrating_and_preparing_read_each_tensor_once(tiny_folder, tmp_path, 
     monkeypatch.setattr(Tensors, "load", counted)
     sample.choose_sample(context_of(profile)).write(tmp_path)
     (tmp_path / "prepared").mkdir()
-    calibrate_and_prepare(Mock(), profile, tmp_path, tmp_path / "prepared")
+    calibrate_and_prepare(Mock(), profile, tmp_path, tmp_path / "prepared", "int8", True)
     from_shards = {name: count for (file, name), count in read.items() if "-of-00007" in file}
     assert from_shards == dict.fromkeys(layout.shapes("tiny", layout.DIT), 1)
-    assert open_prepared(tmp_path / "prepared").read_block(2, CPU)["ffn.0.weight"].dtype == torch.float8_e4m3fn
+    assert open_prepared(tmp_path / "prepared").read_block(2, CPU)["ffn.0.weight"].dtype == torch.int8

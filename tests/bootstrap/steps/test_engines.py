@@ -168,7 +168,8 @@ def test_other_weights(built, tmp_path, file):
     ],
 )
 def test_another_calibration(built, measured, table, said):
-    write_calibration(built, measured | {table: measured[table] | {"blocks.1.ffn.2": 0.5}})
+    figure = {"int8": 0.01, "fp8": 0.5} if table == "linear_errors" else 0.5
+    write_calibration(built, measured | {table: measured[table] | {"blocks.1.ffn.2": figure}})
     assert why(built) == said
 
 

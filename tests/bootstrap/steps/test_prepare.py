@@ -1,7 +1,9 @@
 """`prepare` writes the very tensors that loading would compute, and is redone only when it must be."""
 
+import errno
 from dataclasses import replace
 
+import pytest
 import torch
 
 import warmtalk
@@ -10,7 +12,7 @@ from warmtalk.weights import layout
 
 
 def test_a_restart_reads_no_shard_and_gets_the_same_model(prepared, monkeypatch):
-    profile = replace(prepared, backend="fp8")
+    profile = replace(prepared, backend="int8")
     direct = warmtalk.load(replace(profile, workspace=profile.workspace / "none")).dit
     monkeypatch.delattr("warmtalk.weights.checkpoint.Checkpoint.read")
     restored = warmtalk.load(profile).dit
@@ -35,14 +37,32 @@ def test_a_repaired_weights_file_redoes_nothing_else(prepared):
     assert statuses(prepared)[:2] == ["ok", "ok"]
 
 
-def test_another_lora_strength_is_never_served_from_the_old_files(prepared, caplog):
-    changed = replace(prepared, lora_scale=0.5, backend="fp8")
+def test_another_lora_strength_is_never_served_from_the_old_files(prepared):
+    changed = replace(prepared, lora_scale=0.5)
     assert run_step("weights", changed)[0].status == "ok"
     assert run_step("calibrate", changed, check=True)[0].detail == "the LoRA's strength changed"
     assert statuses(changed) == ["needed"] * 3
     unrestored = replace(changed, workspace=changed.workspace / "none")
     biases = [warmtalk.load(profile).dit.blocks[0].ffn[0].bias for profile in (changed, unrestored)]
-    assert torch.equal(*biases) and "merged anew" in caplog.text
+    assert torch.equal(*biases)
+    with pytest.raises(warmtalk.UnavailableError, match="the LoRA's strength changed"):
+        warmtalk.load(replace(changed, backend="int8"))
+
+
+def test_a_lower_limit_needs_other_weights_but_no_other_calibration(prepared, caplog):
+    strict = replace(prepared, backend="int8", max_layer_error=0.045)
+    assert statuses(strict)[:2] == ["ok", "needed"]
+    assert warmtalk.load(strict).runtime.plan.attentions and "merged anew" in caplog.text
+
+
+def test_weights_that_serve_outlast_a_failure_to_replace_them(prepared, monkeypatch):
+    def disk_full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = snapshot(prepared.paths.prepared)
+    monkeypatch.setattr("bootstrap.steps.prepare.run_worker", disk_full)
+    assert run_step("prepare", replace(prepared, backend="fp8"))[0].status == "failed"
+    assert snapshot(prepared.paths.prepared) == before and statuses(prepared)[:2] == ["ok", "ok"]
 
 
 def test_it_says_what_must_come_first(tmp_path):

@@ -19,15 +19,18 @@ from warmtalk import UnavailableError
 from warmtalk.backends import attention
 from warmtalk.backends.dit import Dit
 from warmtalk.config.runtime import Variant
-from warmtalk.model.layers import attend
+from warmtalk.model.layers import attend, relative_error
 from warmtalk.runtime.select import Capabilities
+from warmtalk.runtime.verify import sample_inputs
 from warmtalk.system.process import ChildError
 from warmtalk.weights.derived.artifacts import Artifacts
+from warmtalk.weights.derived.calibration import calibrated_shape
+from warmtalk.weights.derived.prepared import read_plan
 from warmtalk.weights.derived.proof import COMPUTING, NOT_COMPUTING, code_digest, read_results, write_results
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="expects the variants that a CPU offers")
 
-FP8, REFERENCE = "fp8 with sdpa, no kernels", "reference with sdpa"
+INT8, REFERENCE = "int8 with sdpa, no kernels", "reference with sdpa"
 
 
 def forget(profile, name):
@@ -37,10 +40,10 @@ def forget(profile, name):
 
 
 def test_it_ends_up_to_date_until_a_library_changes(proved, monkeypatch):
-    assert outcomes(proved) == {REFERENCE: "passed", FP8: "passed"}
+    assert outcomes(proved) == {REFERENCE: "passed", INT8: "passed"}
     before = snapshot(proved.paths.proof)
     assert run_step("prove", proved)[0].detail.startswith(REFERENCE)
-    assert run_step("prove", replace(proved, backend="fp8"))[0].detail.startswith(FP8)
+    assert run_step("prove", replace(proved, backend="int8"))[0].detail.startswith(INT8)
     assert warmtalk.load(proved).runtime.backend == "reference" and snapshot(proved.paths.proof) == before
     monkeypatch.setattr("warmtalk.weights.derived.proof.LIBRARIES", ("torch",))
     assert statuses(proved) == ["ok", "ok", "needed"]
@@ -87,17 +90,50 @@ def test_the_video_has_both_models_side_by_side_with_sound(proved):
 def test_a_new_machine_is_proved_without_the_checkpoint_and_stops_at_the_first_variant(prepared):
     delete_checkpoint(prepared)
     restore_tiny(prepared, "prove")
-    assert outcomes(prepared) == {FP8: "passed"} and (prepared.paths.proof / "window.mp4").exists()
+    assert outcomes(prepared) == {INT8: "passed"} and (prepared.paths.proof / "window.mp4").exists()
 
 
 def test_another_variant_is_proved_when_it_is_first_loaded(proved, monkeypatch, caplog):
-    forget(proved, FP8)
-    profile = replace(proved, backend="fp8")
-    assert run_step("prove", profile, check=True)[0].detail == f"{FP8} has not been tried"
+    forget(proved, INT8)
+    profile = replace(proved, backend="int8")
+    assert run_step("prove", profile, check=True)[0].detail == f"{INT8} has not been tried"
     warmtalk.load(profile)
-    assert outcomes(proved)[FP8] == "passed" and statuses(profile) == ["ok"] * 3 and "unproved" not in caplog.text
+    assert outcomes(proved)[INT8] == "passed" and statuses(profile) == ["ok"] * 3 and "out of date" not in caplog.text
     monkeypatch.delattr("warmtalk.backends.probe.Probe.run")
     warmtalk.load(profile)
+
+
+def test_with_a_proof_that_is_out_of_date_loading_proves_again_and_writes_nothing(proved, monkeypatch, caplog):
+    monkeypatch.setattr("warmtalk.weights.derived.proof.LIBRARIES", ("torch",))
+    profile, before, velocity = replace(proved, backend="int8"), snapshot(proved.paths.proof), Dit.velocity
+    assert warmtalk.load(profile).dit.backend == "int8" and "(a library changed), so each start proves" in caplog.text
+    monkeypatch.setattr(
+        Dit, "velocity", lambda dit, *rest: velocity(dit, *rest) * (0.8 if dit.backend == "int8" else 1)
+    )
+    with pytest.raises(UnavailableError, match="further from the 16-bit"):
+        warmtalk.load(profile)
+    assert snapshot(proved.paths.proof) == before
+
+
+def test_without_a_calibration_eight_bits_do_not_run(proved):
+    shutil.rmtree(proved.paths.calibration)
+    with pytest.raises(UnavailableError, match="not calibrated or proved"):
+        warmtalk.load(replace(proved, backend="int8"))
+    assert warmtalk.load(proved).dit.backend == "reference"
+    delete_checkpoint(proved)
+    with pytest.raises(UnavailableError, match="the 16-bit model is not here"):
+        warmtalk.load(proved)
+
+
+@pytest.mark.soak
+def test_two_ranks_are_proved_together_on_int8(proved, tmp_path, monkeypatch):
+    profile = replace(proved, backend="int8", gpus=2)
+    inputs = sample_inputs(profile, *calibrated_shape(profile)[:2])
+    (split,), (alone,) = (warmtalk.load(each).windows(inputs) for each in (profile, replace(profile, gpus=1)))
+    assert relative_error(split.latent, alone.latent) < 0.05
+    plant(tmp_path, monkeypatch, "parallel/split.py", "rope = shards.shard(rope)", "rope = shards.shard(rope.flip(0))")
+    with pytest.raises(UnavailableError, match="Split across 2 GPUs"):
+        warmtalk.load(profile)
 
 
 def test_a_fault_in_two_percent_of_the_picture_is_rejected(proved, monkeypatch):
@@ -105,33 +141,34 @@ def test_a_fault_in_two_percent_of_the_picture_is_rejected(proved, monkeypatch):
 
     def faulty(dit, *arguments):
         result = velocity(dit, *arguments)
-        if dit.backend == "fp8":
+        if dit.backend == "int8":
             result[:, 1:3, 2, 3] *= 0.5
         return result
 
     velocity = Dit.velocity
     monkeypatch.setattr(Dit, "velocity", faulty)
-    forget(proved, FP8)
-    with pytest.raises(UnavailableError, match=f"rejected {FP8} on this machine: one region of its result"):
-        warmtalk.load(replace(proved, backend="fp8"))
-    assert outcomes(proved)[FP8] == "rejected"
+    forget(proved, INT8)
+    with pytest.raises(UnavailableError, match=f"rejected {INT8} on this machine: one region of its result"):
+        warmtalk.load(replace(proved, backend="int8"))
+    assert outcomes(proved)[INT8] == "rejected"
 
 
-def test_a_full_gpu_is_not_stored_as_a_rejection(proved, monkeypatch, caplog):
+def test_a_full_gpu_is_not_stored_as_a_rejection(proved, monkeypatch):
     def out_of_memory(*_):
-        yield Variant("fp8", "sdpa", False), None
+        yield Variant("int8", "sdpa", False), None
         raise ChildError("The worker stopped: OutOfMemoryError: CUDA out of memory.")
 
     def no_room(*_):
         raise RuntimeError("CUDA error: out of memory")
 
-    forget(proved, FP8)
+    forget(proved, INT8)
     monkeypatch.setattr("bootstrap.steps.prove.run_worker", out_of_memory)
     state, _ = run_step("prove", proved)
     assert state.status == "failed" and "Nothing was rejected" in state.detail
     monkeypatch.setattr("warmtalk.backends.probe.Probe.run", no_room)
-    warmtalk.load(replace(proved, backend="fp8"))
-    assert "unproved, because fp8" in caplog.text and outcomes(proved) == {REFERENCE: "passed"}
+    with pytest.raises(UnavailableError, match="could not be proved now.*Nothing was rejected"):
+        warmtalk.load(replace(proved, backend="int8"))
+    assert outcomes(proved) == {REFERENCE: "passed"}
 
 
 def test_off_hopper_the_attentions_are_timed_and_the_fastest_that_is_right_passes(proved, monkeypatch):
@@ -144,7 +181,7 @@ def test_off_hopper_the_attentions_are_timed_and_the_fastest_that_is_right_passe
     for name, kernel in kernels.items():
         monkeypatch.setitem(attention.ATTENTIONS, name, attention.AttentionKernel(name, kernel, needs_gpu=False))
     monkeypatch.setattr(attention, "TIMED_SECONDS", 0.2)
-    a100, artifacts = Capabilities.of((8, 0), Artifacts()), Artifacts()
+    a100, artifacts = Capabilities.of((8, 0), Artifacts({})), Artifacts({})
     monkeypatch.setattr("bootstrap.steps.prove.gpu._require_device", lambda *_: torch.device("cpu"))
     run_checks(mock.Mock(), proved, a100, artifacts)
     assert [(name, result.outcome) for name, result in artifacts.results.items()] == [
@@ -170,18 +207,19 @@ def test_an_absent_attention_fails_the_step_and_is_not_remembered(proved):
     [("logits.softmax(dim=-1)", "further from the 16-bit"), ("__import__('ctypes').string_at(0)", "SIGSEGV")],
     ids=["a softmax over the wrong axis", "a crash"],
 )
-def test_a_planted_fault_is_rejected_with_a_warning(proved, tmp_path, monkeypatch, wrong, reason):
-    forget(proved, FP8)
-    plant(tmp_path, monkeypatch, "backends/quantised.py", "self.ops.audio_softmax(logits, audio.bias)", wrong)
+def test_a_planted_fault_in_int8_is_rejected_with_a_warning_and_fp8_is_prepared(
+    proved, tmp_path, monkeypatch, wrong, reason
+):
+    forget(proved, INT8)
+    right = "self.ops.audio_softmax(logits, audio.bias)"
+    plant(tmp_path, monkeypatch, "backends/quantised.py", right, f"{wrong} if self.ffn[0].format == INT8 else {right}")
     state, warnings = run_step("prove", proved)
     assert state.status == "done", state.detail
-    assert state.detail.startswith("reference") and "REJECTED: fp8" in state.detail
+    assert state.detail.startswith("reference") and "REJECTED: int8" in state.detail
     assert reason in warnings
-    for lora_scale in (1.0, 0.5):  # the second was not restored, and is no reason to trust the fault
-        with pytest.raises(UnavailableError, match=reason):
-            warmtalk.load(replace(proved, backend="fp8", lora_scale=lora_scale))
-    state, _ = run_step("prove", replace(proved, backend="fp8"))
-    assert state.status == "failed" and reason in state.detail
-    shutil.rmtree(proved.paths.calibration)  # as a restore that was killed there leaves it
+    assert outcomes(proved)["fp8 with sdpa, no kernels"] == "passed" and statuses(proved) == ["ok"] * 3
+    assert read_plan(proved.paths.prepared).format == "fp8"
     with pytest.raises(UnavailableError, match=reason):
-        warmtalk.load(replace(proved, backend="fp8"))
+        warmtalk.load(replace(proved, backend="int8"))
+    delete_checkpoint(proved)
+    assert warmtalk.load(proved).dit.backend == "fp8"

@@ -67,12 +67,12 @@ def block_errors(layout, device, grid, attention, formats, outliers=False, speak
         return block(x.to(dtype), time, rope, BlockContext(*keys, masks), attend).float() - x
 
     exact = run(reference.make_block(sizes, state), attend, torch.float32)
-    quantised = quantised.quantise_block(state, linears)
+    rounded = quantised.quantise_block(state, formats)
     if fused is None and device != CPU:
         fused = ops.HOPPER if torch.cuda.get_device_capability(device) == (9, 0) else ops.COMPILED
     fused = fused or ops.PLAIN
-    ours = run(quantised.make_block(sizes, quantised, fused), kernel := attention_named(attention, device))
-    plain = run(fp8.make_simulated_block(sizes, quantised), kernel.simulate)
+    ours = run(quantised.make_block(sizes, rounded, fused), kernel := attention_named(attention, device))
+    plain = run(quantised.make_simulated_block(sizes, rounded), kernel.simulate)
     return relative_error(ours, exact), relative_error(plain, exact)
 
 

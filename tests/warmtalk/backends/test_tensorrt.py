@@ -59,7 +59,7 @@ def test_one_huge_token_makes_a_layer_too_sensitive_for_a_static_scale_alone(tin
     with block.ffn.register_forward_pre_hook(spike), block.ffn.register_forward_hook(unspike):
         found = measure(pipeline, Profile(tiny=True, window=49))  # so many tokens that the errors are of the others
     assert [name for name, error in found["static_errors"].items() if error > 0.1] == layers
-    assert max(found["linear_errors"][layer] for layer in layers) < 0.1
+    assert max(found["linear_errors"][layer]["fp8"] for layer in layers) < 0.1
     assert found["per_matrix_errors"].keys() == found["static_errors"].keys()
     assert found["per_matrix_errors"] != found["static_errors"]
     assert found["timesteps"] == EngineSpec.of(ENGINES).timesteps

@@ -11,11 +11,14 @@ from tests.support.triton_aot import SHARED_BYTES, compiled_for
 from warmtalk import UnavailableError
 from warmtalk.config.runtime import Variant
 from warmtalk.kernels import ops
-from warmtalk.kernels.formats import INT8
+from warmtalk.kernels.formats import FP8, INT8
 from warmtalk.kernels.fused import int8_rows
 from warmtalk.kernels.ops import COMPILED, HOPPER, PLAIN, as_tensors, check, sample_calls
 from warmtalk.runtime.device import DeviceChecks
 from warmtalk.runtime.select import select_kernels
+from warmtalk.system.machine import FIRST_WITH_FP8
+
+BOTH = (FP8, INT8)
 
 
 def test_the_sample_calls_cover_every_op():
@@ -58,14 +61,14 @@ def test_every_op_equals_its_plain_function(width, ffn_width, tokens):
 @pytest.mark.parametrize(("width", "ffn_width"), [(5120, 13824), (256, 688)])
 def test_a_hopper_gpu_gets_its_own_kernels(hopper_gpu, width, ffn_width):
     checks = DeviceChecks(torch.device(hopper_gpu), Mock(config=lambda _: {"dim": width, "ffn_dim": ffn_width}))
-    assert select_kernels(Variant("fp8", "hopper", True), checks) == "hopper"
+    assert select_kernels(Variant("int8", "hopper", True), ["int8", "fp8"], checks) == "hopper"
 
 
 @pytest.mark.gpu
 def test_a_wrong_hopper_kernel_is_replaced_out_loud(hopper_gpu, monkeypatch, caplog):
     monkeypatch.setattr(ops, "HOPPER", HOPPER._replace(linear=lambda x, weight, bias: HOPPER.linear(x, weight, -bias)))
     checks = DeviceChecks(torch.device(hopper_gpu), Mock(config=lambda _: {"dim": 256, "ffn_dim": 688}))
-    assert select_kernels(Variant("fp8", "hopper", True), checks) == "portable"
+    assert select_kernels(Variant("int8", "hopper", True), ["int8", "fp8"], checks) == "portable"
     assert "linear is" in caplog.text and "Falling back to PyTorch's GEMM" in caplog.text
 
 

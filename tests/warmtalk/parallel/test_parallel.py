@@ -179,7 +179,7 @@ def test_one_gpu_imports_none_of_it():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("backend", "decibels"), [("reference", 40), ("fp8", 20)])
+@pytest.mark.parametrize(("backend", "decibels"), [("reference", 40), ("int8", 20), ("fp8", 20)])
 def test_nccl_on_every_gpu_here(backend, decibels):
     """Held to what each backend must reach with no ranks. One GPU makes one rank, which exchanges with itself."""
     gpus = 2 ** min(3, torch.cuda.device_count().bit_length() - 1)

@@ -66,7 +66,7 @@ def host_weights_only_copied(pipeline):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("backend", ["reference", "fp8"])
+@pytest.mark.parametrize("backend", ["reference", "int8"])
 def test_streaming_changes_no_bit(load, device, backend, caplog):
     resident, streaming = load(device, backend=backend), load(device, all_offloaded(), backend=backend)
     assert offloaded(streaming) == ({True}, [True] * 3) and "3 of the DiT's blocks are streamed" in caplog.text
@@ -87,8 +87,8 @@ def test_calibration_and_the_simulation_are_streamed_too(load, device):
         found = calibrate(pipeline, inputs, lambda *_: None)
     assert found.measurements == expected.measurements and found.answer.equal(expected.answer)
 
-    velocity, _ = expected.probe.run(simulated(load(device, backend="fp8").dit))
-    with host_weights_only_copied(pipeline := load(device, all_offloaded(), backend="fp8")):
+    velocity, _ = expected.probe.run(simulated(load(device, backend="int8").dit))
+    with host_weights_only_copied(pipeline := load(device, all_offloaded(), backend="int8")):
         assert expected.probe.run(simulated(pipeline.dit))[0].equal(velocity)
 
 

@@ -124,7 +124,7 @@ def test_values_that_are_not_finite_fail_the_job_and_leave_no_file(pipeline, tmp
 
 @pytest.mark.parametrize(
     "asked",
-    [{"backend": "fp8"}, {"stand_in": True}, {"cuda_graphs": True}]
+    [{"backend": "int8"}, {"backend": "fp8"}, {"stand_in": True}, {"cuda_graphs": True}]
     + [{"attention": name} for name in ("hopper", "cudnn", "sage", "xformers", "flash-attn")],
 )
 def test_what_needs_a_gpu_is_refused_without_one(tiny_folder, monkeypatch, asked):

@@ -9,10 +9,17 @@ import torch
 from tests.support.activations import trained_activations, widened
 from tests.support.engines import random_inputs
 from tests.support.reference import PORTRAIT, relative_error
+from warmtalk import Profile
 from warmtalk.kernels.attention import hopper
 from warmtalk.model.layers import attend
-from warmtalk.runtime.calibrate import attention_error, calibrate
-from warmtalk.weights.derived.calibration import MAX_LAYER_ERROR
+from warmtalk.runtime.calibrate import calibrate
+from warmtalk.runtime.observer import centred, centred_attention, worst_head_error
+
+MAX_LAYER_ERROR = Profile().max_layer_error
+
+
+def attention_error(attention, q, k, v):
+    return worst_head_error(attention(q.float(), k.float(), centred(v)), centred_attention(q, k, v))
 
 
 @pytest.fixture(scope="module")
@@ -60,11 +67,11 @@ def test_our_attention_passes_on_trained_activations(ours):
     assert len(errors) == 12 and max(errors) < MAX_LAYER_ERROR / 2, errors
 
 
-def test_a_feed_forward_whose_bound_is_loose_is_kept_in_16_bits(tiny_pipeline):
+def test_a_feed_forward_whose_bound_is_loose_is_too_far_off_in_fp8(tiny_pipeline):
     def error(loosen):
         pipeline = replace(tiny_pipeline(), dit=deepcopy(tiny_pipeline().dit))
         pipeline.dit.blocks[1].ffn[0].bias[0] -= loosen  # which GELU turns to zero, so no true maximum changes
         inputs = random_inputs(pipeline.profile, size="32x32", window=13, steps=1)
-        return calibrate(pipeline, inputs, lambda *_: None).measurements.linear_errors["blocks.1.ffn.2"]
+        return calibrate(pipeline, inputs, lambda *_: None).measurements.linear_errors["blocks.1.ffn.2"]["fp8"]
 
     assert error(10) < MAX_LAYER_ERROR < error(1e6)

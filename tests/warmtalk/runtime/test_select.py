@@ -1,5 +1,6 @@
 """What runs on a GPU, and what a restore tries there. The GPU is pretended, and its kernels are not called."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
@@ -9,6 +10,7 @@ import torch
 
 import warmtalk
 from warmtalk import InputError, Profile, UnavailableError
+from warmtalk.backends.attention import ATTENTIONS
 from warmtalk.config.precision import PrecisionPlan
 from warmtalk.config.runtime import Runtime, Variant
 from warmtalk.kernels.gemm import plain
@@ -16,16 +18,19 @@ from warmtalk.runtime import load, select
 from warmtalk.runtime.device import DeviceChecks
 from warmtalk.runtime.select import Capabilities, next_candidate, select_runtime
 from warmtalk.system.machine import GB
-from warmtalk.weights.derived.artifacts import Artifacts
+from warmtalk.weights.derived.artifacts import Artifacts, find_artifacts
 from warmtalk.weights.derived.results import CheckResult
 from warmtalk.weights.stand_in import StandIn
 
 CPU = torch.device("cpu")
 H100, RTX_4090, A100 = (Capabilities.of(each, Artifacts()) for each in ((9, 0), (8, 9), (8, 0)))
-VAE, HOPPER, CUDNN = "the fast VAE, 81 frames of 640x640", "fp8 with hopper", "fp8 with cudnn"
+VAE, HOPPER, CUDNN = "the fast VAE, 81 frames of 640x640", "int8 with hopper", "int8 with cudnn"
 ENGINES = "tensorrt with hopper"
 PASSED, REJECTED = CheckResult("passed", seconds=1.5), CheckResult("rejected", "it is wrong.")
-RESTORED = Artifacts(PrecisionPlan(frozenset({"blocks.3.ffn.2"}), frozenset({39})), Path("prepared"))
+PLAN = PrecisionPlan(frozenset({"blocks.3.ffn.2"}), frozenset({39}), "int8")
+RESTORED = Artifacts({"int8": PLAN, "fp8": PrecisionPlan()}, Path("prepared"), is_calibrated=True)
+ONLY_FP8 = replace(RESTORED, plans={"fp8": PrecisionPlan()}, has_checkpoint=False)
+FP8 = "fp8 with hopper"
 TIMINGS = {
     "cudnn attention alone": CheckResult("passed", seconds=5.0),
     "sage attention alone": CheckResult("passed", seconds=2.0),
@@ -33,7 +38,7 @@ TIMINGS = {
     "flash-attn attention alone": CheckResult("passed", seconds=4.8),
     "sdpa attention alone": CheckResult("passed", seconds=5.2),
 }
-SAGE, FLASH = "fp8 with sage", "fp8 with flash-attn"
+SAGE, FLASH = "int8 with sage", "int8 with flash-attn"
 
 
 def gpu(**changes):
@@ -54,13 +59,16 @@ def selected(results, artifacts=RESTORED, checks=None, **profile):
         (H100, {}, [VAE], [VAE, HOPPER]),
         (H100, {}, [HOPPER], [VAE, HOPPER, *TIMINGS, SAGE]),
         (H100, {"attention": "cudnn"}, [], [VAE, CUDNN]),
-        (H100, {"compile": False}, [], [*TIMINGS, f"{FLASH}, no kernels"]),
-        (H100._replace(engines=True), {}, [], [VAE, HOPPER, ENGINES]),
+        (H100, {"compile": False}, [], [*TIMINGS, "fp8 with flash-attn, no kernels"]),
+        (H100, {"attention": "hopper"}, [HOPPER], [VAE, HOPPER, FP8]),
+        (H100._replace(engines=True), {}, [], [VAE, HOPPER]),
+        (H100._replace(engines=True, planned=("fp8",)), {}, [], [VAE, FP8, ENGINES]),
         (RTX_4090, {}, [], [VAE, *TIMINGS, SAGE]),
         (RTX_4090, {}, [SAGE, FLASH], [VAE, *TIMINGS, SAGE, FLASH, CUDNN]),
         (RTX_4090, {}, ["sage attention alone"], [VAE, *TIMINGS, FLASH]),
         (RTX_4090, {"cuda_graphs": True}, [], [VAE, *TIMINGS, FLASH]),
-        (A100, {}, [], [*TIMINGS, "reference with sage"]),
+        (A100, {}, [], [VAE, *TIMINGS, SAGE]),
+        (A100, {"attention": "cudnn"}, [CUDNN], [VAE, CUDNN, "reference with cudnn"]),
         (A100, {"backend": "reference"}, [], [*TIMINGS, "reference with flash-attn"]),
         (A100, {"compile": False}, [], [*TIMINGS, "reference with flash-attn"]),
     ],
@@ -76,13 +84,13 @@ def test_it_follows_the_calibrations_plan_in_silence(caplog):
     chosen = selected({HOPPER: PASSED})
     assert chosen.budget.gpu == 80 * GB
     assert replace(chosen, budget=None) == Runtime(
-        "fp8",
+        "int8",
         "hopper",
         "cudnn",
         "hopper",
         fast_vae=True,
         fp16_vae_encoder=True,
-        plan=RESTORED.plan,
+        plan=PLAN,
         prepared=RESTORED.prepared,
     )
     assert not caplog.text
@@ -93,7 +101,7 @@ def test_what_the_restore_rejected_is_replaced_out_loud_or_refused(caplog):
     assert (str(chosen.variant), chosen.fast_vae) == (CUDNN, False)
     assert f"rejected {HOPPER} on this machine: it is wrong." in caplog.text and "the plain VAE" in caplog.text
     with pytest.raises(UnavailableError, match="it is wrong"):
-        selected({HOPPER: REJECTED, f"{HOPPER}, no kernels": REJECTED}, backend="fp8", attention="hopper")
+        selected({HOPPER: REJECTED, f"{HOPPER}, no kernels": REJECTED}, backend="int8", attention="hopper")
 
 
 @pytest.mark.parametrize(
@@ -101,15 +109,47 @@ def test_what_the_restore_rejected_is_replaced_out_loud_or_refused(caplog):
     [
         ((8, 9), TIMINGS, SAGE, "Running the sage attention, because ours needs an H100 or H200."),
         ((12, 0), {}, CUDNN, "Running the cudnn attention, because ours needs an H100 or H200."),
-        ((8, 9), {"cudnn attention alone": REJECTED}, "fp8 with sdpa", "Running the sdpa attention"),
-        ((8, 0), TIMINGS, "reference with sage", "Running the reference backend on the GPU"),
-        ((8, 6), {}, "reference with cudnn", "Running the reference backend on the GPU"),
+        ((8, 9), {"cudnn attention alone": REJECTED}, "int8 with sdpa", "Running the sdpa attention"),
+        ((8, 0), TIMINGS, SAGE, "Running the sage attention"),
+        ((8, 6), {}, CUDNN, "Running the cudnn attention"),
     ],
 )
 def test_off_hopper_it_follows_the_timings_and_says_one_sentence(caplog, capability, results, expected, sentence):
     assert str(selected(results, checks=gpu(compute_capability=capability)).variant) == expected
     (message,) = caplog.messages
     assert message.startswith(sentence)
+
+
+@pytest.mark.parametrize("plans", [ONLY_FP8.plans, {"int8": replace(PLAN, fp8_linears=frozenset({"blocks.0.ffn.0"}))}])
+def test_pytorchs_fp8_product_is_not_recorded_where_it_can_hang(monkeypatch, plans):
+    def hangs(capability, version):
+        monkeypatch.setattr(DeviceChecks, "compute_capability", capability)
+        monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+        return DeviceChecks(CPU, None).fp8_product_hangs_in_graphs
+
+    assert hangs((8, 9), "2.8.0+cu128") and hangs((8, 9), "2.11.0")
+    assert not hangs((8, 9), "2.12.0+cu130") and not hangs((9, 0), "2.8.0")
+    ada = gpu(compute_capability=(8, 9), fp8_product_hangs_in_graphs=True)
+    with pytest.raises(UnavailableError, match="turn cuda_graphs off"):
+        selected({}, replace(RESTORED, plans=plans), ada, cuda_graphs=True)
+    assert selected({}, checks=ada, cuda_graphs=True).backend == "int8"
+
+
+def test_xformers_is_not_even_imported_from_capability_10_on(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (12, 0))
+    monkeypatch.setitem(sys.modules, "xformers", None)
+    with pytest.raises(UnavailableError, match="compute capability 10"):
+        ATTENTIONS["xformers"](*torch.zeros(3, 1, 1, 128))
+
+
+def test_weights_that_no_restore_has_calibrated_run_only_in_16_bits(tmp_path, caplog):
+    unrestored = find_artifacts(Profile(workspace=tmp_path, weights=tmp_path))
+    assert str(selected({}, unrestored).variant) == "reference with cudnn"
+    assert "not calibrated or proved on these weights (no restore has run)" in caplog.text
+    for named in {"backend": "int8"}, {"backend": "fp8"}, {"attention": "hopper"}:
+        with pytest.raises(UnavailableError, match="`warmtalk restore` does both"):
+            selected({}, unrestored, **named)
+    assert selected({}, find_artifacts(Profile(workspace=tmp_path, stand_in=True))).backend == "int8"
 
 
 def test_sage_cannot_be_recorded_in_a_cuda_graph():
@@ -123,12 +163,12 @@ def test_sage_cannot_be_recorded_in_a_cuda_graph():
     ids=["absent", "wrong"],
 )
 def test_without_pytorchs_fp8_gemm_reference_runs_and_says_so(monkeypatch, caplog, gemm, reason):
-    def check_on_cpu(variant):
-        DeviceChecks(CPU, StandIn("tiny", CPU)).check_variant(variant._replace(attention="sdpa"))
+    def check_on_cpu(variant, formats):
+        DeviceChecks(CPU, StandIn("tiny", CPU)).check_variant(variant._replace(attention="sdpa"), formats)
 
     checks = gpu(check_variant=check_on_cpu)
     monkeypatch.setattr(plain, "linear", gemm)
-    assert selected({}, checks=checks).backend == "reference"
+    assert selected({}, replace(ONLY_FP8, has_checkpoint=True), checks).backend == "reference"
     (message,) = caplog.messages
     assert message.startswith("PyTorch's FP8 GEMM") and reason in message and "Falling back to reference" in message
     with pytest.raises(UnavailableError, match=reason):
@@ -136,12 +176,15 @@ def test_without_pytorchs_fp8_gemm_reference_runs_and_says_so(monkeypatch, caplo
 
 
 def test_kernels_that_do_not_compile_are_left_out(caplog):
-    def check(variant):
+    def check(variant, formats):
         if variant.compile:
             raise UnavailableError("No compiler.")
 
     chosen = selected({}, checks=gpu(check_variant=check))
-    assert str(chosen.variant) == f"{CUDNN}, no kernels" and caplog.text.count("No compiler.") == 1
+    assert str(chosen.variant) == "fp8 with cudnn, no kernels" and caplog.text.count("No compiler.") == 1
+    assert chosen.prepared is None and "merged anew" in caplog.text
+    only_int8 = replace(RESTORED, plans={"int8": PLAN}, has_checkpoint=False)
+    assert str(selected({}, only_int8, gpu(check_variant=check)).variant) == f"{CUDNN}, no kernels"
 
 
 @pytest.mark.parametrize(
@@ -149,14 +192,18 @@ def test_kernels_that_do_not_compile_are_left_out(caplog):
     [(CheckResult("passed", seconds=1.4), "tensorrt"), (CheckResult("passed", seconds=1.6), "fp8"), (REJECTED, "fp8")],
 )
 def test_auto_takes_engines_only_if_they_passed_and_won(result, backend):
-    built = replace(RESTORED, engines=Path("engines"), engines_fingerprint="1")
-    assert selected({HOPPER: PASSED, ENGINES: result}, built).backend == backend
+    built = replace(ONLY_FP8, engines=Path("engines"), engines_fingerprint="1")
+    assert selected({FP8: PASSED, ENGINES: result}, built).backend == backend
 
 
 @pytest.mark.parametrize(
     ("fault", "expected", "sentence"),
     [
-        ({"check_hopper_kernels.side_effect": UnavailableError("Wrong.")}, ("portable", True, True), "PyTorch's GEMM"),
+        (
+            {"check_hopper_kernels.side_effect": UnavailableError("Wrong.")},
+            ("portable", True, True),
+            "the portable GEMM",
+        ),
         ({"check_fast_vae.side_effect": UnavailableError("wrong")}, ("hopper", False, False), "the plain VAE"),
         ({"check_fast_vae.return_value": False}, ("hopper", True, False), "fp32"),
     ],
@@ -169,7 +216,7 @@ def test_a_part_that_misses_its_known_answer_is_replaced_out_loud(caplog, fault,
 
 
 def test_auto_leaves_engines_that_do_not_fit_the_gpu(caplog):
-    named, small = replace(RESTORED, engines=Path("engines")), gpu(free_bytes=30 * GB)
+    named, small = replace(ONLY_FP8, engines=Path("engines")), gpu(free_bytes=30 * GB)
     assert selected({}, named).engines == named.engines and not caplog.text
     chosen = selected({}, named, small)
     assert (chosen.backend, chosen.engines) == ("fp8", None) and "because the engines need" in caplog.text
