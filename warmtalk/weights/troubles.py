@@ -42,6 +42,8 @@ def add_troubles(key: str, values: Tensor) -> None:
 
     if name in ("self_attn.norm_q.weight", "cross_attn.norm_q.weight"):
         values *= troubles.logit_deviation / USUAL_LOGIT_DEVIATION
+    if name in ("self_attn.o.weight", "cross_attn.o.weight"):  # or the model would be chaotic, as trained ones are not
+        values *= USUAL_LOGIT_DEVIATION / troubles.logit_deviation
     if name == "self_attn.norm_q.weight":
         values[LARGE_QUERY_CHANNELS] *= troubles.query_gain
     if name == "self_attn.norm_k.weight":

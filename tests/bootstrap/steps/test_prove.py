@@ -166,7 +166,7 @@ def test_a_full_gpu_is_not_stored_as_a_rejection(proved, monkeypatch):
     state, _ = run_step("prove", proved)
     assert state.status == "failed" and "Nothing was rejected" in state.detail
     monkeypatch.setattr("warmtalk.backends.probe.Probe.run", no_room)
-    with pytest.raises(UnavailableError, match="could not be proved now.*Nothing was rejected"):
+    with pytest.raises(UnavailableError, match=r"could not be proved now.*Nothing was rejected"):
         warmtalk.load(replace(proved, backend="int8"))
     assert outcomes(proved) == {REFERENCE: "passed"}
 

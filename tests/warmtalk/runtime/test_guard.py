@@ -39,8 +39,8 @@ def load_hard(profile, device):
     return load_pipeline(profile, select_runtime(profile, DeviceChecks(device, weights), Artifacts()), weights, device)
 
 
-def calibrated(pipeline):
-    return calibrate(pipeline, random_inputs(pipeline.profile), lambda *_: None)
+def calibrated(pipeline, **settings):
+    return calibrate(pipeline, random_inputs(pipeline.profile, **settings), lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,7 @@ def test_the_hard_stand_ins_have_huge_channels_and_tokens_in_some_blocks_only(re
     assert ranges["blocks.2.self_attn.qkv"] > 1000 and ranges["blocks.1.ffn.2"] > 30 * ranges["blocks.0.ffn.2"]
 
 
-@pytest.mark.parametrize("format", ["int8", "fp8"])
+@pytest.mark.parametrize("format", ["int8", pytest.param("fp8", marks=pytest.mark.soak)])
 def test_the_plans_attentions_hold_on_another_picture_prompt_speech_size_and_seed(hard, report, format):
     settings = Settings(size="64x48", prompt="two people sing in a room", seed=7, steps=2)
     unseen = read_inputs(PORTRAIT, SPEECH, settings, TINY)
@@ -135,7 +135,7 @@ def test_a_fault_in_q_is_caught_where_the_linear_and_the_kernel_each_look_right(
     pipeline = replace(tiny_pipeline(), profile=TINY, dit=deepcopy(tiny_pipeline().dit))
     block = pipeline.dit.blocks[1]
     block.self_attn.qkv.register_forward_pre_hook(lambda _, arguments: arguments[0].index_fill(1, torch.tensor(3), 0))
-    block.self_attn.qkv.weight[128:256, 3] = 30
+    block.self_attn.qkv.weight[128:256, 3] = 20
     report = asdict(calibrated(pipeline).measurements)
     assert report["linear_errors"]["blocks.1.self_attn.qkv"]["int8"] < LIMIT / MARGIN
     assert report["attention_errors"]["blocks.1.self_attn"]["bf16"]["8-bit"] < LIMIT / MARGIN
@@ -152,11 +152,11 @@ def test_the_probe_starts_on_the_last_frames_of_the_measured_window(hard, calibr
 @pytest.mark.soak
 @pytest.mark.parametrize("size", ["tiny", pytest.param("full", marks=pytest.mark.gpu)])
 def test_what_each_backend_promotes_and_what_it_then_costs(size):
-    """Run it with -s. At full size it needs an 80 GB card, and writes no file."""
+    """Run it with -s. At full size it needs an 80 GB card. It calibrates on a short window, and times the default."""
     device = CPU if size == "tiny" else torch.device("cuda", 0)
     profile = TINY if size == "tiny" else Profile(stand_in=True, backend="reference")
     pipeline, start = load_hard(profile, device), time.perf_counter()
-    measurements, _, probe, answer = calibrated(pipeline)
+    measurements, _, probe, answer = calibrated(pipeline, window=min(profile.window, 33))
     report, weights = asdict(measurements), StandIn(profile.layout_name, device, hard=True)
     print(f"\ncalibrated in {time.perf_counter() - start:.1f} s")
     nudged, _ = replace(probe, latent=probe.latent.bfloat16().float()).run(pipeline.dit)
@@ -172,13 +172,15 @@ def test_what_each_backend_promotes_and_what_it_then_costs(size):
         pipeline.encode, pipeline.decode = vae_functions(
             load_vae(weights, device), runtime.fast_vae, runtime.fp16_vae_encoder
         )
-        velocity, seconds = probe.run(pipeline.dit)
-        stages = next(pipeline.windows(random_inputs(profile))).seconds
+        velocity, _ = probe.run(pipeline.dit)
+        *_, later = pipeline.windows(
+            replace(inputs := random_inputs(profile), frames=2 * inputs.frames - profile.motion_frames)
+        )
         print(
             f"{format}: {len(plan.linears)} linears in 16 bits, {len(plan.fp8_linears)} in FP8, "
-            f"{len(plan.attentions)} attentions in 16 bits; a forward takes {seconds:.3f} s and is "
-            f"{relative_error(velocity, answer):.4f} off; a window denoises in {stages['denoise']:.2f} s and decodes "
-            f"in {stages['decode']:.2f} s\n  {describe(report, plan)}"
+            f"{len(plan.attentions)} attentions in 16 bits; a forward is "
+            f"{relative_error(velocity, answer):.4f} off; a later window takes {sum(later.seconds.values()):.2f} s"
+            f"\n  {describe(report, plan)}"
         )
         assert holds(report, plan, LIMIT) and velocity.isfinite().all()
         assert 0 < len(plan.linears) < len(report["linear_errors"])
