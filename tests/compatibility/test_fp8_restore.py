@@ -41,7 +41,7 @@ def released(tmp_path, tiny_folder):
     profile.paths.prepared.mkdir(parents=True)
     checkpoint = open_profile_checkpoint(WeightsFolder(weights), profile)
     write_prepared(profile.paths.prepared, checkpoint, PrecisionPlan(), CPU, lambda *_: None)
-    with tarfile.open(ROOT / "tests/data/released/fp8-restore.tar.xz") as archive:
+    with tarfile.open(ROOT / "tests/data/released/ffa8985/fp8-restore.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     return profile
 

@@ -34,7 +34,7 @@ MAX_FOLDED_BYTES = 10e9  # all blocks' folded audio matrices for a window of 33 
 
 def quantise_block(state: State, formats: Mapping[str, EightBitFormat]) -> State:
     """A block's merged fp32 tensors as they are stored. A linear that `formats` does not name stays in 16 bits."""
-    quantised = {}
+    quantised: State = {}
     for name, format in formats.items():
         weight = plain_quantise(state[f"{name}.weight"], FORMATS[format])
         quantised |= {f"{name}.weight": weight.values, f"{name}.weight_scale": weight.scale}

@@ -17,7 +17,7 @@ from warmtalk.config.runtime import Variant
 from warmtalk.errors import UnavailableError
 from warmtalk.kernels import ops
 from warmtalk.kernels.formats import FORMATS
-from warmtalk.system.machine import GB
+from warmtalk.system.machine import GB, numbers
 from warmtalk.weights import layout
 from warmtalk.weights.encoders import load_vae
 from warmtalk.weights.tensors import Weights
@@ -49,7 +49,7 @@ class DeviceChecks:
     @property
     def fp8_product_hangs_in_graphs(self) -> bool:
         """As is reported of PyTorch's."""
-        return self.compute_capability == (8, 9) and torch.__version__ < (2, 12)
+        return self.compute_capability == (8, 9) and numbers(torch.__version__) < (2, 12)
 
     def check_variant(self, variant: Variant, formats: Collection[EightBitFormat]) -> None:
         """`formats` are those of its linears."""

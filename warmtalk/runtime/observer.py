@@ -52,7 +52,7 @@ class _Forward(NamedTuple):
     name: str
     block: Block
     rope: Tensor
-    count: int  # of its earlier forwards
+    earlier: int  # how many forwards it has had
 
 
 def centred_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -81,6 +81,7 @@ class Observer:
         self._largest: dict[tuple[str, ...], Tensor] = {}  # by their path in `Measurements`
         self._kept: dict[str, tuple[nn.Linear, list[Tensor]]] = {}
         self._forwards = Counter[str]()
+        self._gelu_scale: Tensor
 
     def __enter__(self) -> Self:
         self._hooks = []
@@ -145,11 +146,11 @@ class Observer:
             self._measure_cross_attention(x, weights)
 
     def _measure_self_attention(self, x: Tensor, weights: Mapping[str, Quantised], output: Tensor) -> None:
-        name, block, rope, count = self._forward
+        name, block, rope, earlier = self._forward
         attn, width = block.self_attn, block.sizes.width
-        group = count % math.ceil(width / (SAMPLED_HEADS * HEAD_WIDTH))
+        group = earlier % math.ceil(width / (SAMPLED_HEADS * HEAD_WIDTH))
         heads = slice(group * SAMPLED_HEADS * HEAD_WIDTH, (group + 1) * SAMPLED_HEADS * HEAD_WIDTH)
-        queries = _sampled_rows(len(x), SAMPLED_QUERIES, count)
+        queries = _sampled_rows(len(x), SAMPLED_QUERIES, earlier)
 
         def as_attended(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             q = apply_rope(_normed_channels(q, attn.norm_q.weight, heads), rope[queries])
@@ -179,8 +180,8 @@ class Observer:
                 self._record(worst_head_error(simulate(q, k, centred(v)), exact), *path, EIGHT_BIT_KERNEL)
 
     def _measure_cross_attention(self, x: Tensor, weights: Mapping[str, Quantised]) -> None:
-        name, block, _, count = self._forward
-        cross, x = block.cross_attn, x[_sampled_rows(len(x), SAMPLED_QUERIES, count)]
+        name, block, _, earlier = self._forward
+        cross, x = block.cross_attn, x[_sampled_rows(len(x), SAMPLED_QUERIES, earlier)]
         queries = _outputs_by_format(cross.q, weights, x)
         all_queries = split_heads(rms_norm(torch.cat([*queries.values()]), cross.norm_q.weight))
         linears = [block.get_submodule(each) for each in CONTEXT_LINEARS]

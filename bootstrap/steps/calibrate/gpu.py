@@ -33,7 +33,7 @@ def calibrate_and_prepare(
 ) -> None:
     """Sends the report. The plan is known only at the end, so `prepared` is written unpromoted, and corrected."""
     inputs = sample_inputs(profile, profile.default_sizes[0], profile.window, folder)
-    profile = replace(profile, backend="reference", attention="auto", gpus=1)
+    profile = replace(profile, backend="reference", attention="auto", gpus=1, cuda_graphs=False)
     device, weights = choose_device(profile), WeightsFolder(profile.weights_folder)
     runtime = select_runtime(profile, DeviceChecks(device, weights), Artifacts())
     checkpoint = open_profile_checkpoint(weights, profile)

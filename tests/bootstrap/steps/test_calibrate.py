@@ -49,6 +49,7 @@ def test_every_layer_is_measured_at_every_presets_timesteps(prepared):
     assert re.search(r"in int8 is 4\.\d% off \(blocks\.\d\.\w+_attn\); nothing was promoted", state.detail)
 
 
+@pytest.mark.soak
 def test_the_hard_stand_ins_are_prepared_and_served_by_their_plan(tmp_path):
     write_stand_in(weights := tmp_path / "weights", "tiny", hard=True)
     profile = small_profile(tmp_path / "workspace", weights=weights, backend="int8")
@@ -86,7 +87,13 @@ def test_another_sample_is_needed_and_a_bad_file_costs_nothing(prepared, tmp_pat
 
 
 def test_a_users_sample_is_kept_through_later_calibrations(prepared, monkeypatch):
-    monkeypatch.setattr("bootstrap.steps.calibrate.run_worker", lambda *_: [measured])
+    def worker(context, name, folder, to_prepare, *_):
+        if to_prepare:
+            (to_prepare / "model.json").write_bytes(description)
+        return [measured]
+
+    monkeypatch.setattr("bootstrap.steps.calibrate.run_worker", worker)
+    description = (prepared.paths.prepared / "model.json").read_bytes()
     measured = json.loads((prepared.home / "calibration/calibration.json").read_text())
     del measured["sample"]
     run_step("calibrate", prepared, calibrate_with=(PORTRAIT, SPEECH))

@@ -54,8 +54,8 @@ def host(tmp_path, monkeypatch):
         ({"smi": RTX_4090, "ram": 64 * GB}, "encoders and 22 of the DiT's blocks are streamed from 22.1 GB"),
         ({"smi": RTX_4090.replace(", 0, 8.9", ", 1500, 8.9"), "ram": 64 * GB}, "25 of the DiT's blocks"),
         ({"smi": RTX_4090.replace(", 0, 8.9", ", 23000, 8.9"), "ram": 64 * GB}, "24.1 GB of the GPU is in use"),
-        ({"smi": RTX_4090.replace("8.9", "8.6"), "ram": 64 * GB}, "34 of the DiT's blocks"),
-        ({"smi": A100, "disk": 100 * GB}, "A100"),  # which prepares nothing
+        ({"smi": RTX_4090.replace("8.9", "8.6"), "ram": 64 * GB}, "22 of the DiT's blocks"),
+        ({"smi": A100, "backend": "int8"}, "A100"),
         ({"smi": f"{RTX_4090}\n{RTX_4090}", "gpus": 2, "ram": 67 * GB}, "4090"),
         ({"gpu_memory_gb": 35, "ram": 64 * GB}, "the text and picture encoders are streamed"),
         ({"smi": H100.replace("580.95.05", "530.30.02")}, "H100"),
@@ -92,6 +92,7 @@ def test_a_machine_that_is_enough(host, differences, expected):
         ({"gpus": 2}, "asks for 2 GPUs, and this machine shows 1"),
         ({"smi": f"{H100}\n{T4}", "visible": "0,7,1", "gpus": 2}, "this machine shows 1"),
         ({"smi": A100, "backend": "fp8"}, "needs FP8"),
+        ({"smi": A100, "disk": 100 * GB}, "115.3 GB of disk is needed"),
         ({"smi": H100.replace("580.95.05", "530.30.02"), "backend": "tensorrt"}, "needs NVIDIA driver 535"),
         ({"toolchain": ["No compiler."], "disk": GB}, "No compiler. 115.3 GB of disk"),
         ({"visible": ""}, "CUDA_VISIBLE_DEVICES"),

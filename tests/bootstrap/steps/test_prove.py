@@ -142,7 +142,7 @@ def test_a_fault_in_two_percent_of_the_picture_is_rejected(proved, monkeypatch):
     def faulty(dit, *arguments):
         result = velocity(dit, *arguments)
         if dit.backend == "int8":
-            result[:, 1:3, 2, 3] *= 0.5
+            result[:, 1:3, 2, 3] *= 0.83
         return result
 
     velocity = Dit.velocity
@@ -204,7 +204,10 @@ def test_an_absent_attention_fails_the_step_and_is_not_remembered(proved):
 
 @pytest.mark.parametrize(
     ("wrong", "reason"),
-    [("logits.softmax(dim=-1)", "further from the 16-bit"), ("__import__('ctypes').string_at(0)", "SIGSEGV")],
+    [
+        pytest.param("logits.softmax(dim=-1)", "further from the 16-bit", marks=pytest.mark.soak),
+        ("__import__('ctypes').string_at(0)", "SIGSEGV"),
+    ],
     ids=["a softmax over the wrong axis", "a crash"],
 )
 def test_a_planted_fault_in_int8_is_rejected_with_a_warning_and_fp8_is_prepared(

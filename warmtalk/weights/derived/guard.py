@@ -49,7 +49,7 @@ def remaining_errors(report: Report, plan: PrecisionPlan) -> dict[str, float]:
         linears = {name: error for name, error in report["linear_errors"].items() if name not in plan.linears}
         attentions = report["attention_errors"].items()
         return linears | {f"blocks.{i}.self_attn": error for i, error in attentions if int(i) not in plan.attentions}
-    errors = {}
+    errors: dict[str, float] = {}
     for block in range(count_blocks(report)):
         kernel = BF16 if block in plan.attentions else EIGHT_BIT_KERNEL
         errors |= _errors(report, block, {**dict.fromkeys(LINEARS, BF16), **plan.formats(block), "kernel": kernel})
