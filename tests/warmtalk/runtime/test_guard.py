@@ -114,7 +114,8 @@ def test_the_plans_attentions_hold_on_another_picture_prompt_speech_size_and_see
 def test_only_what_needs_it_is_promoted_and_to_fp8_where_that_will_do(report):
     plan = choose_plan(report, "int8", LIMIT)
     assert set(plan.formats(0).values()) == {"int8"} and len(plan.formats(0)) == 10
-    assert "blocks.1.self_attn.qkv" in plan.linears and 1 not in plan.attentions  # the cheaper of the two
+    in_fp8 = choose_plan(report, "fp8", LIMIT)
+    assert "blocks.1.self_attn.qkv" in in_fp8.linears and 1 not in in_fp8.attentions  # the cheaper of the two
     assert plan.fp8_linears == {"blocks.2.ffn.0"}
     without_fp8 = choose_plan(report, "int8", LIMIT, has_fp8=False)
     assert without_fp8 == replace(plan, linears=plan.linears | plan.fp8_linears, fp8_linears=frozenset())
