@@ -57,7 +57,7 @@ def hadamard_rotate(x: Tensor) -> Tensor:
 
 @cache
 def _hadamard(device: torch.device) -> Tensor:
-    """Of ones and minus ones, with its factors in the order that `hadamard` in hadamard.cuh applies for least.
+    """Of ones and minus ones, with its factors in the order that hadamard.cuh applies most cheaply.
 
     Sylvester's matrix would gather a mean that the channels share, as GELU's do, into one outlier 11 times as large.
     The rows of `four` all have the same sum, so this one leaves a mean spread out.

@@ -44,7 +44,7 @@ def test_every_triton_op_compiles_and_fits(capability, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("width", "ffn_width", "tokens"), [(5120, 13824, 333), (256, 688, 72), (384, 1168, 1)])
+@pytest.mark.parametrize(("width", "ffn_width", "tokens"), [(5120, 13824, 333), (256, 688, 72), (384, 1168, 3)])
 def test_every_op_equals_its_plain_function(width, ffn_width, tokens):
     ops.check_gemm(torch.device("cuda"))
     for name, arguments in sample_calls(width, ffn_width, tokens, torch.device("cuda"), BOTH):

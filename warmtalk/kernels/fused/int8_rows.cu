@@ -27,20 +27,20 @@ __device__ inline void load_share(PackedShare& share, const bf16* row, int width
 // Combines each of `values` over the block. `STEP` tells a kernel's reductions apart, so that each needs one barrier.
 template <int STEP, int COUNT, class Combine>
 __device__ inline void reduce(float (&values)[COUNT], Combine combine) {
-    __shared__ float of_warps[COUNT][MAX_THREADS / 32];
+    __shared__ __align__(16) float of_warps[MAX_THREADS / 32][COUNT];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
 #pragma unroll
         for (int step = 16; step; step /= 2) values[i] = combine(values[i], __shfl_xor_sync(~0u, values[i], step));
-        if (threadIdx.x % 32 == 0) of_warps[i][threadIdx.x / 32] = values[i];
+        if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32][i] = values[i];
     }
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-        values[i] = of_warps[i][0];
+    for (int i = 0; i < COUNT; ++i) values[i] = of_warps[0][i];
 #pragma unroll 1
-        for (int warp = 1; warp < blockDim.x / 32; ++warp) values[i] = combine(values[i], of_warps[i][warp]);
-    }
+    for (int warp = 1; warp < blockDim.x / 32; ++warp)
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) values[i] = combine(values[i], of_warps[warp][i]);
 }
 
 __device__ inline float add(float a, float b) { return a + b; }
@@ -102,28 +102,18 @@ KERNEL(int8_gelu, u8* out, float* scales) {
 // Unless `norms` is null, it gets the Euclidean norm of each result.
 KERNEL(int8_layer_norm, u8* out, float* scales, const float* gain, const float* shift, float* norms) {
     PackedShare share[NORM_ROWS];
-    float mean[NORM_ROWS] = {}, variance[NORM_ROWS] = {}, squares[NORM_ROWS] = {};
 #pragma unroll
     for (int r = 0; r < NORM_ROWS; ++r) load_share(share[r], x + row_index<NORM_ROWS>(r, rows) * width, width);
-    const float one_channel = __fdividef(1, int(width));
 
+    // Both moments in one pass. Their difference cancels badly only where bf16 has lost the row's variation already.
+    float moments[2 * NORM_ROWS] = {}, squares[NORM_ROWS] = {};
 #pragma unroll
     for (int r = 0; r < NORM_ROWS; ++r)
 #pragma unroll
         for (const uint4& words : share[r])
 #pragma unroll
-            for (float each : unpack(words).x) mean[r] += each * one_channel;
-    reduce<1>(mean, add);
-
-#pragma unroll
-    for (int run = 0; run < 4; ++run) {
-        if (first_channel(run) >= width) continue;
-#pragma unroll
-        for (int r = 0; r < NORM_ROWS; ++r)
-#pragma unroll
-            for (float each : unpack(share[r][run]).x) variance[r] += (each - mean[r]) * (each - mean[r]);
-    }
-    reduce<2>(variance, add);
+            for (float each : unpack(words).x) moments[2 * r] += each, moments[2 * r + 1] += each * each;
+    reduce<1>(moments, add);
 
 #pragma unroll
     for (int run = 0; run < 4; ++run) {
@@ -131,18 +121,20 @@ KERNEL(int8_layer_norm, u8* out, float* scales, const float* gain, const float* 
         const Channels gains = load(gain + first_channel(run)), shifts = load(shift + first_channel(run));
 #pragma unroll
         for (int r = 0; r < NORM_ROWS; ++r) {
-            const float inverse_deviation = rsqrtf(variance[r] * one_channel + EPSILON);
+            const float mean = __fdividef(moments[2 * r], int(width));
+            const float variance = __fdividef(moments[2 * r + 1], int(width)) - mean * mean;
+            const float slope = rsqrtf(max_or_nan(variance, 0) + EPSILON), offset = -mean * slope;
             Channels y = unpack(share[r][run]);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                y.x[i] = (y.x[i] - mean[r]) * inverse_deviation * gains.x[i] + shifts.x[i];
+                y.x[i] = (y.x[i] * slope + offset) * gains.x[i] + shifts.x[i];
                 squares[r] += y.x[i] * y.x[i];
             }
             share[r][run] = to_words(x, y);
         }
     }
     if (norms) {
-        reduce<3>(squares, add);
+        reduce<2>(squares, add);
 #pragma unroll
         for (int r = 0; r < NORM_ROWS; ++r)
             if (threadIdx.x == 0) norms[row_index<NORM_ROWS>(r, rows)] = sqrt_fast(squares[r]);
