@@ -21,15 +21,18 @@ def profile_kernels(run: Callable[[], object]) -> dict[str, tuple[float, int]]:
     return {each.key: (each.device_time_total / 1e6, each.count) for each in kernels}
 
 
-def kernel_flop(sizes: BlockSizes, tokens: int, cross_keys: int) -> dict[str, int]:
-    """What each kernel computes in one block, by its name in the CUDA source, with every layer in 8 bits."""
+def kernel_flop(backend: str, sizes: BlockSizes, tokens: int, cross_keys: int) -> dict[str, int]:
+    """What each kernel computes in one block, by its name in the CUDA source, with no layer promoted."""
     outputs = {  # every one of these is a sum over the block's width, or as costly as one
         "attend": 2 * tokens,  # self-attention
         "cross_attend": 2 * cross_keys,
-        "linear": 4 * sizes.width,  # q, k, v, and the cross-attention's q
-        "linear_gelu": sizes.ffn_width,
-        "linear_residual": 2 * sizes.width + sizes.ffn_width,  # both attentions' outputs, and the feed-forward's
+        f"{backend}_linear": 4 * sizes.width,  # q, k, v, and the cross-attention's q
+        f"{backend}_linear_residual": 2 * sizes.width + sizes.ffn_width,  # both attentions' outputs, the feed-forward's
     }
+    if backend == "fp8":  # the feed-forward's first layer
+        outputs["fp8_linear_gelu"] = sizes.ffn_width
+    else:
+        outputs["int8_linear"] += sizes.ffn_width
     return {name: 2 * tokens * sizes.width * count for name, count in outputs.items()}
 
 

@@ -36,7 +36,7 @@ from warmtalk.pipeline.sampler import guidance_branches
 from warmtalk.request.inputs import Inputs
 from warmtalk.runtime.device import DeviceChecks, choose_device
 from warmtalk.runtime.load import load_dit, load_encoders, open_profile_checkpoint, open_weights
-from warmtalk.runtime.select import EIGHT_BIT_BACKENDS, runtime_for, select_runtime
+from warmtalk.runtime.select import EIGHT_BIT_BACKENDS, Capabilities, runtime_for, select_runtime
 from warmtalk.runtime.tensorrt import engine_bytes
 from warmtalk.system.machine import FIRST_WITH_FP8
 from warmtalk.weights.derived.artifacts import Artifacts
@@ -58,7 +58,7 @@ def bench(
     engines: Path | None = None,
     with_shares: bool = False,
 ) -> dict:
-    """The figures of one run. The chosen backend is timed over `windows` later windows, and each other over one.
+    """The figures of one run. The baselines are timed over one later window, and the backends over `windows`.
 
     `engines` is a restore's folder of that name, built from the same weights.
     """
@@ -95,6 +95,10 @@ def bench(
             contenders.append((lambda: baselines.compiled(plain()), slow))
     if profile.backend == "auto" and chosen.backend != "reference":
         contenders.append((plain, slow))
+        hardware = Capabilities.of(checks.compute_capability, Artifacts()).hardware
+        for backend in [name for name in hardware if name != chosen.backend]:
+            other = runtime_for(chosen.variant._replace(backend=backend), profile, checks, Artifacts())
+            contenders.append((partial(load_dit, other, checkpoint, device, offloaded=for_chosen.blocks), other))
     if not chosen.engines:
         contenders.append((partial(load_dit, chosen, checkpoint, device, offloaded=for_chosen.blocks), chosen))
     whole = replace(inputs, settings=replace(inputs.settings, first_window=inputs.settings.window))  # as engines need
@@ -114,12 +118,13 @@ def bench(
     for build, runtime in contenders:
         dit = build()
         announce(f"Timing {dit.backend}")
-        own = profile if runtime is chosen else replace(profile, cuda_graphs=False)
+        is_baseline = runtime is slow
+        own = replace(profile, cuda_graphs=False) if is_baseline else profile
         encode, decode = vae_functions(vae, runtime.fast_vae, runtime.fp16_vae_encoder)
         pipeline = DevicePipeline(own, device, encoders, dit, encode, decode, lambda _: checkpoint, runtime=runtime)
         has_fixed_shape = dit.backend == TENSORRT
         job = whole if has_fixed_shape else inputs
-        warm_up, timed = (WARM_UP, windows) if runtime is chosen else (1, 1)
+        warm_up, timed = (1, 1) if is_baseline else (WARM_UP, windows)
         rows.append(_measure(pipeline, job, warm_up, timed, probe, answer, floor))
         if with_shares and runtime is chosen and not has_fixed_shape:
             announce("Timing one rank's share")
@@ -169,7 +174,8 @@ def _measure(
     peak_gb = (torch.cuda.max_memory_reserved() + engine_bytes(pipeline.dit)) / 1e9 if on_gpu else None
     kernels = []
     if on_gpu and pipeline.dit.backend in EIGHT_BIT_BACKENDS:
-        by_block = kernel_flop(pipeline.dit.blocks[0].sizes, probe.tokens, len(probe.text) + len(probe.image))
+        cross_keys = len(probe.text) + len(probe.image)
+        by_block = kernel_flop(pipeline.dit.backend, pipeline.dit.blocks[0].sizes, probe.tokens, cross_keys)
         flop = {name: each * len(pipeline.dit.blocks) * forwards for name, each in by_block.items()}
         kernels = kernel_table(profile_kernels(partial(next, results)), flop)
     return {

@@ -38,11 +38,11 @@ def test_bench(model):
     assert most["sent_bytes"] == exchanged + gathered and most["projected_seconds"] > most["share_seconds"]
     assert all(words in as_text(figures) for words in (f"{model}, tiny weights", "a later window", "8: projected"))
 
-    kernels = {"linear_gelu": (0.004, 1), "attend": (0.016, 1), "a copy": (0.001, 7), "a small one": (1e-5, 1)}
-    figures["rows"][0]["kernels"] = kernel_table(kernels, kernel_flop(BlockSizes(5120, 13824, 768), 30_576, 300))
+    kernels = {"fp8_linear_gelu": (0.004, 1), "attend": (0.016, 1), "a copy": (0.001, 7), "a small one": (1e-5, 1)}
+    figures["rows"][0]["kernels"] = kernel_table(kernels, kernel_flop("fp8", BlockSizes(5120, 13824, 768), 30_576, 300))
     listed = as_text(figures).partition("TFLOP/s\n")[2].partition("\n\n")[0]
     assert [line.split() for line in listed.splitlines()] == [
         ["attend", "16.0", "76.2%", "1", "1,197"],
-        ["linear_gelu", "4.0", "19.0%", "1", "1,082"],
+        ["fp8_linear_gelu", "4.0", "19.0%", "1", "1,082"],
         ["a", "copy", "1.0", "4.8%", "7"],
     ]

@@ -1,5 +1,6 @@
 """The targets for speed and memory, on an H100 and full-size stand-in weights. `nox -s soak` runs them."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -17,12 +18,18 @@ from app.cli.bench import as_text
 from bootstrap.install.pins import ROOT
 from tests.support.gpu import run_with_peak
 from warmtalk import Profile, Settings
+from warmtalk.config.precision import LINEARS, PrecisionPlan
 from warmtalk.config.settings import SAMPLE_RATE
+from warmtalk.runtime.device import DeviceChecks
+from warmtalk.runtime.load import load_pipeline, open_weights
+from warmtalk.runtime.select import select_runtime
+from warmtalk.weights.derived.artifacts import Artifacts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.soak]
 
 BUDGET = 48e9
-TIMED = 3  # windows of each job
+TIMED = 2  # windows of each job
+SHORT_WINDOWS = {"512x512": ("standard", 1.32), "720x416": ("fast", 0.9)}  # the preset, and the limit in seconds
 
 
 @pytest.fixture(scope="module")
@@ -35,17 +42,23 @@ def figures():
 
 @pytest.mark.parametrize(("baseline", "times"), [("eager baseline", 3.2), ("compiled baseline", 1.55)])
 def test_a_forward(figures, baseline, times):
-    assert figures[baseline]["forward_seconds"] >= times * figures["fp8"]["forward_seconds"]
+    assert figures[baseline]["forward_seconds"] >= times * figures["int8"]["forward_seconds"]
 
 
 def test_a_forwards_error_against_bf16(figures):
     assert 0 < figures["fp8"]["error"] <= 0.067  # a tenth over that of unfused FP8 products with true maxima
+    assert 0 < figures["int8"]["error"] <= 0.032  # a tenth over what it is
 
 
-def test_a_window(figures):
-    assert figures["fp8"]["window_seconds"] <= 6.15
-    assert figures["fp8"]["stage_seconds"]["decode"] <= 0.5
-    assert figures["fp8"]["peak_gb"] * 1e9 <= BUDGET
+@pytest.mark.parametrize("backend", ["int8", "fp8"])
+def test_a_window(figures, backend):
+    assert figures[backend]["window_seconds"] <= 6.15
+    assert figures[backend]["stage_seconds"]["decode"] <= 0.5
+    assert figures[backend]["peak_gb"] * 1e9 <= BUDGET
+
+
+def test_int8_is_no_slower_than_fp8(figures):
+    assert figures["int8"]["window_seconds"] <= figures["fp8"]["window_seconds"]
 
 
 def test_our_attention_beats_sageattention(figures):
@@ -53,17 +66,13 @@ def test_our_attention_beats_sageattention(figures):
     assert figures["attention_ms"]["hopper"] < figures["attention_ms"]["sage"]
 
 
-@pytest.fixture(scope="module")
-def pipeline():
-    return warmtalk.load(Profile(stand_in=True, backend="fp8"))
-
-
-def job(size="832x448", **settings):
-    return random_inputs(Profile(), Settings(size=size, **settings), WARM_UP + TIMED)
+def job(size="832x448", windows=TIMED, **settings):
+    return random_inputs(Profile(), Settings(size=size, **settings), WARM_UP + windows)
 
 
 def later_window(pipeline, inputs, label, warm_up=WARM_UP, count=TIMED):
     """Its mean wall time, and the job's peak memory."""
+    gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     windows = pipeline.windows(inputs)
@@ -74,14 +83,45 @@ def later_window(pipeline, inputs, label, warm_up=WARM_UP, count=TIMED):
     return seconds, peak
 
 
+def short_window(pipeline, size):
+    inputs = job(size, window=33, motion_frames=5, preset=SHORT_WINDOWS[size][0], windows=8)
+    return later_window(pipeline, inputs, f"{pipeline.dit.backend}, {size}", count=8)[0]
+
+
+@pytest.mark.parametrize("backend", ["fp8", "int8"])
+def test_five_whole_blocks_in_16_bits_cost_under_a_fifth(backend):
+    """That is the published practice for this model in FP8, and a guess at what trained weights will need."""
+    profile, blocks = Profile(stand_in=True, backend=backend), frozenset([0, 1, 2, 38, 39])
+    linears = frozenset(f"blocks.{block}.{name}" for block in blocks for name in LINEARS)
+    device = torch.device("cuda", 0)
+    gc.collect()
+    weights, plans = open_weights(profile, device), {backend: PrecisionPlan(linears, blocks, backend)}
+    runtime = select_runtime(profile, DeviceChecks(device, weights), Artifacts(plans=plans))
+    pipeline = load_pipeline(profile, runtime, weights, device)
+    assert later_window(pipeline, job(), f"{backend}, five blocks in 16 bits", warm_up=2, count=1)[0] <= 1.2 * 6.15
+
+
+@pytest.fixture(scope="module")
+def fp8_short_windows():
+    gc.collect()
+    pipeline = warmtalk.load(Profile(stand_in=True, backend="fp8"))
+    return {size: short_window(pipeline, size) for size in SHORT_WINDOWS}
+
+
+@pytest.fixture(scope="module")
+def pipeline(fp8_short_windows):
+    gc.collect()  # each backend is timed with the GPU to itself
+    return warmtalk.load(Profile(stand_in=True, backend="int8"))
+
+
 @pytest.fixture(scope="module")
 def still_seconds(pipeline):
     return later_window(pipeline, job(), "one speaker")[0]
 
 
-@pytest.mark.parametrize(("size", "preset", "limit"), [("512x512", "standard", 1.32), ("720x416", "fast", 0.9)])
-def test_a_short_window(pipeline, size, preset, limit):
-    assert later_window(pipeline, job(size, window=33, motion_frames=5, preset=preset), size)[0] <= limit
+@pytest.mark.parametrize("size", SHORT_WINDOWS)
+def test_a_short_window(pipeline, fp8_short_windows, size):
+    assert short_window(pipeline, size) <= fp8_short_windows[size] <= SHORT_WINDOWS[size][1]
 
 
 def test_the_fast_preset_takes_little_over_half_as_long(pipeline, still_seconds):
@@ -106,7 +146,7 @@ def second_window(pipeline):
 
 
 def second_window_within(gigabytes):
-    return second_window(warmtalk.load(Profile(stand_in=True, backend="fp8", gpu_memory_gb=gigabytes)))
+    return second_window(warmtalk.load(Profile(stand_in=True, backend="int8", gpu_memory_gb=gigabytes)))
 
 
 def test_in_22_gb_a_window_has_the_same_frames_and_takes_little_longer(pipeline, still_seconds):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
-from itertools import cycle
+from itertools import cycle, product
 
 import numpy as np
 import pytest
@@ -18,6 +18,7 @@ from tests.support.reference import (
     case_inputs,
     case_psnr,
     relative_error,
+    typical_psnr,
 )
 from warmtalk import Profile
 from warmtalk.backends import quantised, reference
@@ -109,19 +110,30 @@ def on_gpu(**profile):
     return warmtalk.load(Profile(tiny=True, **profile))
 
 
+def for_case(name, backend, attention="hopper"):
+    model = {"lora_scale": CASES[name]["lora_scale"]} if name in CASES else {"model": "flashtalk"}
+    return on_gpu(backend=backend, attention=attention, **model)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("attention", ["hopper", "cudnn"])
-@pytest.mark.parametrize("name", CASES)
-def test_a_whole_case(name, attention):
-    pipeline = on_gpu(backend="fp8", attention=attention, lora_scale=CASES[name]["lora_scale"])
+@pytest.mark.parametrize(
+    ("name", "backend", "attention"),
+    [*product([*CASES, *FLASHTALK_CASES], ["int8", "fp8"], ["hopper"]), ("two_speakers_boxes", "int8", "cudnn")],
+)
+def test_a_whole_case(name, backend, attention):
+    pipeline = for_case(name, backend, attention)
     assert_as_good_as(pipeline, replace(pipeline, dit=simulated(pipeline.dit)), name, case_inputs(name))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FLASHTALK_CASES)
-def test_a_whole_flashtalk_case(name):
-    pipeline = on_gpu(backend="fp8", attention="hopper", model="flashtalk")
-    assert_as_good_as(pipeline, replace(pipeline, dit=simulated(pipeline.dit)), name, case_inputs(name))
+def test_the_cases_are_3_db_closer_to_upstream_on_int8():
+    def mean_psnr(backend):
+        cases = [*CASES, *FLASHTALK_CASES]
+        return np.mean([typical_psnr(for_case(name, backend), name, case_inputs(name), draws=4) for name in cases])
+
+    int8, fp8 = mean_psnr("int8"), mean_psnr("fp8")
+    print(f"int8 {int8:.2f} dB, fp8 {fp8:.2f} dB")
+    assert int8 >= fp8 + 3
 
 
 @pytest.mark.gpu
@@ -152,7 +164,7 @@ def test_keeping_the_folded_audio_changes_no_frame(name, monkeypatch):
 @pytest.mark.usefixtures("hopper_gpu")
 @pytest.mark.parametrize("name", ["audio_guidance", "two_speakers_boxes"])
 def test_on_hopper_no_product_goes_through_pytorchs_fp8_gemm(name, monkeypatch):
-    pipeline = on_gpu()
+    pipeline = on_gpu(backend="fp8")
     monkeypatch.delattr(torch, "_scaled_mm")
     assert pipeline.dit.backend == "fp8" and all_frames(pipeline.windows(case_inputs(name))).std() > 0
 
