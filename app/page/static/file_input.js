@@ -7,6 +7,9 @@ import { deleteBlob, loadBlob, onBlobDeleted, saveBlob } from "./storage.js";
 
 const warnBeforeLeaving = (event) => event.preventDefault();
 
+// A browser drags a picture as a file. One of the page's own, dropped on an input, would replace the user's file.
+addEventListener("dragstart", (event) => event.target.closest?.("img, video") && event.preventDefault(), true);
+
 export class FileInput {
   file = null; // {key, name, size}. The key names its bytes, in the browser and on the server.
   uploaded = false;

@@ -291,6 +291,27 @@ def test_a_click_sets_the_focus_and_the_finishing_options_reach_the_jobs(page, s
     assert server.job(generate(page))["settings"].items() >= {"focus": None, "voice": None}.items()
 
 
+def test_no_picture_of_the_page_can_be_dropped_on_a_file_input(page, server):
+    """Playwright's drags carry no files, where a real mouse's do. So the test is that nothing is dropped at all."""
+    job_id = server.ready().submit()
+    fill_form(page)
+    page.evaluate("window.drops = 0, addEventListener('drop', () => drops++, true)")
+    for picture in (page.locator("#crop img"), entry(page, job_id).locator("img"), page.locator("img[src$=svg]")):
+        expect(picture).not_to_have_js_property("naturalWidth", 0)
+        picture.hover(position={"x": 3, "y": 3}, force=True)
+        page.mouse.down()
+        for x in (20, 30):  # a drag needs two moves
+            page.locator("#crop .frame").hover(position={"x": x, "y": 20}, force=True)
+        page.mouse.up()
+    assert page.evaluate("drops") == 0
+    expect(page.locator("#field-source .name")).to_have_text("face.png")
+
+    from_outside = page.evaluate_handle("new DataTransfer()")
+    from_outside.evaluate("transfer => void transfer.items.add(new File(['picture'], 'other.png'))")
+    page.dispatch_event("#crop", "drop", {"dataTransfer": from_outside})
+    expect(page.locator("#field-source .name")).to_have_text("other.png")
+
+
 def test_a_cancelled_job_plays_and_is_retaken_from_the_players_position(page, server):
     with server.ready().paused() as reaches:
         job_id = server.submit(windows=8, steps=4)
