@@ -15,6 +15,7 @@ from warmtalk.pipeline.core import Pipeline, Progress, Window
 from warmtalk.request.files import StrPath
 from warmtalk.request.inputs import Inputs
 from warmtalk.request.provenance import provenance
+from warmtalk.weights.origin import weights_origin
 
 MAX_PENDING_WINDOWS = 3  # not yet encoded, before the pipeline is made to wait: each is 80 MB
 
@@ -65,7 +66,8 @@ def fragment_encoder(
 
 
 def stand_in_notice(profile: Profile) -> str:
-    return "Made with stand-in weights, so it is coloured noise." if profile.tiny or profile.stand_in else ""
+    is_noise = weights_origin(profile) in ("tiny", "stand-in")
+    return "Made with stand-in weights, so it is coloured noise." if is_noise else ""
 
 
 def encode_windows(

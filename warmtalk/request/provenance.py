@@ -13,6 +13,7 @@ from warmtalk.request.inputs import Inputs
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice, with_text_hash
 from warmtalk.system.digests import sha256_of
+from warmtalk.weights.origin import weights_origin
 
 
 def input_hashes(request: Request, voice: Voice, sha256: Callable[[Path], str] = sha256_of) -> dict[str, str]:
@@ -44,7 +45,7 @@ def _model(profile: Profile) -> dict[str, Any]:
     """All of the profile that decides what a request looks like. No path of this machine goes into a video."""
     return {
         "name": profile.model,
-        "weights": profile.weights_kind,
+        "weights": weights_origin(profile),
         "lora_scale": profile.distillation_strength,
         "loras": [[path.name, strength] for path, strength in profile.extra_loras],
         "defaults": hashlib.sha256(

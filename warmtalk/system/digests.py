@@ -47,6 +47,11 @@ class Digests:
             finally:
                 cancelled.set()
 
+    def known(self, path: Path) -> str | None:
+        """The hash of a file that has not changed since it was hashed. Nothing is read."""
+        entry = self._known.get(self._key(path))
+        return entry["sha256"] if entry and entry["stamp"] == _stamp(path) else None
+
     def record(self, hashes: Mapping[Path, str]) -> None:
         """Store the hashes of files that were hashed while we wrote them, so that they are not read back."""
         self._store({path: (_stamp(path), sha256) for path, sha256 in hashes.items()})
@@ -62,9 +67,8 @@ class Digests:
         if not path.is_file():
             return None
         stamp = _stamp(path)
-        entry = self._known.get(self._key(path))
-        if entry and entry["stamp"] == stamp:
-            return entry["sha256"]
+        if known := self.known(path):
+            return known
 
         if time.time() - path.stat().st_ctime < CLOCK_TICK:
             time.sleep(CLOCK_TICK)

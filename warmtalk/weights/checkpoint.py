@@ -14,7 +14,8 @@ from warmtalk.model.stem import Stem, StemSizes
 from warmtalk.weights import layout
 from warmtalk.weights.layout import Shapes
 from warmtalk.weights.lora import Lora, match_lora
-from warmtalk.weights.tensors import Tensors, Weights, overlay, read_all, shapes_of
+from warmtalk.weights.tensor_file import Tensors
+from warmtalk.weights.tensors import Weights, overlay, read_all, shapes_of
 
 State = dict[str, Tensor]
 

@@ -73,7 +73,8 @@ def load_text_encoder(weights: Weights, device: torch.device, dtype: torch.dtype
     tokenizer = weights.tokenizer()
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    encoder = TextEncoder(tokenizer, embeddings, fill(model, tensors, device, dtype, _UMT5_NAMES, TOKEN_EMBEDDING))
+    fill(model, tensors, device, dtype, _UMT5_NAMES, unused=f"{TOKEN_EMBEDDING}$")
+    encoder = TextEncoder(tokenizer, embeddings, model)
     stream_when_called(model, encoder.layers, device)
     return encoder
 

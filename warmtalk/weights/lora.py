@@ -6,12 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import safe_open
 from torch import Tensor
 
 from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.weights.layout import Shapes
-from warmtalk.weights.tensors import Tensors, is_safetensors, open_tensors, respell
+from warmtalk.weights.scales import apply_scales
+from warmtalk.weights.tensor_file import Tensors
+from warmtalk.weights.tensors import open_tensors, respell
 
 # What a key's ending makes it: the parameter that it changes, and its role in that change.
 _ENDINGS = {
@@ -71,13 +72,10 @@ def open_lora(path: Path, strength: float) -> tuple[Tensors, float]:
     """A LoRA's file, and the strength to merge it at: diffusers keeps alpha in the header, not in tensors."""
     if not path.is_file():
         raise WeightsError(f"The LoRA {path} is not a file that exists.")
-    tensors = open_tensors(path)
+    tensors = apply_scales(open_tensors(path))
     if broken := [name for name in tensors.shapes if not tensors.read(name).float().isfinite().all()]:
         raise WeightsError(f"The LoRA tensor {abbreviate(broken)} in {path} holds values that are not finite.")
-    if not is_safetensors(path):
-        return tensors, strength
-    with safe_open(path, "pt") as file:
-        header = (file.metadata() or {}).get("lora_adapter_metadata", "{}")
+    header = tensors.metadata.get("lora_adapter_metadata", "{}")
     try:
         config = {key.removeprefix("transformer."): value for key, value in json.loads(header).items()}
         if "lora_alpha" not in config:
@@ -116,5 +114,7 @@ def _fits(parts: Shapes, target: tuple[int, ...]) -> bool:
         return False
     if parts.keys() == {"diff"}:
         return True
+    if parts.get("alpha", ()) not in ((), (1,)):
+        return False
     up, down = parts.get("up", ()), parts.get("down", ())
     return len(up) > 1 and len(down) > 1 and up[1] == down[0] and (up[0], *down[1:]) == target

@@ -23,7 +23,7 @@ from torch import Tensor
 from warmtalk.config.models import LayoutName
 from warmtalk.system.atomic import rename_durably
 from warmtalk.weights.layout import TOKENIZER, layout, shapes
-from warmtalk.weights.tensors import Tensors
+from warmtalk.weights.tensor_file import Tensors
 from warmtalk.weights.troubles import add_troubles
 
 # (mean, standard deviation) of tensors that are not weight matrices, by "<file label>/<name>". The first match applies.

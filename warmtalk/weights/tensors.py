@@ -1,7 +1,6 @@
 """Reading the published files as they are, one tensor at a time."""
 
 import json
-import logging
 import pickle
 import re
 import zipfile
@@ -18,54 +17,25 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from warmtalk.errors import WeightsError, abbreviate
+from warmtalk.errors import WeightsError
 from warmtalk.weights import layout
 from warmtalk.weights.layout import Shapes
-from warmtalk.weights.transfer import read_bytes, upload
-
-log = logging.getLogger(__name__)
+from warmtalk.weights.scales import apply_scales
+from warmtalk.weights.tensor_file import Tensors
+from warmtalk.weights.transfer import read_bytes
 
 READERS = 8
 LARGE_BYTES = 2**22
 
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
+_DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 
 Module = TypeVar("Module", bound=nn.Module)
-
-
-@dataclass(frozen=True)
-class Tensors:
-    """A file whose names and shapes are known, and whose values are read when asked for."""
-
-    file: str
-    shapes: Shapes
-    read: Callable[[str], Tensor]
-    read_onto: Callable[[str, torch.device], Tensor] | None = None  # where that is faster than by way of `read`
-
-    def load(self, name: str, device: torch.device) -> Tensor:
-        return self.read_onto(name, device) if self.read_onto else upload(self.read(name), device)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self.shapes:
-            raise WeightsError(f"{self.file} lacks the tensor {name}.")
-        return self.shapes[name]
-
-    def count(self, prefix: str) -> int:
-        """How many numbered layers there are under `prefix`."""
-        numbers = (re.match(rf"{re.escape(prefix)}\.(\d+)\.", name) for name in self.shapes)
-        return max((int(number[1]) + 1 for number in numbers if number), default=1)
-
-    def require(self, expected: Shapes, unused: str | None = None) -> None:
-        """Fail on a missing or misshapen tensor. Warn of any other, unless it matches the pattern `unused`."""
-        if missing := [name for name in expected if name not in self.shapes]:
-            raise WeightsError(f"{self.file} lacks the tensor {abbreviate(missing)}.")
-        for name, shape in expected.items():
-            if self.shapes[name] != shape:
-                raise WeightsError(f"{name} in {self.file} has the shape {self.shapes[name]}, not {shape}.")
-        if unknown := [
-            name for name in self.shapes if name not in expected and not (unused and re.match(unused, name))
-        ]:
-            log.warning("%s has the unknown tensor %s, which is left unused.", self.file, abbreviate(unknown))
 
 
 class Weights(Protocol):
@@ -85,7 +55,7 @@ class WeightsFolder:
     def tensors(self, path: str) -> Tensors:
         if path == layout.AUDIO_ENCODER and (self.root / layout.AUDIO_ENCODER_SAFETENSORS).exists():
             path = layout.AUDIO_ENCODER_SAFETENSORS
-        return open_tensors(self.root / path)
+        return apply_scales(open_tensors(self.root / path))
 
     def config(self, path: str) -> dict[str, Any]:
         with _reading(self.root / path) as file:
@@ -97,6 +67,7 @@ class WeightsFolder:
 
 
 def open_tensors(path: Path) -> Tensors:
+    """As they are stored. A file that warmtalk did not write goes through `apply_scales` next."""
     with _reading(path):
         if path.name.endswith(".index.json"):
             shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
@@ -129,7 +100,7 @@ def _open_safetensors(path: Path) -> Tensors:
                 return file.get_tensor(name).to(device)
             return read_bytes(path, data_start + start, end - start, device).view(dtype).view(shapes[name])
 
-    return Tensors(str(path), shapes, partial(load, device=torch.device("cpu")), load)
+    return Tensors(str(path), shapes, partial(load, device=torch.device("cpu")), load, file.metadata() or {})
 
 
 @contextmanager
@@ -149,8 +120,13 @@ def _reading(path: Path, only: tuple[type[Exception], ...] = (Exception,)) -> It
 def overlay(file: str, *parts: Tensors) -> Tensors:
     """Several files as one. Where two have the same name, the later wins."""
     owner = {name: part for part in parts for name in part.shapes}
-    shapes = {name: part.shapes[name] for name, part in owner.items()}
-    return Tensors(file, shapes, lambda name: owner[name].read(name), lambda name, to: owner[name].load(name, to))
+    return Tensors(
+        file,
+        {name: part.shapes[name] for name, part in owner.items()},
+        lambda name: owner[name].read(name),
+        lambda name, device: owner[name].load(name, device),
+        {key: value for part in parts for key, value in part.metadata.items()},
+    )
 
 
 def read_all(names: Iterable[str], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
