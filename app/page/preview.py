@@ -133,7 +133,7 @@ class _SourceThumbnail:
     def read(cls, path: Path, limits: Limits, name: str | None) -> "_SourceThumbnail":
         source = read_source(path, limits, name)
         small = Size(*(max(1, round(side * THUMBNAIL_SIDE / max(source.size))) for side in source.size))
-        Image.fromarray(source.frame(0, small)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
+        Image.fromarray(source.frame(source.cover or 0, small)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
         return cls(source.size, source.still, source.notes, source.seconds, jpeg.getvalue())
 
     def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> np.ndarray:

@@ -12,6 +12,7 @@ from tests.support.restore import workspace_state_of
 from warmtalk import Inputs, Settings
 from warmtalk.backends.tensorrt import quantisation
 from warmtalk.config.settings import SAMPLES_PER_FRAME, ResolvedSettings
+from warmtalk.media.footage import Footage
 from warmtalk.runtime import calibrate as calibration
 from warmtalk.runtime.observer import Observer
 from warmtalk.weights.derived.calibration import REPORT, new_folder
@@ -27,7 +28,13 @@ def stored_inputs(name):
             key.partition("/")[2]: file.get_tensor(key) for key in list(file.keys()) if key.startswith(f"{name}/")
         }
     settings = ResolvedSettings(**about["settings"])
-    return Inputs(settings, about["frames"], lambda frame: arrays[str(frame)], (arrays["voice"],), about["still"])
+    inputs = Inputs(settings, about["frames"], lambda frame: arrays[str(frame)], (arrays["voice"],))
+    if about["still"]:
+        return inputs
+    # Only the windows' own pictures are stored. Upstream's rule measures no frame but the first.
+    settings = replace(settings, color_reference="first-frame")
+    footage = Footage(inputs.picture, lambda _: arrays["0"], inputs.frames, inputs.frames, settings)
+    return replace(inputs, settings=settings, footage=footage.windows)
 
 
 def random_inputs(profile, **settings):

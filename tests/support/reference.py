@@ -47,6 +47,7 @@ def case_inputs(name):
         schedule="distilled" if "u" in case or model == "flashtalk" else "upstream",
         speaking={"para": "together", "add": "in-turn"}.get(case.get("audio_type")),
         boxes=boxes or None,
+        color_reference="first-frame" if case["source"].endswith(".mkv") else "each-frame",  # upstream's rule
     )
     audio, second_audio, *_ = [VALUES / path for path in case["audio"]] + [None]
     inputs = read_inputs(VALUES / case["source"], audio, settings, Profile(model=model), second_audio=second_audio)

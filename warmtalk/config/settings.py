@@ -30,6 +30,7 @@ DEFAULT_NEGATIVE_PROMPT = (
 )
 
 Schedule = Literal["distilled", "upstream", "trimmed"]
+ColorReference = Literal["each-frame", "first-frame"]
 Speaking = Literal["together", "in-turn"]
 
 PRESETS: dict[Preset, dict[str, Any]] = {
@@ -173,7 +174,10 @@ class Settings(Validated):
     first_window: int | None = _profile_override("first_window")
     motion_frames: int | None = _profile_override("motion_frames")
     color_correction: float = _sampling(
-        1.0, "How far each frame is pulled towards the colours of the source's first.", minimum=0, maximum=1
+        1.0, "How far each frame is pulled towards the source's colours.", minimum=0, maximum=1
+    )
+    color_reference: ColorReference = _sampling(
+        "each-frame", "When dubbing, whose colours those are: the source's at the same time, or its first frame's."
     )
 
     def __post_init__(self) -> None:
@@ -196,6 +200,8 @@ class Settings(Validated):
                 "negative_prompt has no effect unless text_guidance is set to something other than 1.",
                 "negative_prompt",
             )
+        if self.color_reference != "each-frame" and not self.color_correction:
+            raise InputError("color_reference has no effect when color_correction is 0.", "color_reference")
         for name in ("apg_momentum", "apg_norm_threshold"):
             if getattr(self, name) is not None and not self.apg:
                 raise InputError(f"{name} has no effect unless apg is on.", name)

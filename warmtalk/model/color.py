@@ -1,24 +1,34 @@
-"""Colour correction: every frame takes on the picture's mean and standard deviation in CIE Lab, against drift."""
+"""Colour correction: every frame takes on the source's mean and standard deviation in CIE Lab, against drift."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_XYZ = np.array([[0.412453, 0.357580, 0.180423], [0.212671, 0.715160, 0.072169], [0.019334, 0.119193, 0.950227]])
-_WHITE = np.array([0.95047, 1.0, 1.08883])
-RGB_TO_XYZ = _XYZ / _WHITE[:, None]
+from warmtalk.media.lab import RGB_TO_XYZ
+
 XYZ_TO_RGB = np.linalg.inv(RGB_TO_XYZ)
 
 FRAMES_AT_ONCE = 16  # bounds the temporaries
 
 
-def correct_color(frames: Tensor, picture: Tensor, strength: float) -> Tensor:
-    """Match `frames` [3, frames, height, width] to `picture` [3, 1, height, width], both in -1..1."""
+class LabStatistics(NamedTuple):
+    """Each is [3, frames, 1, 1]."""
+
+    std: Tensor
+    mean: Tensor
+
+
+def correct_color(frames: Tensor, target: Tensor | LabStatistics, strength: float) -> Tensor:
+    """Match `frames` [3, frames, height, width] in -1..1 to one such picture, or each to statistics of its own."""
     if strength == 0:
         return frames.float()
-    target_std, target_mean = lab_statistics(_to_lab((picture + 1) / 2))
+    if isinstance(target, Tensor):
+        target = lab_statistics(_to_lab((target + 1) / 2))
+    targets = (each.expand(-1, frames.shape[1], -1, -1).split(FRAMES_AT_ONCE, dim=1) for each in target)
     corrected = []
-    for part in frames.split(FRAMES_AT_ONCE, dim=1):
+    for part, target_std, target_mean in zip(frames.split(FRAMES_AT_ONCE, dim=1), *targets, strict=True):
         rgb = (part.float().contiguous() + 1) / 2
         lab = _to_lab(rgb)
         std, mean = lab_statistics(lab)
@@ -27,8 +37,8 @@ def correct_color(frames: Tensor, picture: Tensor, strength: float) -> Tensor:
     return torch.cat(corrected, dim=1)
 
 
-def lab_statistics(lab: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.std_mean(lab, dim=(2, 3), correction=0, keepdim=True)
+def lab_statistics(lab: Tensor) -> LabStatistics:
+    return LabStatistics(*torch.std_mean(lab, dim=(2, 3), correction=0, keepdim=True))
 
 
 def matching_gain(std: Tensor, target_std: Tensor) -> Tensor:

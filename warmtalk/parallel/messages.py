@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from warmtalk.config.runtime import Runtime
+from warmtalk.media.footage import SourceWindow
 from warmtalk.pipeline.core import WindowState
 from warmtalk.request.inputs import Inputs
 
@@ -20,8 +19,9 @@ class RankReady(NamedTuple):
 
 
 class RankJob(NamedTuple):
-    inputs: Inputs  # with only its first picture: the others come with each `NextWindow`
+    inputs: Inputs  # without its footage
     resume: WindowState | None
+    dubs: bool = False  # each `NextWindow` then brings its part of the footage
     live: bool = False  # the ranks then ask for each window's `WindowSpec`, and are sent no `NextWindow`
 
 
@@ -32,7 +32,7 @@ class WindowSpecWanted(NamedTuple):
 class NextWindow(NamedTuple):
     """Make one more window."""
 
-    pictures: dict[int, np.ndarray]  # all the frames of the source that it may ask for
+    source: SourceWindow | None  # when dubbing
 
 
 class EndJob(NamedTuple):

@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
-from itertools import islice
+from itertools import islice, repeat
 from typing import TypeVar
 
 import torch
@@ -63,8 +62,10 @@ class ParallelPipeline(Pipeline):
 
     def _planned_windows(self, inputs: Inputs, resume: WindowState | None, on_progress: OnProgress) -> Iterator[Window]:
         window_specs = inputs.planned_windows()[resume.windows_done if resume else 0 :]
-        requests = _window_requests(inputs, window_specs)
-        self.ranks.broadcast(RankJob(_for_ranks(inputs), resume))
+        job = RankJob(_for_ranks(inputs), resume, dubs=not inputs.still)
+        # A source video is read here, once for all ranks.
+        requests = map(NextWindow, inputs.footage(window_specs) if inputs.footage else repeat(None, len(window_specs)))
+        self.ranks.broadcast(job)
         for request in islice(requests, 2):  # one ahead, so that the GPUs work while a window is on its way here
             self.ranks.broadcast(request)
         for _ in window_specs:
@@ -118,14 +119,5 @@ class ParallelPipeline(Pipeline):
 
 def _for_ranks(inputs: Inputs) -> Inputs:
     """Without what cannot be sent to another process."""
-    return replace(inputs, picture={0: inputs.picture(0)}.__getitem__, recordings=(), live_windows=None)
-
-
-def _window_requests(inputs: Inputs, window_specs: list[WindowSpec]) -> Iterator[NextWindow]:
-    """The source is read here, once for all ranks. A window needs its own picture, and prefetches the next one's."""
-    first_picture, picture = inputs.picture(0), lru_cache(inputs.settings.window)(inputs.picture)
-    for index in range(len(window_specs)):
-        frames = [
-            frame for window_spec in window_specs[index : index + 2] for frame in inputs.source_frames(window_spec)
-        ]
-        yield NextWindow({frame: picture(frame) for frame in frames if frame} | {0: first_picture})
+    pictures = {0: inputs.picture(0)} if inputs.still else {}
+    return replace(inputs, picture=pictures.__getitem__, footage=None, recordings=(), live_windows=None)

@@ -18,6 +18,7 @@ import torch
 from warmtalk.config.profile import Profile
 from warmtalk.config.windows import WindowSpec
 from warmtalk.errors import WarmtalkError, describe
+from warmtalk.media.footage import SourceWindow
 from warmtalk.parallel.group import RankGroup
 from warmtalk.parallel.messages import (
     BlocksLoaded,
@@ -92,6 +93,11 @@ def _run_job(pipeline: Pipeline, group: RankGroup, inbox: _RankInbox, report: Ca
             report(WindowSpecWanted())
         inbox.messages.put(message)  # the `EndJob`, for the loop below
 
+    def footage(_: object) -> Iterator[SourceWindow]:
+        while True:
+            yield request.source
+
+    request: Any
     job: RankJob = inbox.messages.get()
     if job.live:
         with suppress(_JobEndedError):
@@ -100,8 +106,7 @@ def _run_job(pipeline: Pipeline, group: RankGroup, inbox: _RankInbox, report: Ca
         while not isinstance(inbox.messages.get(), EndJob):
             pass
         return
-    windows = pipeline.windows(replace(job.inputs, picture=lambda frame: pictures[frame]), job.resume, on_progress)
+    windows = pipeline.windows(replace(job.inputs, footage=footage if job.dubs else None), job.resume, on_progress)
     while isinstance(request := inbox.messages.get(), NextWindow):
-        pictures = request.pictures
         with suppress(_JobEndedError, StopIteration):
             report(next(windows))

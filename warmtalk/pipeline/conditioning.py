@@ -1,7 +1,6 @@
 """What the DiT is conditioned on: prompt, picture and audio. Each is encoded only as often as it changes."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -13,8 +12,10 @@ from warmtalk.backends.dit import Dit, PerBlock
 from warmtalk.backends.quantised import fold_audio_if_it_fits
 from warmtalk.config.schedule import noise_levels
 from warmtalk.config.windows import WindowSpec, latent_frames, prompt_of
+from warmtalk.media.footage import SourceWindow
 from warmtalk.model.audio import AudioEncoder
 from warmtalk.model.block import KV, BlockContext
+from warmtalk.model.color import LabStatistics
 from warmtalk.model.image import ImageEncoder
 from warmtalk.model.text import TextEncoder
 from warmtalk.pipeline.sampler import GuidanceBranch, guidance_branches
@@ -31,7 +32,12 @@ class Encoders:
 
 
 class Conditioning:
-    """`after_chunk` is called often while the audio is encoded, which for an hour of it is long. It may raise."""
+    """For the windows from `first_window` on, which must be asked for in order.
+
+    `after_chunk` is called often while the audio is encoded, which for an hour of it is long. It may raise.
+    """
+
+    picture: Tensor  # that of the current window
 
     def __init__(
         self,
@@ -41,10 +47,12 @@ class Conditioning:
         encode: Callable[..., Tensor],
         device: torch.device,
         after_chunk: Callable[[], None] = lambda: None,
+        first_window: int = 0,
     ) -> None:
         self._inputs, self._encoders, self._dit, self._encode, self._device = inputs, encoders, dit, encode, device
-        self._reader = ThreadPoolExecutor(1, "warmtalk-source")
-        self._prefetched: dict[int, Future[np.ndarray]] = {}
+        self._source_windows = inputs.footage(inputs.planned_windows()[first_window:]) if inputs.footage else None
+        self._source: SourceWindow | None = None
+        self._source_colors: Tensor | None = None
         settings = inputs.settings
         sigmas = noise_levels(settings.schedule, settings.steps, settings.shift, settings.keep_motion)
         self.times = [dit.stem.embed_time(1000 * sigma) for sigma in sigmas[:-1]]
@@ -55,15 +63,14 @@ class Conditioning:
         whole_recordings = () if inputs.streams_audio else inputs.waveforms
         self._audio_features = [encoders.audio(torch.from_numpy(each), after_chunk) for each in whole_recordings]
         self._masks = None if inputs.masks is None else torch.from_numpy(inputs.masks).to(device).flatten(1).float()
-        self.first_picture = self._picture(0)
-        self._encoded_still = self._encode_picture(self.first_picture) if inputs.still else None
+        self._encoded_still = self._use_picture(inputs.picture(0)) if inputs.still else None
         self._no_audio_kv: Sequence[KV] = []
 
     def window(self, window_spec: WindowSpec, fold_audio: bool = False) -> tuple[Tensor, list[PerBlock[BlockContext]]]:
         """The latent that the DiT takes beside the noisy one, and for each guidance branch, each block's context."""
         count, settings = latent_frames(window_spec.length), self._inputs.settings
         branches = guidance_branches(settings, prompt_of(window_spec, settings))
-        condition, image_kv = self._encoded_still or self._encode_picture(self._picture(window_spec.start))
+        condition, image_kv = self._encoded_still or self._next_source_window()
         features, start = self.audio_features(window_spec)
         audio_kv = self._dit.audio_kv(features, start, count)
         if not self._no_audio_kv and not all(branch.with_audio for branch in branches):
@@ -91,41 +98,42 @@ class Conditioning:
         # A frame also hears the two after it. Nothing is known of those past the buffer, so its last row is repeated.
         return [torch.cat([rows, rows[-1:], rows[-1:]])], len(rows) - window_spec.length
 
-    def prefetch_after(self, window_spec: WindowSpec) -> None:
-        """When dubbing, start to decode the source up to the next window, so that the GPU need not wait for it."""
-        settings = self._inputs.settings
-        following = WindowSpec(
-            window_spec.start + window_spec.length - settings.motion_frames, settings.window, window_spec.new
-        )
-        frames = () if window_spec.last else self._inputs.source_frames(following)
-        # Windows overlap, and going back in a video means reading it again from its start.
-        self._prefetched = {frame: self._prefetched.get(frame) or self._read(frame) for frame in frames}
-
-    def source_latent(self, window_spec: WindowSpec) -> Tensor | None:
-        """The source video's own frames in that window, if some of their motion is to be kept."""
-        if not self._inputs.settings.keep_motion:
+    def source_latent(self) -> Tensor | None:
+        """The source video's own frames in the current window, if some of their motion is to be kept."""
+        if not (self._source and self._source.frames):
             return None
-        return self._encode(
-            torch.cat([self._picture(frame) for frame in self._inputs.source_frames(window_spec)], dim=1)
-        )
+        return self._encode(torch.cat([self._upload(frame[None]) for frame in self._source.frames], dim=1))
+
+    def correct_colors(self, frames: Tensor, correct: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        """The current window's frames for the viewer, and its motion frames for the next window.
+
+        When dubbing, only the viewer's follow the source through its fades: from black, the model could not go on.
+        """
+        strength, overlap = self._inputs.settings.color_correction, self._inputs.settings.motion_frames
+        if self._source_colors is None:
+            frames = correct(frames, self.picture, strength)
+            return frames, frames[:, -overlap:]
+        corrected = correct(frames, LabStatistics(*self._source_colors[:, :, : frames.shape[1]]), strength)
+        if self._inputs.settings.color_reference == "first-frame":
+            return corrected, corrected[:, -overlap:]
+        return corrected, correct(frames[:, -overlap:], self.picture, strength)
 
     def kept_motion(self) -> Tensor | None:
         """The last frames of a video that is continued, encoded."""
         return self._encode(self._upload(self._inputs.kept.motion)) if self._inputs.kept else None
 
-    def _picture(self, frame: int) -> Tensor:
-        if frame not in self._prefetched:
-            self._prefetched[frame] = self._read(frame)
-        return self._upload(self._prefetched[frame].result()[None])
-
-    def _read(self, frame: int) -> Future[np.ndarray]:
-        return self._reader.submit(self._inputs.picture, frame)
+    def _next_source_window(self) -> tuple[Tensor, list[KV]]:
+        assert self._source_windows
+        self._source = next(self._source_windows)
+        self._source_colors = torch.tensor(self._source.colors, device=self._device)[..., None, None]
+        return self._use_picture(self._source.picture)
 
     def _upload(self, frames: np.ndarray) -> Tensor:
         return (torch.tensor(frames, device=self._device).permute(3, 0, 1, 2) / 255 - 0.5) * 2
 
-    def _encode_picture(self, picture: Tensor) -> tuple[Tensor, list[KV]]:
+    def _use_picture(self, pixels: np.ndarray) -> tuple[Tensor, list[KV]]:
         """The latent of the picture followed by grey frames, under a mask that marks it; and its keys in each block."""
+        picture = self.picture = self._upload(pixels[None])
         image_kv = self._dit.image_kv(self._encoders.image(picture[:, 0]))  # first, as the VAE waits for the GPU
         latent = self._encode(torch.cat([picture, torch.zeros_like(picture)], dim=1), self._inputs.settings.window)
         mask = torch.zeros_like(latent[:MASK_CHANNELS])

@@ -174,7 +174,7 @@ class DevicePipeline(Pipeline):
         with stopwatch.stage("condition"):
             self._make_room(inputs)
             self.use_adapter(inputs.speakers)
-            conditioning = Conditioning(inputs, self.encoders, self.dit, self.encode, self.device, report_setup)
+            conditioning = Conditioning(inputs, self.encoders, self.dit, self.encode, self.device, report_setup, first)
             motion = resume.motion.to(self.device) if resume else conditioning.kept_motion()
             torch.cuda.empty_cache()  # or the DiT's memory comes on top of what encoding the picture left cached
 
@@ -182,20 +182,19 @@ class DevicePipeline(Pipeline):
             latent = self._denoise(inputs, conditioning, window_spec, motion, noise, stopwatch, partial(report, index))
             noise_state = noise.generator.get_state()
             noise.prefetch((len(latent), latent_frames(settings.window), *latent.shape[2:]))
-            conditioning.prefetch_after(window_spec)
             with stopwatch.stage("decode"):
                 needed = latent_frames(window_spec.new.stop)  # the last window may not need them all
                 frames = self.decode(latent[:, :needed])
             with stopwatch.stage("color"):
                 correct = fast_color.correct_color if self.runtime.fast_vae else correct_color
-                frames = correct(frames, conditioning.first_picture, settings.color_correction)
+                frames, motion_frames = conditioning.correct_colors(frames, correct)
             with stopwatch.stage("encode"):  # up to here, the host has only queued work
-                motion = None if window_spec.last else self.encode(frames[:, -settings.motion_frames :])
+                motion = None if window_spec.last else self.encode(motion_frames)
             with stopwatch.stage("download"):
                 finite = latent.isfinite().all() & frames.sum().isfinite()
                 latent = latent.to("cpu", non_blocking=True)  # has arrived once the pixels have
                 pixels = _download(frames[:, window_spec.new])
-                del frames
+                del frames, motion_frames
             if not finite:
                 raise GenerationError(
                     f"Window {index + 1} of {planned or 'the session'} came out with values that are not finite "
@@ -218,7 +217,7 @@ class DevicePipeline(Pipeline):
             fold_audio = self._replay is None  # a graph would copy the folded audio
             condition, branches = conditioning.window(window_spec, fold_audio=fold_audio)
             prefix = condition[MASK_CHANNELS:, :1] if motion is None else motion
-            source = conditioning.source_latent(window_spec)
+            source = conditioning.source_latent()
             shape = torch.Size([len(prefix), *condition.shape[1:]])
             rope = grid_rope(shape, self.device)
         done, total = 0, inputs.settings.steps * len(branches) * len(self.dit.blocks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.residency import Workload
 from warmtalk.config.settings import ResolvedSettings, Settings
 from warmtalk.config.windows import WindowSpec, plan_windows
+from warmtalk.media.footage import SourceWindow
 from warmtalk.request.files import StrPath, given_files
 from warmtalk.request.request import Request
 from warmtalk.request.rolling_buffer import with_recorded_speech
@@ -33,7 +34,7 @@ class Inputs:
     frames: int  # of the video to make
     picture: Callable[[int], np.ndarray]  # the source at a frame, cropped to size: uint8, [height, width, RGB]
     waveforms: tuple[np.ndarray, ...]  # each speaker's speech at 16 kHz, all of one length
-    still: bool = True
+    footage: Callable[[Sequence[WindowSpec]], Iterator[SourceWindow]] | None = None  # of a video that is dubbed
     masks: np.ndarray | None = None  # with two speakers, who is where
     recordings: tuple[Recording, ...] = ()  # for the soundtrack
     notes: tuple[str, ...] = ()  # what the user should know about how the files were read
@@ -44,6 +45,10 @@ class Inputs:
     hashes: Mapping[str, str] = field(default_factory=dict)  # of the files, by role
     requested: Settings | None = None  # before the preset and the profile filled them in
     live_windows: Iterator[WindowSpec] | None = None  # a live session's, in place of frames and waveforms
+
+    @property
+    def still(self) -> bool:
+        return self.footage is None
 
     @property
     def speakers(self) -> int:
@@ -68,11 +73,6 @@ class Inputs:
         for window_spec in self.planned_windows()[first:]:
             yield with_recorded_speech(window_spec, self.waveforms[0]) if self.streams_audio else window_spec
 
-    def source_frames(self, window_spec: WindowSpec) -> range:
-        """The frames of a source video that a window is made from."""
-        length = 0 if self.still else window_spec.length if self.settings.keep_motion else 1
-        return range(window_spec.start, window_spec.start + length)
-
     def takes(self) -> list[Inputs]:
         pairs = zip(self.settings.each_take(), (self.requested or self.settings).each_take(), strict=True)
         return [replace(self, settings=settings, requested=requested) for settings, requested in pairs]
@@ -95,6 +95,8 @@ def read_inputs(
 
 def read_request(request: Request, profile: Profile, capacity: Capacity | None = None) -> Inputs:
     """Any text must have been spoken. A live session then adds its `live_windows`."""
+    from warmtalk.media.read.source import footage_of  # not at the top, as in `validate`
+
     checked = validate(request, profile, capacity or Capacity.of(profile)).or_raise()
     source, settings = checked.source, checked.settings
     assert source and settings
@@ -106,7 +108,7 @@ def read_request(request: Request, profile: Profile, capacity: Capacity | None =
         frames=checked.frames,
         picture=partial(source.frame, size=Size.parse(settings.size), focus=settings.focus_point),
         waveforms=_align(waveforms, settings.speaking == "in-turn"),
-        still=source.still,
+        footage=None if source.still else footage_of(source, checked.frames, settings).windows,
         masks=checked.masks,
         recordings=(checked.soundtrack,) if checked.soundtrack else tuple(checked.speech),
         notes=tuple(text for _, text in checked.notes),

@@ -75,7 +75,7 @@ def first_window_probe(pipeline: DevicePipeline, inputs: Inputs) -> Probe:
     settings, encoders = inputs.settings, pipeline.encoders
     conditioning = Conditioning(inputs, encoders, pipeline.dit, pipeline.encode, pipeline.device)
     condition, _ = conditioning.window(window_spec := next(inputs.window_specs()))
-    text, image = encoders.text(settings.prompt), encoders.image(conditioning.first_picture[:, 0])
+    text, image = encoders.text(settings.prompt), encoders.image(conditioning.picture[:, 0])
     (speech,), start = conditioning.audio_features(window_spec)
     speech = speech[start : start + settings.window + 2]
     return Probe(torch.empty(0), condition, torch.tensor(0.0), text, image, speech)

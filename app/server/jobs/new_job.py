@@ -61,7 +61,7 @@ def record_fields(request: Request, folder: JobFolder, profile: Profile, capacit
         assert checked.source and checked.settings
         if not folder.thumbnail.exists():
             size, focus = Size.parse(checked.settings.size), checked.settings.focus_point
-            thumbnail = Image.fromarray(checked.source.frame(0, size, focus)).crop(checked.crop)
+            thumbnail = Image.fromarray(checked.source.frame(checked.source.cover or 0, size, focus)).crop(checked.crop)
             thumbnail.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
             thumbnail.save(folder.thumbnail, quality=85)
     return {

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from threading import current_thread, main_thread
 
 import av
 import numpy as np
@@ -53,17 +52,6 @@ def test_a_job_can_be_stopped_while_its_audio_is_encoded(pipeline):
     for hook in hooks:
         hook.remove()
     assert len(layers_run) == 1 < len(layers)
-
-
-def test_dubbing_reads_each_later_picture_once_and_off_the_main_thread(pipeline):
-    inputs, reads = small(), []
-
-    def picture(frame):
-        reads.append((frame, current_thread() is main_thread()))
-        return inputs.picture(frame)
-
-    list(pipeline.windows(replace(inputs, picture=picture, still=False)))
-    assert [read for read in reads if read[0]] == [(12, False), (24, False)]
 
 
 def test_progress_rises_to_one(pipeline):

@@ -5,20 +5,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmtalk.model.color import RGB_TO_XYZ, XYZ_TO_RGB, lab_statistics, matching_gain
+from warmtalk.media.lab import RGB_TO_XYZ
+from warmtalk.model.color import XYZ_TO_RGB, LabStatistics, lab_statistics, matching_gain
 
 BLOCK = 1024  # pixels of a program
 _RGB_TO_XYZ, _XYZ_TO_RGB = (tuple(matrix.flatten().tolist()) for matrix in (RGB_TO_XYZ, XYZ_TO_RGB))
 
 
-def correct_color(frames: Tensor, picture: Tensor, strength: float) -> Tensor:
+def correct_color(frames: Tensor, target: Tensor | LabStatistics, strength: float) -> Tensor:
     frames = frames.float().contiguous()
     if strength == 0:
         return frames
-    target_std, target_mean = lab_statistics(_lab(picture.float().contiguous()))
+    if isinstance(target, Tensor):
+        target = lab_statistics(_lab(target.float().contiguous()))
     lab = _lab(frames)
     std, mean = lab_statistics(lab)
-    gain, pixels = matching_gain(std, target_std), frames[0, 0].numel()
+    gain, target_mean = matching_gain(std, target.std).contiguous(), target.mean.expand_as(mean).contiguous()
+    pixels = frames[0, 0].numel()
     _match_lab[_grid(frames)](frames, lab, mean, gain, target_mean, float(strength), pixels, _XYZ_TO_RGB, BLOCK)
     return lab
 
@@ -72,7 +75,7 @@ def _locate(pixels: tl.tensor, BLOCK: tl.constexpr) -> tuple:
 @triton.jit
 def _match(x: tl.tensor, mean: tl.tensor, gain: tl.tensor, target_mean: tl.tensor, CHANNEL: tl.constexpr) -> tl.tensor:
     at = CHANNEL * tl.num_programs(1) + tl.program_id(1)
-    return (x - tl.load(mean + at)) * tl.load(gain + at) + tl.load(target_mean + CHANNEL)
+    return (x - tl.load(mean + at)) * tl.load(gain + at) + tl.load(target_mean + at)
 
 
 @triton.jit

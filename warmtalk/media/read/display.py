@@ -20,6 +20,7 @@ from warmtalk.media.read import color
 
 _UNSPECIFIED = 2  # in H.273
 _ACCURATE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_QUICK = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _TRANSPOSES = {  # by the signs of a, b, c, d in the display matrix
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
     (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
@@ -92,9 +93,9 @@ class Display:
             notes.append(color.transparency_note(name))
         return tuple(notes)
 
-    def to_image(self, frame: av.VideoFrame, target: Size) -> Image.Image:
+    def to_image(self, frame: av.VideoFrame, target: Size, quick: bool = False) -> Image.Image:
         """Cropped, upright, in sRGB and on white; at a resolution that is enough for `target`."""
-        rgba = Image.fromarray(self._to_rgba(frame, target))
+        rgba = Image.fromarray(self._to_rgba(frame, target, quick))
         image = color.on_white(rgba.convert("RGB"), rgba.getchannel("A"))
         return image.transpose(_TRANSPOSES[self._matrix]) if self._matrix in _TRANSPOSES else image
 
@@ -103,17 +104,21 @@ class Display:
         primaries = self._primaries if frame.color_primaries == _UNSPECIFIED else frame.color_primaries
         return primaries, self._transfer if frame.color_trc == _UNSPECIFIED else frame.color_trc
 
-    def _to_rgba(self, frame: av.VideoFrame, target: Size) -> NDArray[np.uint8]:
+    def _to_rgba(self, frame: av.VideoFrame, target: Size, quick: bool = False) -> NDArray[np.uint8]:
         high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
         matrix = "ITU709" if frame.colorspace == _UNSPECIFIED and high_definition else None  # as players guess
         left, top, right, bottom = box = self._crop.box(frame.width, frame.height)
-        if not color.needs_conversion(*self._color_codes(frame)):
-            rgba = frame.reformat(format="rgba", src_colorspace=matrix, interpolation=_ACCURATE).to_ndarray()
-            return cast(NDArray[np.uint8], rgba)[top:bottom, left:right]
-        scale = min(1, max(target) / min(right - left, bottom - top))  # convert no more pixels than can be used
+        converts = color.needs_conversion(*self._color_codes(frame))
+        if quick:  # just enough to cover the target
+            scale = min(1, max(wanted / side for wanted, side in zip(target, self.size(frame), strict=True)))
+        else:  # convert no more pixels than can be used
+            scale = min(1, max(target) / min(right - left, bottom - top)) if converts else 1
         width, height = math.ceil(scale * frame.width), math.ceil(scale * frame.height)
         left, top, right, bottom = (math.ceil(scale * edge) for edge in box)
-        scaled = frame.reformat(width, height, "rgba64le", src_colorspace=matrix, interpolation=_ACCURATE)
+        format, interpolation = "rgba64le" if converts else "rgba", _QUICK if quick else _ACCURATE
+        scaled = frame.reformat(width, height, format, src_colorspace=matrix, interpolation=interpolation)
+        if not converts:
+            return cast(NDArray[np.uint8], scaled.to_ndarray())[top:bottom, left:right]
         deep = cast(NDArray[np.uint16], scaled.to_ndarray())[top:bottom, left:right]
         rgb = color.to_srgb(deep[..., :3], *self._color_codes(frame))
         return np.dstack([np.asarray(rgb), (deep[..., 3] >> 8).astype(np.uint8)])

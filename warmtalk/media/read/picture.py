@@ -37,6 +37,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP", "JPEG20
 class Picture:
     still = True
     seconds = None
+    cover = 0
 
     def __init__(self, image: Image.Image, notes: tuple[str, ...]) -> None:
         self._image = image

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 from warmtalk.config.geometry import CENTRE, Focus, Size
 from warmtalk.config.limits import DEFAULT_LIMITS, Limits
+from warmtalk.config.settings import FPS, ResolvedSettings
+from warmtalk.errors import InputError
+from warmtalk.media.footage import Footage
 from warmtalk.media.read.files import check_file
 from warmtalk.media.read.picture import read_picture
 from warmtalk.media.read.video import VideoFile
@@ -24,6 +28,10 @@ class Source(Protocol):
     def seconds(self) -> float | None:
         """The length of a video, and None for a still."""
 
+    @property
+    def cover(self) -> int | None:
+        """The first frame that shows something, past any blank leader and fade-in. None if every frame is blank."""
+
     def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
         """What is shown at index/25 s, in sRGB, framed to `size`: [H, W, 3]. A video repeats its last frame."""
 
@@ -33,3 +41,15 @@ def read_source(path: Path, limits: Limits = DEFAULT_LIMITS, name: str | None = 
     name = name or path.name or str(path)
     check_file(path, name, limits)
     return read_picture(path, name, limits) or VideoFile(path, name, limits)
+
+
+def check_not_blank(source: Source, name: str) -> None:
+    if source.cover is None:
+        raise InputError(f"{name} is blank: every frame is one flat colour, so there is nobody to dub.")
+
+
+def footage_of(video: Source, dubbed_length: int, settings: ResolvedSettings) -> Footage:
+    assert isinstance(video, VideoFile)
+    size, focus = Size.parse(settings.size), settings.focus_point
+    frame, quick_frame = (partial(read, size=size, focus=focus) for read in (video.frame, video.quick_frame))
+    return Footage(frame, quick_frame, round(video.seconds * FPS), dubbed_length, settings)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing
-from functools import partial
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -21,6 +22,7 @@ from warmtalk.config.geometry import CENTRE, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.settings import FPS
 from warmtalk.errors import InputError
+from warmtalk.media.footage import contrast, first_clear_frame
 from warmtalk.media.read.display import Display
 from warmtalk.media.read.files import (
     check_pixels,
@@ -32,6 +34,7 @@ from warmtalk.media.read.files import (
     unfinished_error,
 )
 from warmtalk.media.read.framing import resize_and_crop
+from warmtalk.media.read.interlace import deinterlace, field_order
 
 _KIND = "a picture or a video"
 _TICK = 0.0011  # seconds: Matroska rounds its times to the millisecond
@@ -52,28 +55,68 @@ class VideoFile:
             check_pixels(Size(stream.codec_context.width, stream.codec_context.height), name, limits)
             self._index = _index_packets(container, stream, name)
             with closing(_Reader(self._open, name, self._index)) as reader:
-                self._start, frame = reader.time, reader.frame
+                self.start, frame = reader.time, reader.frame
             self._display = Display(stream, frame)
+            self._field_order = field_order(stream, frame)
         self.size = self._display.size(frame)
         check_pixels(self.size, name, limits)
-        self.seconds = max(self._index.end - self._start, 1 / FPS)
+        self.seconds = max(self._index.end - self.start, 1 / FPS)
         self.notes = self._display.notes(frame, name)
+        if frame.interlaced_frame or self._field_order:
+            self.notes += (f"{name} is interlaced, and is deinterlaced.",)
+        self._held_frames = 0
+        # Quick frames are read ahead of the others, and one reader would have to go back for each of those.
+        self._cursor, self._quick_cursor = (_Cursor(self._open, name, self._index) for _ in range(2))
+
+    def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
+        with self._cursor.at(self._time_of(index)) as reader:
+            frame = deinterlace(reader.frame, reader.following, self._field_order)
+            image = self._display.to_image(frame, size)
+        return resize_and_crop(image, self._display.size(frame), size, focus)
+
+    def quick_frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
+        """Good enough to measure, and several times as fast for a large video."""
+        with self._quick_cursor.at(self._time_of(index)) as reader:
+            image = self._display.to_image(frame := reader.frame, size, quick=True)
+        return resize_and_crop(image, self._display.size(frame), size, focus)
+
+    @cached_property
+    def cover(self) -> int | None:
+        shrink = max(1, min(self.size) // 64)
+        size = Size(*(side // shrink for side in self.size))
+        contrast_of = cache(lambda index: contrast(self.quick_frame(index, size)))
+        return first_clear_frame(contrast_of, range(round(self.seconds * FPS)), lookahead=1)
+
+    def delayed(self, frames: int) -> VideoFile:
+        """The same video, after its first frame has been held for that many more."""
+        delayed = copy.copy(self)
+        delayed._held_frames, delayed.seconds = self._held_frames + frames, self.seconds + frames / FPS
+        return delayed
+
+    def _time_of(self, index: int) -> float:
+        return self.start + max(index - self._held_frames, 0) / FPS + _TICK
+
+
+class _Cursor:
+    """A place in a video, which is quick to move forward. Going back means reading the file again from its start."""
+
+    def __init__(self, open_file: _Opener, name: str, index: _PacketIndex) -> None:
+        self._open_reader, self._index = partial(_Reader, open_file, name, index), index
         self._reader: _Reader | None = None
         self._lock = threading.Lock()
 
-    def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
-        time = self._start + index / FPS + _TICK
+    @contextmanager
+    def at(self, time: float) -> Iterator[_Reader]:
         with self._lock:
             reader, self._reader = self._reader, None  # one that fails is not used again
             if reader is None or reader.time > time:
-                reader = _Reader(self._open, self._name, self._index)
+                reader = self._open_reader()
             if not reader.skip_towards(time):
                 self._index.keyframes.clear()
-                reader = _Reader(self._open, self._name, self._index)
-            frame = reader.advance(time)
+                reader = self._open_reader()
+            reader.advance(time)
             self._reader = reader
-            image = self._display.to_image(frame, size)
-        return resize_and_crop(image, self._display.size(frame), size, focus)
+            yield reader
 
 
 class _PacketIndex(NamedTuple):
@@ -111,8 +154,12 @@ class _Reader:
         starts = self._start_of(self._buffered[0]) if self._decode(skip_to=keyframe) else None
         return starts is not None and starts <= time
 
-    def advance(self, time: float) -> av.VideoFrame:
-        """The frame on screen at that time."""
+    @property
+    def following(self) -> av.VideoFrame | None:
+        return self._buffered[0] if self._buffered else None
+
+    def advance(self, time: float) -> None:
+        """To the frame on screen at that time."""
         while self._buffered or self._decode():
             starts = self._start_of(self._buffered[0])
             if starts is None:
@@ -120,7 +167,6 @@ class _Reader:
             if starts > time:
                 break
             self.time, self.frame = starts, self._buffered.pop(0)
-        return self.frame
 
     def close(self) -> None:
         self._packets.close()

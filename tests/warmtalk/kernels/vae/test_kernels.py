@@ -113,6 +113,15 @@ def test_color_correction_of_ragged_flat_and_nan_frames():
     assert_within(actual[:, [0, 1, 3, 4]], expected[:, [0, 1, 3, 4]].cpu(), 2e-4)
 
 
+@pytest.mark.gpu
+def test_color_correction_to_each_frames_own_statistics():
+    frames = torch.rand(3, 5, 37, 45, device="cuda") * 2 - 1
+    statistics = 40 * torch.rand(2, 3, 9, 1, 1, device="cuda")
+    statistics[:, :, 1] = 0  # black
+    target = color.LabStatistics(*statistics[:, :, :5])
+    assert_within(correct_color(frames, target, 1), color.correct_color(frames, target, 1).cpu(), 1e-3)
+
+
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_color_correction_compiles_once_for_any_size_and_strength(capability):
     with compiled_for(capability) as kernels:

@@ -153,3 +153,50 @@ def test_an_unfinished_download_is_refused(path):
     path.write_bytes(whole[:-500] + bytes(500))
     with pytest.raises(InputError, match="ends in zeros"):
         read_source(path)
+
+
+def write_fields(path, first_field, speed, codec, format, flagged=True):
+    """Fine stripes beside a bar that moves `speed` pixels a field. Returns what each frame's first field saw."""
+
+    def scene(field):
+        pixels = np.zeros((64, 96), np.uint8)
+        pixels[:, 8 + speed * field : 24 + speed * field] = 200
+        pixels[np.arange(64) % 4 < 2, 80:] = 200
+        return pixels
+
+    top_first = first_field == "top"
+    with av.open(f"file:{path}", "w", format) as container:
+        options = {"flags": "+ildct+ilme"} if flagged and codec in ("mpeg2video", "libx264") else {}
+        pix_fmt = "yuv422p10le" if codec == "v210" else "yuv422p"
+        stream = container.add_stream(codec, 25, options, width=96, height=64, pix_fmt=pix_fmt, bit_rate=10**7)
+        graph = av.filter.Graph()
+        source = graph.add_buffer(width=96, height=64, format="yuv422p", time_base=Fraction(1, 25))
+        order = "prog" if not flagged else "tff" if top_first else "bff"
+        graph.link_nodes(source, graph.add("setfield", order), graph.add("buffersink")).configure()
+        stream.codec_context.field_order = {"prog": 1, "tff": 2, "bff": 3}[order]
+        for index in range(5):
+            pixels = scene(2 * index)
+            pixels[int(top_first) :: 2] = scene(2 * index + 1)[int(top_first) :: 2]
+            frame = av.VideoFrame.from_ndarray(np.dstack([pixels] * 3), "rgb24").reformat(format="yuv422p")
+            frame.pts = index
+            graph.push(frame)
+            container.mux(stream.encode(graph.pull()))
+        container.mux(stream.encode(None))
+    return [scene(2 * index) for index in range(5)]
+
+
+@pytest.mark.parametrize("first_field", ["top", "bottom"])
+@pytest.mark.parametrize(("codec", "format"), [("mpeg2video", "mpeg"), ("libx264", "mp4"), ("v210", "mov")])
+def test_interlaced_video_shows_each_first_field_without_combing(path, first_field, codec, format):
+    scenes = write_fields(path, first_field, 4, codec, format)
+    source = read_source(path)
+    for index in (0, 2, 4):
+        assert np.abs(source.frame(index, source.size)[:, :76, 1].astype(int) - scenes[index][:, :76]).max() < 30
+    assert "deinterlaced" in source.notes[0]
+
+
+@pytest.mark.parametrize("flagged", [False, True])
+def test_deinterlacing_keeps_the_detail_of_progressive_video(path, flagged):
+    scenes = write_fields(path, "top", 0, "v210", "mov", flagged)
+    source = read_source(path)
+    assert difference(source.frame(0, source.size)[..., 1], scenes[0]) < 1 and bool(source.notes) == flagged
