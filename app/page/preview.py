@@ -121,12 +121,14 @@ def _read_without_samples(path: Path, limits: Limits, name: str, **options: Any)
 
 @dataclass
 class _SourceThumbnail:
-    """A `Source` that keeps only its first frame, small."""
+    """A `Source` that keeps only its cover, small."""
 
     size: Size
     still: bool
     notes: tuple[str, ...]
     seconds: float | None
+    start: float
+    cover: int | None
     jpeg: bytes
 
     @classmethod
@@ -134,7 +136,10 @@ class _SourceThumbnail:
         source = read_source(path, limits, name)
         small = Size(*(max(1, round(side * THUMBNAIL_SIDE / max(source.size))) for side in source.size))
         Image.fromarray(source.frame(source.cover or 0, small)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
-        return cls(source.size, source.still, source.notes, source.seconds, jpeg.getvalue())
+        return cls(source.size, source.still, source.notes, source.seconds, source.start, source.cover, jpeg.getvalue())
+
+    def delayed(self, frames: int) -> "_SourceThumbnail":
+        return replace(self, seconds=self.seconds and self.seconds + frames / FPS)
 
     def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> np.ndarray:
         return resize_and_crop(Image.open(io.BytesIO(self.jpeg)), self.size, size, focus)

@@ -95,7 +95,8 @@ def read_inputs(
 
 def read_request(request: Request, profile: Profile, capacity: Capacity | None = None) -> Inputs:
     """Any text must have been spoken. A live session then adds its `live_windows`."""
-    from warmtalk.media.read.source import footage_of  # not at the top, as in `validate`
+    from warmtalk.media.read.recording import place_speakers  # not at the top, as in `validate`
+    from warmtalk.media.read.source import footage_of
 
     checked = validate(request, profile, capacity or Capacity.of(profile)).or_raise()
     source, settings = checked.source, checked.settings
@@ -107,7 +108,7 @@ def read_request(request: Request, profile: Profile, capacity: Capacity | None =
         settings=settings,
         frames=checked.frames,
         picture=partial(source.frame, size=Size.parse(settings.size), focus=settings.focus_point),
-        waveforms=_align(waveforms, settings.speaking == "in-turn"),
+        waveforms=place_speakers(waveforms, settings.speaking == "in-turn"),
         footage=None if source.still else footage_of(source, checked.frames, settings).windows,
         masks=checked.masks,
         recordings=(checked.soundtrack,) if checked.soundtrack else tuple(checked.speech),
@@ -132,12 +133,3 @@ def _kept_part(checked: CheckedRequest, request: Request, profile: Profile) -> K
     margins = (0, 0), (crop.top, height - crop.bottom), (crop.left, width - crop.right), (0, 0)
     path, name = request.files["continue_from"], request.name("continue_from")
     return KeptPart(path.absolute(), name, profile.limits, count, np.pad(last, margins, "edge"))
-
-
-def _align(waveforms: list[np.ndarray], in_turn: bool) -> tuple[np.ndarray, ...]:
-    """Each speaker on the video's timeline, with digital silence wherever only the other speaks."""
-    if len(waveforms) < 2:
-        return tuple(waveforms)
-    placed = list(zip((0, len(waveforms[0]) if in_turn else 0), waveforms, strict=True))
-    end = max(start + len(waveform) for start, waveform in placed)
-    return tuple(np.pad(waveform, (start, end - start - len(waveform))) for start, waveform in placed)

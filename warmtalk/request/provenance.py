@@ -9,6 +9,7 @@ from typing import Any
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings, format_settings
 from warmtalk.media.read.earlier_video import PROVENANCE_FORMAT, read_provenance
+from warmtalk.media.read.kept_speech import SPEECH_LEVELS, speech_levels
 from warmtalk.request.inputs import Inputs
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice, with_text_hash
@@ -25,12 +26,15 @@ def input_hashes(request: Request, voice: Voice, sha256: Callable[[Path], str] =
 
 
 def provenance(inputs: Inputs, profile: Profile) -> dict[str, Any]:
+    # A video's own sound shows what its lips say, unless a soundtrack has taken its place.
+    levels = {SPEECH_LEVELS: speech_levels(inputs.waveforms)} if "soundtrack" in inputs.hashes else {}
     return {
         "format": PROVENANCE_FORMAT,
         "settings": {name: value for name, value in asdict(inputs.settings).items() if value is not None},
         "requested": format_settings(inputs.requested or inputs.settings),
         "model": _model(profile),
         "inputs": dict(inputs.hashes),
+        **levels,
     }
 
 

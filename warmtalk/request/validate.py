@@ -237,7 +237,7 @@ class _Check:
 
     def framing(self) -> None:
         from warmtalk.media.read.framing import framing_notes, output_crop
-        from warmtalk.media.read.masks import speaker_boxes, token_masks
+        from warmtalk.media.read.masks import check_boxes_are_shown, speaker_boxes, token_masks
 
         found, source = self.found, self.found.source
         with self.about(None):
@@ -253,6 +253,8 @@ class _Check:
                 with self.about("boxes"):
                     found.boxes = speaker_boxes(settings.boxes, source.size)
                     found.masks = token_masks(found.boxes, source.size, size, settings.focus_point)
+                    crops = source.size, size, settings.video_size, settings.focus_point
+                    self.note("boxes", *check_boxes_are_shown(found.boxes, *crops, are_default=not settings.boxes))
 
     def recordings(self) -> None:
         found, request, limits = self.found, self.request, self.profile.limits
@@ -272,6 +274,8 @@ class _Check:
                 elif role in ("audio", "second_audio"):
                     found.speech.append(recording)
         found.soundtrack = found.recordings.get("soundtrack", found.soundtrack)
+        with self.about("source"):
+            self._sync_own_sound()
 
         text_samples = round(estimate_seconds(request.unspoken_text) * SAMPLE_RATE)
         samples = [text_samples, *(len(each.speech) for each in found.speech)]
@@ -283,8 +287,26 @@ class _Check:
             f"the limit is {limits.audio_minutes:g} minutes of audio.",
         )
 
+    def _sync_own_sound(self) -> None:
+        """The recordings wait together, since vocals that were taken from a video's sound must stay in time with it."""
+        from warmtalk.media.read.sync import sync_own_sound
+
+        found, in_turn = self.found, self.settings.speaking == "in-turn"
+        if not found.source:
+            return
+        at_start, later = (found.speech[:1], found.speech[1:]) if in_turn else (found.speech, [])
+        recordings = [*at_start, *filter(None, [found.soundtrack])]
+        path = self.request.files["source"]
+        found.source, delay, notes = sync_own_sound(found.source, path, recordings, self.profile.limits)
+        found.speech = [each.delayed(delay) for each in at_start] + later
+        found.soundtrack = found.soundtrack and found.soundtrack.delayed(delay)
+        self.note("source", *notes)
+
     def timeline(self) -> None:
         """What depends on the length. A text's is checked again once it has been spoken."""
+        from warmtalk.media.read.kept_speech import HOW_TO_EXTEND
+        from warmtalk.media.read.source import length_notes
+
         found, settings, is_estimate = self.found, self.found.settings, bool(self.request.unspoken_text)
         if not (found.source and settings):
             return
@@ -294,9 +316,11 @@ class _Check:
                 found.kept_frames = _kept_frames(found.earlier, name, settings)
                 if not is_estimate and 0 < found.frames <= found.kept_frames:
                     raise InputError(
-                        f"Nothing is left to make: {found.kept_frames / FPS:g} s of {name} are "
-                        f"kept, and the audio, which is that of the whole result, ends at {found.frames / FPS:g} s."
+                        f"Nothing is left to make: {found.kept_frames / FPS:g} s of {name} are kept, and the audio "
+                        f"ends at {found.frames / FPS:g} s. {HOW_TO_EXTEND}"
                     )
+                if not is_estimate and found.speech:
+                    self._check_kept_speech(found.earlier)
         frames = max(found.frames, found.kept_frames + 1)
         found.windows = plan_windows(frames, settings, self.profile.model_spec.streams_audio, found.kept_frames)
         if is_estimate or not found.frames:
@@ -310,14 +334,25 @@ class _Check:
                 self.note(
                     "prompt_at", f"The prompt at {seconds:g} s is not used, because no new window starts in time."
                 )
-        if found.source.seconds is not None and found.source.seconds < length - 1 / FPS:
-            ends = f"The video ends at {found.source.seconds:.1f} s"
-            self.note("source", f"{ends}, before the audio does; its last frame guides the rest.")
+        self.note("source", *length_notes(found.source, found.frames))
         if (track := found.soundtrack) and abs(track.frames - found.frames) > FPS / 2:
             fitted = "cut" if track.frames > found.frames else "padded with silence"
             self.note(
                 "soundtrack", f"{track.name} lasts {track.frames / FPS:.1f} s, and is {fitted} to {length:.1f} s."
             )
+
+    def _check_kept_speech(self, earlier: Source) -> None:
+        from warmtalk.media.read.kept_speech import check_kept_speech
+        from warmtalk.media.read.recording import place_speakers
+        from warmtalk.media.read.video import VideoFile
+
+        if not isinstance(earlier, VideoFile):  # a draft's readers keep neither frames nor samples
+            return
+        found = self.found
+        waveforms = place_speakers([each.speech for each in found.speech], self.settings.speaking == "in-turn")
+        sound = self.read.recording(earlier.path, self.profile.limits, earlier.name) if earlier.has_sound else None
+        notes = check_kept_speech(earlier, sound, found.kept_frames, waveforms, found.soundtrack)
+        self.note("continue_from", *notes)
 
     def room(self) -> None:
         """With no `memory`, as before a server's worker has loaded, a job that cannot fit is refused as it starts."""

@@ -43,6 +43,7 @@ class _DecodedBlock(NamedTuple):
     samples: Samples
     rate: int
     layout: av.AudioLayout
+    time: float | None = None  # on the file's own clock
 
 
 class AudioReader:
@@ -60,7 +61,7 @@ class AudioReader:
                 if self.lost_packets
                 else InputError(f"{name} has no audio in it: its track is empty.")
             )
-        self._first, self.rate, self.layout = first, first.rate, first.layout
+        self._first, self.rate, self.layout, self.start = first, first.rate, first.layout, first.time
 
     def __iter__(self) -> Iterator[Samples]:
         channels = self.layout.nb_channels
@@ -200,7 +201,7 @@ def _place_in_time(frames: Iterable[av.AudioFrame], stream: av.AudioStream) -> I
             if following is None and format == "mov" and time < end < time + len(samples) / rate:
                 samples = samples[: round((end - time) * rate)]
         expected += frame.samples / rate
-        yield _DecodedBlock(samples, rate, frame.layout)
+        yield _DecodedBlock(samples, rate, frame.layout, frame.time)
 
 
 def _ends_with_whole_frame(last: av.Packet, segment: Segment, format: str) -> bool:

@@ -37,6 +37,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP", "JPEG20
 class Picture:
     still = True
     seconds = None
+    start = 0.0
     cover = 0
 
     def __init__(self, image: Image.Image, notes: tuple[str, ...]) -> None:
@@ -46,6 +47,9 @@ class Picture:
 
     def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
         return resize_and_crop(self._image, self.size, size, focus)
+
+    def delayed(self, frames: int) -> Picture:
+        return self
 
 
 def read_picture(path: Path, name: str, limits: Limits) -> Picture | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +29,15 @@ class Recording:
     rate: int  # this and the rest describe the sound in the file
     channels: tuple[str, ...]  # by FFmpeg's names: FL, FR, FC...
     peak: float
+    start: float | None = None  # the time of its first sample
+    delay: int = 0  # samples of silence that `speech` has before that one
 
     @property
     def frames(self) -> int:
         return len(self.speech) // SAMPLES_PER_FRAME
+
+    def delayed(self, samples: int) -> Recording:
+        return replace(self, speech=np.pad(self.speech, (samples, 0)), delay=self.delay + samples) if samples else self
 
 
 def read_recording(
@@ -72,7 +77,16 @@ def read_recording(
         speech /= mix.peak
     if (normalize_loudness(speech) if normalize else loudness(speech)) is None:
         notes.append(f"{name} is silent, so it will move no lips.")
-    return Recording(path.absolute(), name, speech, tuple(notes), mix.rate, mix.channels, mix.peak)
+    return Recording(path.absolute(), name, speech, tuple(notes), mix.rate, mix.channels, mix.peak, mix.start)
+
+
+def place_speakers(waveforms: Sequence[Samples], in_turn: bool) -> tuple[Samples, ...]:
+    """Each speaker on the video's timeline, with digital silence wherever only the other speaks."""
+    if len(waveforms) < 2:
+        return tuple(waveforms)
+    placed = list(zip((0, len(waveforms[0]) if in_turn else 0), waveforms, strict=True))
+    end = max(start + len(waveform) for start, waveform in placed)
+    return tuple(np.pad(waveform, (start, end - start - len(waveform))) for start, waveform in placed)
 
 
 def normalize_loudness(speech: Samples) -> float | None:
@@ -110,7 +124,7 @@ class _Downmix:
 
     def __init__(self, path: Path, name: str, limits: Limits, gains: NDArray[np.float64] | None = None) -> None:
         with open_audio(path, name) as audio:
-            self.rate = audio.rate
+            self.rate, self.start = audio.rate, audio.start
             self.channels = tuple(channel.name for channel in audio.layout.channels)
             count = len(self.channels)
             self.peak = 0.0

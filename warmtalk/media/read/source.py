@@ -22,6 +22,7 @@ from warmtalk.media.read.video import VideoFile
 class Source(Protocol):
     size: Size  # upright, in square pixels
     still: bool
+    start: float  # the time of its first frame, on the file's own clock
     notes: tuple[str, ...]  # sentences for the user
 
     @property
@@ -34,6 +35,9 @@ class Source(Protocol):
 
     def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
         """What is shown at index/25 s, in sRGB, framed to `size`: [H, W, 3]. A video repeats its last frame."""
+
+    def delayed(self, frames: int) -> Source:
+        """The same, with its first frame held for that many more."""
 
 
 def read_source(path: Path, limits: Limits = DEFAULT_LIMITS, name: str | None = None) -> Source:
@@ -53,3 +57,13 @@ def footage_of(video: Source, dubbed_length: int, settings: ResolvedSettings) ->
     size, focus = Size.parse(settings.size), settings.focus_point
     frame, quick_frame = (partial(read, size=size, focus=focus) for read in (video.frame, video.quick_frame))
     return Footage(frame, quick_frame, round(video.seconds * FPS), dubbed_length, settings)
+
+
+def length_notes(source: Source, frames: int) -> tuple[str, ...]:
+    """What becomes of a video that is not as long as the `frames` of its new audio."""
+    if source.seconds is None or abs(round(source.seconds * FPS) - frames) <= 1:
+        return ()
+    video, audio = source.seconds, frames / FPS
+    if video < audio:
+        return (f"The video ends at {video:.1f} s, before the audio does; its last frame guides the rest.",)
+    return (f"The result ends with the audio, at {audio:.1f} s: the video's last {video - audio:.1f} s are left out.",)

@@ -47,14 +47,16 @@ class VideoFile:
 
     def __init__(self, path: Path, name: str, limits: Limits) -> None:
         segment, *others = list_segments(path, name)
-        self._name, self._open = name, partial(open_media, path.absolute(), segment, name, _KIND)
-        with self._open() as container:
+        self.path, self.name = path.absolute(), name
+        open_file = partial(open_media, self.path, segment, name, _KIND)
+        with open_file() as container:
+            self.has_sound = bool(container.streams.audio)
             stream = _video_stream(container, name)
             if others:
                 raise InputError(f"{name} is several video files joined end to end: join them with a video editor.")
             check_pixels(Size(stream.codec_context.width, stream.codec_context.height), name, limits)
             self._index = _index_packets(container, stream, name)
-            with closing(_Reader(self._open, name, self._index)) as reader:
+            with closing(_Reader(open_file, name, self._index)) as reader:
                 self.start, frame = reader.time, reader.frame
             self._display = Display(stream, frame)
             self._field_order = field_order(stream, frame)
@@ -66,7 +68,7 @@ class VideoFile:
             self.notes += (f"{name} is interlaced, and is deinterlaced.",)
         self._held_frames = 0
         # Quick frames are read ahead of the others, and one reader would have to go back for each of those.
-        self._cursor, self._quick_cursor = (_Cursor(self._open, name, self._index) for _ in range(2))
+        self._cursor, self._quick_cursor = (_Cursor(open_file, name, self._index) for _ in range(2))
 
     def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
         with self._cursor.at(self._time_of(index)) as reader:
@@ -88,7 +90,6 @@ class VideoFile:
         return first_clear_frame(contrast_of, range(round(self.seconds * FPS)), lookahead=1)
 
     def delayed(self, frames: int) -> VideoFile:
-        """The same video, after its first frame has been held for that many more."""
         delayed = copy.copy(self)
         delayed._held_frames, delayed.seconds = self._held_frames + frames, self.seconds + frames / FPS
         return delayed

@@ -49,6 +49,7 @@ class Soundtrack:
         # Timed by the 16 kHz signals, as the lips are.
         lengths = [len(recording.speech) for recording in recordings]
         starts = [0, *accumulate(lengths[:-1])] if in_turn else [0] * len(lengths)
+        starts = [start + recording.delay for start, recording in zip(starts, recordings, strict=True)]
         self._starts = [round(start * self.rate / SAMPLE_RATE) for start in starts]
         recorded = round((sum(lengths) if in_turn else max(lengths)) * self.rate / SAMPLE_RATE)
         per_frame = self.rate // FPS
