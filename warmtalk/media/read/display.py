@@ -49,10 +49,18 @@ class Crop(NamedTuple):
 
 
 def container_crop(stream: av.VideoStream) -> Crop:
-    """A clean aperture (MP4, AVIF) or pixel crop (Matroska). Decoders apply only a crop in the bitstream itself.
+    """A clean aperture (MP4, AVIF) or pixel crop (Matroska). Decoders apply only a crop in the bitstream itself."""
+    found = re.search(r"\n +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", _side_data(stream), re.IGNORECASE)
+    return Crop(*map(int, found.groups())) if found else Crop()
 
-    PyAV 18 shows a stream's side data only in the summary that FFmpeg logs, and only while logging is on.
-    """
+
+def needs_dolby_vision(stream: av.VideoStream) -> bool:
+    """Whether its base layer is in Dolby's own colour space, and so green and purple to any other decoder."""
+    return bool(re.search(r"DOVI configuration record: .*profile: (5,|10,.*compatibility id: 0)", _side_data(stream)))
+
+
+def _side_data(stream: av.VideoStream) -> str:
+    """PyAV 18 shows a stream's side data only in the summary that FFmpeg logs, and only while logging is on."""
     with _LOG_LEVEL_LOCK:
         level = av.logging.get_level()
         av.logging.set_level(av.logging.INFO)
@@ -60,11 +68,8 @@ def container_crop(stream: av.VideoStream) -> Crop:
             summary = stream.container.dumps_format()  # type: ignore[attr-defined]
         finally:
             av.logging.set_level(level)
-    for section in re.split(r"\n +Stream (?=#|group)", summary):
-        found = re.search(r"\n +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", section, re.IGNORECASE)
-        if found and re.match(rf"#0:{stream.index}\b|group.*Tile Grid", section):
-            return Crop(*map(int, found.groups()))
-    return Crop()
+    sections = re.split(r"\n +Stream (?=#|group)", summary)
+    return "\n".join(each for each in sections if re.match(rf"#0:{stream.index}\b|group.*Tile Grid", each))
 
 
 class Display:

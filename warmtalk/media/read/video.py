@@ -23,7 +23,7 @@ from warmtalk.config.limits import Limits
 from warmtalk.config.settings import FPS
 from warmtalk.errors import InputError
 from warmtalk.media.footage import contrast, first_clear_frame
-from warmtalk.media.read.display import Display
+from warmtalk.media.read.display import Display, needs_dolby_vision
 from warmtalk.media.read.files import (
     check_pixels,
     damaged_error,
@@ -54,6 +54,8 @@ class VideoFile:
             stream = _video_stream(container, name)
             if others:
                 raise InputError(f"{name} is several video files joined end to end: join them with a video editor.")
+            if needs_dolby_vision(stream):
+                raise InputError(f"{name} is Dolby Vision with no HDR10 or HLG layer: export it as SDR or HDR10.")
             check_pixels(Size(stream.codec_context.width, stream.codec_context.height), name, limits)
             self._index = _index_packets(container, stream, name)
             with closing(_Reader(open_file, name, self._index)) as reader:

@@ -1,5 +1,6 @@
 """A source video is read by time, as a player shows it, and without needless decoding."""
 
+from contextlib import nullcontext
 from fractions import Fraction
 
 import av
@@ -153,6 +154,15 @@ def test_an_unfinished_download_is_refused(path):
     path.write_bytes(whole[:-500] + bytes(500))
     with pytest.raises(InputError, match="ends in zeros"):
         read_source(path)
+
+
+@pytest.mark.parametrize(("profile", "compatibility"), [(5, 0), (8, 4)])
+def test_dolby_vision_is_refused_if_its_base_layer_has_false_colours(path, profile, compatibility):
+    clip = write_video(path, [0]).read_bytes()
+    at = clip.index(b"btrt")  # an optional box, with room for the record
+    path.write_bytes(clip[:at] + b"dvcC" + bytes([1, 0, profile << 1, 0b101, compatibility << 4]) + clip[at + 9 :])
+    with nullcontext() if compatibility else pytest.raises(InputError, match="Dolby Vision"):
+        assert read_source(path).size == SIZE
 
 
 def write_fields(path, first_field, speed, codec, format, flagged=True):
