@@ -129,6 +129,7 @@ class _SourceThumbnail:
     seconds: float | None
     start: float
     cover: int | None
+    blank: bool
     jpeg: bytes
 
     @classmethod
@@ -136,7 +137,8 @@ class _SourceThumbnail:
         source = read_source(path, limits, name)
         small = Size(*(max(1, round(side * THUMBNAIL_SIDE / max(source.size))) for side in source.size))
         Image.fromarray(source.frame(source.cover or 0, small)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
-        return cls(source.size, source.still, source.notes, source.seconds, source.start, source.cover, jpeg.getvalue())
+        facts = source.size, source.still, source.notes, source.seconds, source.start, source.cover, source.blank
+        return cls(*facts, jpeg.getvalue())
 
     def delayed(self, frames: int) -> "_SourceThumbnail":
         return replace(self, seconds=self.seconds and self.seconds + frames / FPS)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from warmtalk.config.settings import FPS, ResolvedSettings
 from warmtalk.config.windows import WindowSpec
-from warmtalk.errors import InputError
 from warmtalk.media.lab import measure_colors
 
 Pixels = NDArray[np.uint8]  # [height, width, RGB]
@@ -99,9 +98,7 @@ class Footage:
             return self._contrast(index)
 
         found = first_clear_frame(contrast_going_back, range(self._length)[::-1], self._settings.window)
-        if found is None:
-            raise InputError("The part of the video that the crop keeps is blank throughout: move the focus.", "source")
-        return found
+        return self._length - 1 if found is None else found  # no frame is better than another
 
     def _contrast(self, index: int) -> float:
         return self._measure(index).contrast

@@ -153,7 +153,7 @@ class _Check:
                     raise InputError(f"{name('source')} is a video, and a live session needs a still picture.")
                 if not found.source.still and not model.dubs:
                     raise InputError(f"{name('source')} is a video, and {model.name} cannot dub.")
-                check_not_blank(found.source, name("source"))
+                self.note("source", *check_not_blank(found.source, name("source")))
         if found.source and found.source.still:
             message = "keep_motion has no effect on a still picture: it keeps the motion of a video that is dubbed."
             self.refuse("keep_motion", self.settings.keep_motion, message)

@@ -78,10 +78,17 @@ def test_upstreams_rule_takes_the_first_frame_that_shows_something(tiny_pipeline
     assert np.abs(mean_colors(made) - mean_colors([SHOT])).max() < 15
 
 
-def test_a_blank_video_is_refused(dub):
+@pytest.mark.parametrize("flat", [BLACK, WHITE, GREEN])
+def test_a_blank_video_is_refused(dub, flat):
     with pytest.raises(InputError, match=r"clip\.mkv is blank") as refusal:
-        dub([BLACK] * 10 + [WHITE] * 10)
+        dub([flat] * 20)
     assert refusal.value.field == "source"
+
+
+def test_flat_frames_that_change_are_followed_with_a_note(dub):
+    inputs = dub([BLACK] * 10 + [WHITE] * 40)
+    assert inputs.notes == ("Every frame of clip.mkv is a flat colour, so the result is too.",)
+    assert source_windows(inputs)[0].colors[1, 0, 9:11].round().tolist() == [0, 100]
 
 
 def test_a_sources_statistics_correct_as_its_picture_does(dub):

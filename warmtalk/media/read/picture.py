@@ -39,6 +39,7 @@ class Picture:
     seconds = None
     start = 0.0
     cover = 0
+    blank = False
 
     def __init__(self, image: Image.Image, notes: tuple[str, ...]) -> None:
         self._image = image

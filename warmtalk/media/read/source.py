@@ -31,7 +31,11 @@ class Source(Protocol):
 
     @property
     def cover(self) -> int | None:
-        """The first frame that shows something, past any blank leader and fade-in. None if every frame is blank."""
+        """The first frame that shows something, past any blank leader and fade-in. None if every frame is flat."""
+
+    @property
+    def blank(self) -> bool:
+        """Whether it is a video of one flat colour from start to end."""
 
     def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
         """What is shown at index/25 s, in sRGB, framed to `size`: [H, W, 3]. A video repeats its last frame."""
@@ -47,9 +51,11 @@ def read_source(path: Path, limits: Limits = DEFAULT_LIMITS, name: str | None = 
     return read_picture(path, name, limits) or VideoFile(path, name, limits)
 
 
-def check_not_blank(source: Source, name: str) -> None:
-    if source.cover is None:
-        raise InputError(f"{name} is blank: every frame is one flat colour, so there is nobody to dub.")
+def check_not_blank(source: Source, name: str) -> tuple[str, ...]:
+    """Returns a note for flat frames whose colour changes, as a test pattern's do."""
+    if source.blank:
+        raise InputError(f"{name} is blank: it is one flat colour throughout, so there is nobody to dub.")
+    return (f"Every frame of {name} is a flat colour, so the result is too.",) if source.cover is None else ()
 
 
 def footage_of(video: Source, dubbed_length: int, settings: ResolvedSettings) -> Footage:

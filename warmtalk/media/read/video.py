@@ -22,7 +22,7 @@ from warmtalk.config.geometry import CENTRE, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.settings import FPS
 from warmtalk.errors import InputError
-from warmtalk.media.footage import contrast, first_clear_frame
+from warmtalk.media.footage import BLANK_CONTRAST, contrast, first_clear_frame
 from warmtalk.media.read.display import Display, needs_dolby_vision
 from warmtalk.media.read.files import (
     check_pixels,
@@ -90,6 +90,13 @@ class VideoFile:
         size = Size(*(side // shrink for side in self.size))
         contrast_of = cache(lambda index: contrast(self.quick_frame(index, size)))
         return first_clear_frame(contrast_of, range(round(self.seconds * FPS)), lookahead=1)
+
+    @cached_property
+    def blank(self) -> bool:
+        if self.cover is not None:
+            return False
+        colors = [self.quick_frame(index, Size(1, 1)) for index in range(0, round(self.seconds * FPS), FPS // 5)]
+        return bool(np.ptp(colors, axis=0).max() < BLANK_CONTRAST)
 
     def delayed(self, frames: int) -> VideoFile:
         delayed = copy.copy(self)
