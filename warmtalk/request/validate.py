@@ -351,7 +351,9 @@ class _Check:
         found = self.found
         waveforms = place_speakers([each.speech for each in found.speech], self.settings.speaking == "in-turn")
         sound = self.read.recording(earlier.path, self.profile.limits, earlier.name) if earlier.has_sound else None
-        notes = check_kept_speech(earlier, sound, found.kept_frames, waveforms, found.soundtrack)
+        notes = check_kept_speech(
+            earlier, sound, found.kept_frames, waveforms, found.soundtrack, bool(self.request.text)
+        )
         self.note("continue_from", *notes)
 
     def room(self) -> None:

@@ -11,6 +11,9 @@ from warmtalk import InputError, Profile, Settings, read_inputs
 from warmtalk.media.read.earlier_video import read_provenance
 from warmtalk.media.write.mp4 import mp4_writer
 from warmtalk.pipeline.generation import fragment_encoder
+from warmtalk.request.inputs import read_request
+from warmtalk.request.request import Request
+from warmtalk.speech import Voice, speak
 
 OLD, NEW, PAUSE = voice(2), voice(1.5, pitch=260)[2500:], np.zeros(8000, np.float32)
 NOISE = np.random.default_rng(0).standard_normal(64_000).astype(np.float32)
@@ -22,7 +25,9 @@ def read(tmp_path):
 
     def read(audio, settings=None, **files):
         samples = {role: each for role, each in (files | {"audio": audio}).items() if isinstance(each, np.ndarray)}
-        files |= {role: write_audio(tmp_path / f"{role}.wav", each) for role, each in samples.items()}
+        files |= {"audio": audio} | {
+            role: write_audio(tmp_path / f"{role}.wav", each) for role, each in samples.items()
+        }
         return read_inputs(source, settings=Settings(size=str(SIZE), **settings or {}), **files)
 
     return read
@@ -115,3 +120,19 @@ def test_a_soundtrack_with_no_record_of_the_speech_is_continued_with_a_note(make
     for record in (older_record, {}):
         inputs = read(joined(OLD, NEW), continue_from=with_record(earlier, record), soundtrack=music)
         assert any("could not be checked" in note for note in inputs.notes)
+
+
+def test_a_text_may_be_corrected_after_the_cut(make, tmp_path):
+    def spoken(text):
+        speak(text, path := tmp_path / "spoken.wav", Voice())
+        return path
+
+    def retake_notes(text):
+        files = {"source": tmp_path / "picture.png", "audio": spoken(text), "continue_from": earlier}
+        return read_request(Request(files, text, Settings(at=1.5), spoken=True), Profile()).notes
+
+    earlier = make(spoken("Hello and welcome to our course on history. Let us begin."))
+    assert retake_notes("Hello and welcome to our course on history. Sit down.") == ()
+    assert "times the kept words anew" in retake_notes("Hello and welcome to our course on chemistry.")[0]
+    with pytest.raises(InputError, match="not the speech"):
+        retake_notes("Today we look at the rivers of Europe.")

@@ -4,8 +4,9 @@ The result carries the new audio from its first frame, so any other speech there
 """
 
 import base64
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,22 @@ HOW_TO_EXTEND = (
     "recording or text. To replace some speech, set `at` to a time before it."
 )
 
+Stretch = tuple[int, int]  # its start and its end
+
 _QUIET = 0.007  # RMS, at the standard loudness: 20 dB below speech
 _STRETCH = SAMPLE_RATE // 2  # samples that are compared at a time, each stretch at its own gain
 _FFT, _HOP = np.hanning(512).astype(np.float32), SAMPLE_RATE // 100
 _LAGS = [hops * _HOP for hops in sorted(range(-5, 6), key=abs)]  # another tool's encoder may delay the sound
-_SAME_SPECTRA = 0.8  # cosine similarity
-_LEVEL_SAMPLES, _LEVELS_AT_ONCE, _SAME_LEVELS = SAMPLE_RATE // 10, 10, 0.95
+_SAME_SPECTRA = 0.8  # Piper's speech scores 1.0 after AAC, and up to 0.4 against other words
+
+# For a sentence that is spoken anew. Piper's score 0.55 to 0.9, and up to 0.55 against other words.
+_LEAST_LIKENESS, _MEAN_LIKENESS = 0.5, 0.65
+_MAX_DIFFERENT = 40  # stretches: the longest sentence
+_SPOKEN_LAGS = range(-12 * _HOP, 13 * _HOP, _HOP)
+_BANDS, _POWER_FLOOR = np.geomspace(4, 256, 12, endpoint=False).astype(int), 0.05  # their first bins
+
+_LEVEL_SAMPLES, _LEVELS_AT_ONCE = SAMPLE_RATE // 10, 10
+_SAME_LEVELS = 0.92  # other words score up to 0.9
 _LEVEL_SCALE = 255  # of the square root of an RMS
 
 
@@ -40,8 +51,9 @@ def check_kept_speech(
     kept_frames: int,
     waveforms: Sequence[Samples],
     soundtrack: Recording | None,
+    from_text: bool,
 ) -> tuple[str, ...]:
-    """Refuse `waveforms` that differ from the earlier speech. Returns a note if there is nothing to compare them with.
+    """Refuse `waveforms` that differ from the earlier speech. Returns a note if they may, or do slightly.
 
     `sound` is the earlier video's. `waveforms` are the speakers', placed on the result's timeline.
     """
@@ -53,9 +65,16 @@ def check_kept_speech(
         return (f"{name} has no sound, {unchecked}",)
     else:
         heard = _shifted(sound.speech, round(sound_offset(earlier, sound) * SAMPLE_RATE))
-        differs_at = _first_different_sound(heard, waveforms, samples)
-        if differs_at is not None and _has_soundtrack(record, heard, soundtrack, samples):
+        samples = min(samples, len(heard))  # a cancelled job's sound ends a little before its picture
+        different = _different_stretches(heard, waveforms, samples)
+        if different and _has_soundtrack(record, heard, soundtrack, samples):
             return (f"{name} has a soundtrack in place of its speech, {unchecked}",)
+        differs_at = different[0][0] if different else None
+        if different and from_text and _is_spoken_anew(heard, waveforms, different):
+            return (
+                f"From {different[0][0] / SAMPLE_RATE:.1f} s on, the voice times the kept words anew, so the lips may "
+                "be 0.1 s off. For an exact match, set `at` to a time before the sentence that changed.",
+            )
     if differs_at is None:
         return ()
     seconds = differs_at / SAMPLE_RATE
@@ -74,7 +93,8 @@ def speech_levels(waveforms: Sequence[Samples]) -> str:
 
 def _recorded_levels(record: Mapping[str, Any]) -> Samples | None:
     with suppress(KeyError, TypeError, ValueError):
-        return (np.frombuffer(base64.b64decode(record[SPEECH_LEVELS]), np.uint8).astype(np.float32) / _LEVEL_SCALE) ** 2
+        codes = np.frombuffer(base64.b64decode(record[SPEECH_LEVELS]), np.uint8)
+        return np.square(codes / _LEVEL_SCALE).astype(np.float32)
     return None
 
 
@@ -82,10 +102,10 @@ def _has_soundtrack(record: Mapping[str, Any], heard: Samples, soundtrack: Recor
     """Version 0.1.0 recorded no levels, and another tool's video has no record."""
     if record:
         return "soundtrack" in record["inputs"]
-    return soundtrack is not None and _first_different_sound(heard, [soundtrack.speech], samples) is None
+    return soundtrack is not None and not _different_stretches(heard, [soundtrack.speech], samples)
 
 
-def _first_different_sound(heard: Samples, waveforms: Sequence[Samples], samples: int) -> int | None:
+def _different_stretches(heard: Samples, waveforms: Sequence[Samples], samples: int) -> list[Stretch]:
     """By their spectra, which a codec keeps where it need not keep the wave. Each speaker has a gain of their own."""
     heard, *speakers = map(_normalized, (heard, *waveforms))
 
@@ -96,7 +116,28 @@ def _first_different_sound(heard: Samples, waveforms: Sequence[Samples], samples
         shifted = (_spectrogram(_cut(heard, start + lag, end + lag)) for lag in _LAGS)
         return any(_similarity(each, spectra) >= _SAME_SPECTRA for each in shifted)
 
-    return _first_mismatch(matches, samples, _STRETCH)
+    different = (stretch for stretch in _stretches(samples, _STRETCH) if not matches(*stretch))
+    return list(islice(different, _MAX_DIFFERENT + 1))
+
+
+def _is_spoken_anew(heard: Samples, waveforms: Sequence[Samples], different: list[Stretch]) -> bool:
+    """A voice gives all of a corrected sentence another melody. The lips fit if its syllables fall as before."""
+    heard, spoken = _normalized(heard), _normalized(np.sum(waveforms, axis=0))
+
+    def likeness(start: int, end: int) -> float:
+        syllables = _syllables(_cut(spoken, start, end))
+        return max(float(_syllables(_cut(heard, start + lag, end + lag)) @ syllables) for lag in _SPOKEN_LAGS)
+
+    scores = [likeness(*stretch) for stretch in different]
+    return len(scores) <= _MAX_DIFFERENT and min(scores) >= _LEAST_LIKENESS and np.mean(scores).item() >= _MEAN_LIKENESS
+
+
+def _syllables(samples: Samples) -> Samples:
+    """How the log energy of each broad band rises and falls, as a unit vector."""
+    power = _spectrogram(samples).reshape(-1, len(_FFT) // 2 + 1) ** 2
+    bands = np.log(np.add.reduceat(power, _BANDS, axis=1) + _POWER_FLOOR)
+    changes = (bands - bands.mean(axis=0)).ravel()
+    return changes / max(float(np.linalg.norm(changes)), 1e-3)
 
 
 def _first_different_levels(recorded: Samples, levels: Samples, samples: int) -> int | None:
@@ -104,14 +145,13 @@ def _first_different_levels(recorded: Samples, levels: Samples, samples: int) ->
         before, now = _cut(recorded, start, end), _cut(levels, start, end)
         return max(_rms(before), _rms(now)) < _QUIET or _similarity(before, now[None]) >= _SAME_LEVELS
 
-    found = _first_mismatch(matches, samples // _LEVEL_SAMPLES, _LEVELS_AT_ONCE)
-    return None if found is None else found * _LEVEL_SAMPLES
+    stretches = _stretches(samples // _LEVEL_SAMPLES, _LEVELS_AT_ONCE)
+    return next((start * _LEVEL_SAMPLES for start, end in stretches if not matches(start, end)), None)
 
 
-def _first_mismatch(matches: Callable[[int, int], bool], length: int, stretch: int) -> int | None:
-    """The last stretch overlaps the one before, so that it is whole and takes in nothing past the cut."""
-    ends = [*range(stretch, length, stretch), length]
-    return next((max(end - stretch, 0) for end in ends if not matches(max(end - stretch, 0), end)), None)
+def _stretches(length: int, size: int) -> list[Stretch]:
+    """The last overlaps the one before, so that it is whole and takes in nothing past the cut."""
+    return [(max(end - size, 0), end) for end in (*range(size, length, size), length) if end]
 
 
 def _similarity(target: Samples, parts: Samples) -> float:
