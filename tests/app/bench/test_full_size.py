@@ -20,6 +20,7 @@ from tests.support.gpu import run_with_peak
 from warmtalk import Profile, Settings
 from warmtalk.config.precision import LINEARS, PrecisionPlan
 from warmtalk.config.settings import SAMPLE_RATE
+from warmtalk.media.footage import Footage
 from warmtalk.runtime.device import DeviceChecks
 from warmtalk.runtime.load import load_pipeline, open_weights
 from warmtalk.runtime.select import select_runtime
@@ -136,7 +137,9 @@ def test_two_speakers_cost_little_more_than_one(pipeline, still_seconds):
 
 
 def test_dubbing_costs_little_more_than_a_still(pipeline, still_seconds):
-    seconds, peak = later_window(pipeline, replace(job(), still=False), "dubbing")
+    still = job()
+    footage = Footage(still.picture, still.picture, still.frames, still.frames, still.settings)
+    seconds, peak = later_window(pipeline, replace(still, footage=footage.windows), "dubbing")
     assert seconds <= 1.05 * still_seconds and peak <= BUDGET
 
 

@@ -36,7 +36,7 @@ from warmtalk.weights.derived.artifacts import valid_artifacts
 from warmtalk.weights.derived.prepared import why_stale
 from warmtalk.weights.prepared import open_prepared
 from warmtalk.weights.stand_in import write_stand_in
-from warmtalk.weights.tensors import Tensors
+from warmtalk.weights.tensor_file import Tensors
 
 
 def test_every_layer_is_measured_at_every_presets_timesteps(prepared):

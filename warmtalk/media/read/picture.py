@@ -49,7 +49,7 @@ class Picture:
     def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
         return resize_and_crop(self._image, self.size, size, focus)
 
-    def delayed(self, frames: int) -> Picture:
+    def delayed(self, frames: int) -> "Picture":
         return self
 
 
