@@ -39,6 +39,7 @@ from warmtalk.weights.derived.engine_build import (
     plan_path,
 )
 from warmtalk.weights.derived.engines import BlockTimes, EngineStore, fingerprint
+from warmtalk.weights.derived.guard import choose_plan
 
 PLANS = ["block0.plan", "block1.plan", "block2.plan", "entry.plan"]
 UNCHECKED = "entry.plan, block0.plan, block1.plan and 1 more not yet checked on this GPU and driver"
@@ -295,9 +296,8 @@ def test_scales_for_each_matrix_are_judged_by_their_own_error(unbuilt, measured,
     fake_worker(monkeypatch, BlockTimes(0.03, 0.04), all_fp8=[False])
     state, _ = run_step("engines", unbuilt)
     assert state.status == "done" and "one scale for each weight matrix" in state.detail
-    assert measured["static_scales"].keys() - EngineBuildConfig.read(unbuilt.paths.engines).scales.keys() == {
-        "blocks.1.ffn.2"
-    }
+    in_16_bits = measured["static_scales"].keys() - EngineBuildConfig.read(unbuilt.paths.engines).scales.keys()
+    assert in_16_bits ^ choose_plan(measured, "fp8", unbuilt.max_layer_error).linears == {"blocks.1.ffn.2"}
 
 
 def test_engines_that_are_not_all_fp8_are_built_only_by_name(unbuilt, monkeypatch):
