@@ -121,8 +121,11 @@ class _Batch:
             spoken = running.spoken(video.request, self.profile, self.voice)
             self._spoken[video.label] = self.recordings.enter_context(spoken)
         request = replace(self._spoken[video.label], settings=video.request.settings)
-        for note in running.read_inputs(request, self.profile, self.voice).notes:
+        inputs = running.read_inputs(request, self.profile, self.voice)
+        for note in inputs.notes:
             log.warning("%s: %s", video.label, note)
+        if inputs.dub:  # so that its faces are found only once
+            request = self._spoken[video.label] = replace(request, track=inputs.dub.plan.track)
         return video._replace(request=request)
 
     def _is_made(self, video: BatchVideo) -> bool:

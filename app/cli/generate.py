@@ -1,5 +1,6 @@
 """`warmtalk generate`: its flags, and which of them go together."""
 
+import inspect
 import os
 import re
 from dataclasses import replace
@@ -40,6 +41,7 @@ def generate(
     job: Annotated[Path | None, _flag("PATH", "A CSV of jobs, upstream's job JSON, or a folder of those.")] = None,
     server: Annotated[str | None, _flag("URL", "Run on a warm server, not in this process.")] = None,
     detach: Annotated[bool, _flag("", "With --server: queue the job, print its id and return.", "--detach")] = False,
+    preview: Annotated[bool, _flag("", "For a dub: only draw the crop and the mask.", "--preview")] = False,
 ) -> None:
     """Turn a picture and a recording into a talking video.
 
@@ -56,6 +58,10 @@ def generate(
         raise InputError("--detach needs a server to leave the job with: name one with --server.")
     is_table = job is not None and job.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
     is_batch = job is not None and (is_table or os.path.isdir(job))  # noqa: PTH112  (pathlib's raises on a long name)
+    if preview and settings.region != "face" and not job:
+        raise InputError("--preview shows where a face is dubbed: use `warmtalk dub`, or add --region face.")
+    if preview and (extra := _typed(context, "job", "server", "takes")):
+        raise InputError(f"--preview draws one video on this machine, so it cannot go with {extra}.")
     if output is None and (is_batch or not detach):
         raise InputError(f"Give --output, or -o: the {'folder for the videos' if is_batch else 'MP4 to write'}.")
     if output is not None and detach and not is_batch:
@@ -68,7 +74,7 @@ def generate(
 
     from app.cli.batch import folder_entries, run_batch, table_entries
     from app.cli.remote import Server
-    from app.cli.running import run_request
+    from app.cli.running import run_preview, run_request
     from warmtalk.media.write.mp4 import check_output
     from warmtalk.request.job_file import read_job_file
 
@@ -89,7 +95,26 @@ def generate(
         request = Request(given_files({**files, "source": source, "audio": audio}), text or "", settings)
     else:
         raise InputError("Give SOURCE and AUDIO, or SOURCE and --text, or --job.")
-    run_request(request, path, profile, voice, remote)
+    if preview and path:
+        run_preview(request, path, profile, voice)
+    else:
+        run_request(request, path, profile, voice, remote)
+
+
+def dub(**arguments: Any) -> None:
+    """Give a video new speech. Only the face changes: this is `generate --region face`.
+
+    \b
+    warmtalk dub clip.mp4 spanish.wav -o check.mp4 --preview
+    warmtalk dub clip.mp4 spanish.wav -o clip-es.mp4
+    warmtalk dub slide.png --text "Good morning." -o talk.mp4
+    """
+    generate(**arguments, region="face")
+
+
+_DUB_FLAGS = [each for each in inspect.signature(generate).parameters.values() if each.name != "region"]
+dub.__signature__ = inspect.Signature(_DUB_FLAGS)  # type: ignore[attr-defined]
+dub.__annotations__ = {each.name: each.annotation for each in _DUB_FLAGS}
 
 
 def _looks_like_a_file(argument: str) -> bool:

@@ -12,7 +12,7 @@ import typer
 
 from app.cli.backup import backup
 from app.cli.bench import bench
-from app.cli.generate import generate
+from app.cli.generate import dub, generate
 from app.cli.jobs import jobs
 from app.cli.restore import doctor, restore
 from app.cli.serve import serve, up
@@ -20,7 +20,7 @@ from app.cli.terminal import Announcer, console, memory_explained
 from warmtalk.errors import GenerationError, WarmtalkError
 
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (up, serve, generate, restore, backup, doctor, bench):
+for command in (up, serve, generate, dub, restore, backup, doctor, bench):
     cli.command()(command)
 cli.add_typer(jobs, name="jobs")
 

@@ -14,6 +14,7 @@ from app.cli.backup import FromBackup, unpack_backup
 from app.cli.options import with_profile
 from app.cli.restore_progress import show_restore
 from bootstrap.restore import runner
+from bootstrap.restore.face_detector import fetch_face_detector
 from bootstrap.restore.step import StepProgress
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError
@@ -41,6 +42,8 @@ def restore(
     with redirect_stdout(sys.stderr if as_json else sys.stdout), show_restore(Console()) as show:
         states = [] if backup is None else [unpack_backup(profile, backup, show)]
         states += runner.restore(profile, only=only, check=check, calibrate_with=calibrate_with, on_event=show)
+        if runner.succeeded(states) and not (check or only):
+            fetch_face_detector(profile, show)
     if as_json:
         print(json.dumps({"steps": [state.as_json() for state in states]}, indent=2))
     if not runner.succeeded(states):

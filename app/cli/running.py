@@ -6,7 +6,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -16,7 +16,7 @@ from app.cli import remote
 from app.cli.terminal import console, progress_bar
 from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.config.residency import expected_budget
-from warmtalk.config.settings import FPS, take_paths
+from warmtalk.config.settings import take_paths
 from warmtalk.media.write.mp4 import check_output
 from warmtalk.request.inputs import Inputs, read_request
 from warmtalk.request.provenance import input_hashes
@@ -51,6 +51,20 @@ def run_request(
             generate_locally(pipeline, take, path)
 
 
+def run_preview(request: Request, output: Path, profile: Profile, voice: Voice) -> None:
+    from warmtalk.dubbing.preview import write_preview
+
+    check_output(output, list(request.files.values()))
+    with spoken(request, profile, voice) as request:
+        inputs = read_inputs(request, profile, voice)
+        assert inputs.dub
+        for note in inputs.notes:
+            log.warning(note)
+        with progress_bar("") as show:
+            write_preview(inputs.dub, inputs.recordings, inputs.settings.crf, output, lambda at: show(at, "Drawing"))
+    console.print(f"Wrote {output}: the model will see the square, and only the tinted part will change.")
+
+
 def local_capacity(profile: Profile, voice: Voice) -> Capacity:
     gpu = None if profile.tiny else _find_gpu()
     memory = expected_budget(profile, gpu) if isinstance(gpu, Gpu) else None
@@ -63,14 +77,21 @@ def spoken(request: Request, profile: Profile, voice: Voice) -> Iterator[Request
     if not request.text:
         yield request
         return
-    validate(request, profile, local_capacity(profile, voice)).or_raise()
+    with _finding_faces(request):
+        request = replace(request, track=validate(request, profile, local_capacity(profile, voice)).or_raise().track)
     with tempfile.TemporaryDirectory() as folder:
         yield speak_request(request, voice, Path(folder))
 
 
 def read_inputs(request: Request, profile: Profile, voice: Voice) -> Inputs:
-    inputs = read_request(request, profile, local_capacity(profile, voice))
+    with _finding_faces(request):
+        inputs = read_request(request, profile, local_capacity(profile, voice))
     return replace(inputs, hashes=input_hashes(request, voice)) if request.text else inputs
+
+
+def _finding_faces(request: Request) -> AbstractContextManager[object]:
+    is_slow = request.settings.region == "face" and not request.track
+    return console.status("Finding the shots and faces") if is_slow and console.is_terminal else nullcontext()
 
 
 def load(profile: Profile) -> warmtalk.Pipeline:
@@ -82,10 +103,16 @@ def load(profile: Profile) -> warmtalk.Pipeline:
 def generate_locally(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path) -> None:
     start, settings = time.perf_counter(), inputs.settings
     with progress_bar("") as show:
-        warmtalk.generate(
+        windows = warmtalk.generate(
             pipeline, inputs, output, lambda at: show(at.fraction, f"Window {at.window + 1} of {at.windows}")
         )
+    took, (frames, seconds) = time.perf_counter() - start, inputs.video_length
+    size = inputs.dub.plan.track.video_size if inputs.dub else settings.video_size
     console.print(
-        f"Wrote {output}: {inputs.frames} frames ({inputs.frames / FPS:.1f} s) at {settings.video_size} "
-        f"with seed {settings.seed}, in {time.perf_counter() - start:.1f} s on {pipeline.describe()}."
+        f"Wrote {output}: {frames} frames ({seconds:.1f} s) at {size} "
+        f"with seed {settings.seed}, in {took:.1f} s on {pipeline.describe()}."
     )
+    if inputs.dub:
+        from warmtalk.pipeline.dubbing import gpu_wait
+
+        console.print(f"The GPU waited {gpu_wait(took, windows):.1f} s of that for decoding, blending and encoding.")

@@ -19,6 +19,7 @@ from app.cli.restore_progress import show_restore
 from app.cli.terminal import console
 from app.server.config import ServerConfig
 from bootstrap.restore import runner
+from bootstrap.restore.face_detector import fetch_face_detector
 from bootstrap.restore.step import Event
 from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.errors import GenerationError, UnavailableError
@@ -134,6 +135,8 @@ def _restore(profile: Profile, calibrate_with: CalibrateWith, update_status: Cal
             show(event)
 
         states = runner.restore(profile, calibrate_with=calibrate_with, on_event=on_event)
+        if runner.succeeded(states):
+            fetch_face_detector(profile, on_event)
     if failed := next((state for state in states if not runner.succeeded([state])), None):
         raise UnavailableError(f"The restore failed at its step {failed.step}: {failed.detail}")
 

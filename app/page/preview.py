@@ -18,6 +18,7 @@ from warmtalk.config.geometry import CENTRE, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings, parse_settings
+from warmtalk.dubbing.tracking import track_face
 from warmtalk.errors import InputError
 from warmtalk.media.read.framing import framing, resize_and_crop
 from warmtalk.media.read.recording import Recording, read_recording
@@ -36,13 +37,14 @@ class Preview:
     notes: dict[str, list[str]] = field(default_factory=dict)  # by field
     crop: dict[str, Any] | None = None
     video: dict[str, Any] | None = None
+    shots: list[dict[str, Any]] | None = None  # with region face: see `FaceTrack.describe_shots`
 
     def add_problem(self, error: InputError) -> None:
         self.problems.setdefault(error.field or WHOLE_FORM, str(error))
 
 
 def preview_request(service: Service, request: Request, preview: Preview) -> None:
-    readers = Readers(partial(_cached, _SourceThumbnail.read), partial(_cached, _read_without_samples))
+    readers = Readers(*(partial(_cached, read) for read in (_SourceThumbnail.read, _read_without_samples, track_face)))
     checked = validate(request, service.profile, service.capacity(), draft=readers)
     for problem in checked.problems:
         preview.add_problem(problem)
@@ -50,13 +52,14 @@ def preview_request(service: Service, request: Request, preview: Preview) -> Non
         preview.notes.setdefault(role, []).append(note)
     if resolved := checked.settings:
         preview.crop = _crop(checked, resolved)
+        preview.shots = checked.dub and checked.dub.track.describe_shots()
         preview.notes[WHOLE_FORM] = cold_start_notes(resolved, service.profile)
         if request.text or "audio" in request.files:
             frames = max(1, checked.frames)
             preview.video = {
                 "seconds": frames / FPS,
                 "estimated": bool(request.text),
-                "size": str(resolved.video_size),
+                "size": str(checked.track.video_size if checked.track else resolved.video_size),
                 "takes": resolved.takes,
                 "run_seconds": service.estimator.estimate(resolved, frames),
             }
@@ -80,10 +83,10 @@ def _crop(checked: CheckedRequest, settings: ResolvedSettings) -> dict[str, Any]
     assert isinstance(source, _SourceThumbnail) and checked.crop
     size, focus = Size.parse(settings.size), settings.focus_point
     resized, generated = framing(source.size, size, focus)
-    kept = np.add(checked.crop, generated[:2] * 2)
+    kept = (0, 0, *resized) if settings.region == "face" else np.add(checked.crop, generated[:2] * 2)
     return {
         "image": f"data:image/jpeg;base64,{base64.b64encode(source.jpeg).decode()}",
-        "size": str(settings.video_size),
+        "size": str(source.size if settings.region == "face" else settings.video_size),
         "focus": focus if settings.focus else None,
         "kept": np.divide(kept, [*resized, *resized]).tolist(),
         "speakers": [np.divide(box, [*source.size, *source.size]).tolist() for box in checked.boxes],

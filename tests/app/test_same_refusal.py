@@ -24,6 +24,7 @@ from warmtalk.speech import Voice
 
 GOOD = {"source": "face.png", "audio": "speech.wav"}
 TEXT = {"audio": None, "text": "Hello."}
+FACE = {"region": "face", "boxes": "0,0,20,20"}
 
 # What differs from a good request, the field at fault, and part of the sentence.
 EVERYWHERE = [
@@ -36,6 +37,8 @@ EVERYWHERE = [
     ({"motion_frames": "85"}, "motion_frames", "window"),
     ({"keep_motion": "0.5"}, "keep_motion", "no effect on a still picture"),
     ({"speaking": "in-turn"}, "speaking", "no effect without a second speaker"),
+    (FACE | {"size": "64x32"}, "size", "must be square with region face"),
+    (FACE | {"output_size": "64x64"}, "output_size", "no effect with region face"),
     ({"at": "1"}, "at", "no effect without a video to continue"),
 ]
 # A live session starts from a picture and settings alone, and has its own rules for speakers and voices.
@@ -47,6 +50,9 @@ NOT_LIVE = [
     ({"soundtrack": "face.png"}, "soundtrack", "face.png"),
     ({"second_audio": "speech.wav"}, "second_audio", "`warmtalk restore --two-speakers --tiny`"),
     ({"boxes": "0,0,9,9"}, "boxes", "A box around a speaker needs an adapter"),
+    ({"region": "face"}, "region", "There is no face detector here"),
+    ({"region": "face", "boxes": "0,0,9,9999"}, "boxes", "reaches outside"),
+    ({"region": "face", "second_audio": "speech.wav"}, "region", "takes one speaker"),
     ({"voice": "en_US-john-medium"}, "voice", "no effect without a text"),
     ({"prompt_at": "60 She waves."}, "prompt_at", "past the end"),
     (TEXT | {"voice": "anna"}, "voice", "voice must be one of"),

@@ -51,6 +51,8 @@ class EngineSpec:
     def _beyond_rebuilding(self, settings: ResolvedSettings, speakers: int) -> str | None:
         if speakers > 1:
             return "take one speaker"
+        if settings.region == "face":
+            return "take no shorter windows, with which region face ends each shot"
         if settings.first_window != settings.window:
             return "take no shorter first window"
         for timestep in timesteps(settings.schedule, settings.steps, settings.shift, settings.keep_motion):

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -23,6 +23,9 @@ TENSORRT: BackendName = "tensorrt"
 
 FULL_SIZES = ("832x448", "448x832", "640x640")
 TINY_SIZES = ("48x32", "32x48", "32x32")
+FACE_SIZE, TINY_FACE_SIZE = "512x512", "64x64"
+# A dub's source holds all but the mouth in place, so it needs less context. Attention is quadratic in the window.
+FACE_WINDOW, FACE_MOTION_FRAMES = 49, 5
 GPU_COUNTS = (1, 2, 4, 8)
 NEARLY_SQUARE = 1.15  # the longer side over the shorter
 
@@ -62,6 +65,7 @@ class Profile(Validated):
         (), "A further LoRA, as PATH or PATH:STRENGTH.", check=_parse_lora, flag="--lora", metavar="PATH"
     )
     two_speakers: bool = option(False, "Also restore the adapter for two speakers.")
+    face_detector: Path | None = option(None, "The face detector's ONNX file.", when_unset="the workspace's")
 
     backend: BackendName = option("auto", "How the transformer runs; auto takes the best that works here.")
     attention: AttentionName = option("auto", "The self-attention kernel; auto takes the fastest that works here.")
@@ -103,6 +107,7 @@ class Profile(Validated):
     def __post_init__(self) -> None:
         object.__setattr__(self, "workspace", expand_home(self.workspace))
         object.__setattr__(self, "weights", expand_home(self.weights) if self.weights else None)
+        object.__setattr__(self, "face_detector", expand_home(self.face_detector) if self.face_detector else None)
         object.__setattr__(self, "loras", tuple(map(str, self.loras)))
         unset = [name for name in ("window", "motion_frames") if isinstance(getattr(self, name), _ModelDefault | None)]
         super().__post_init__()
@@ -191,6 +196,14 @@ class Profile(Validated):
     def largest_size(self) -> Size:
         return max(self.default_sizes, key=math.prod)
 
+    def for_faces(self) -> "Profile":
+        """With the size and the window for `region` face, unless this profile has chosen its own window."""
+        profile = replace(self, sizes=(TINY_FACE_SIZE if self.tiny else FACE_SIZE,))
+        is_default = isinstance(self.window, _ModelDefault) and isinstance(self.motion_frames, _ModelDefault)
+        if is_default and not (self.model_spec.has_fixed_window or self.first_window):
+            return replace(profile, window=FACE_WINDOW, motion_frames=FACE_MOTION_FRAMES)
+        return profile
+
     def size_for(self, picture: Size) -> Size:
         """The first size with the picture's orientation, or else the one with the nearest aspect ratio."""
 
@@ -206,6 +219,8 @@ class Profile(Validated):
 
 def check_weights_folder(profile: Profile) -> None:
     """Loading would find this out too, but only after torch's import. The usual cause is another working folder."""
+    if profile.face_detector and not os.path.isfile(profile.face_detector):  # noqa: PTH113
+        raise WeightsError(f"There is no face detector at {profile.face_detector}: check --face-detector.")
     folder = profile.weights_folder.absolute()
     if os.path.isdir(folder):  # noqa: PTH112  (pathlib's raises on a name that is too long)
         return

@@ -31,6 +31,7 @@ DEFAULT_NEGATIVE_PROMPT = (
 
 Schedule = Literal["distilled", "upstream", "trimmed"]
 ColorReference = Literal["each-frame", "first-frame"]
+Region = Literal["frame", "face"]
 Speaking = Literal["together", "in-turn"]
 
 PRESETS: dict[Preset, dict[str, Any]] = {
@@ -87,11 +88,14 @@ class Settings(Validated):
         metavar="NAME",
     )
 
+    region: Region = _framing(
+        "frame", "Generate the whole frame, or only the face, which is then blended into the source at its own size."
+    )
     focus: str | None = _framing(
         None,
         "The point of the source to crop around, as X,Y in fractions of its width and height.",
         check=Focus.parse,
-        when_unset="0.5,0.5",
+        when_unset="the largest face, or the centre",
         metavar="X,Y",
     )
     output_size: str | None = _framing(
@@ -132,9 +136,9 @@ class Settings(Validated):
     boxes: str | None = _speakers(
         None,
         "Where each speaker is, as x1,y1,x2,y2;x1,y1,x2,y2 in the source's own pixels. "
-        "One box marks the only speaker in a group.",
+        "One box marks the only speaker in a group, or with region face, the face.",
         check=Box.parse_all,
-        when_unset="its left and right halves",
+        when_unset="the two largest faces, or the left and right halves",
         label="Where they are",
         metavar="BOXES",
     )
@@ -202,6 +206,8 @@ class Settings(Validated):
             )
         if self.color_reference != "each-frame" and not self.color_correction:
             raise InputError("color_reference has no effect when color_correction is 0.", "color_reference")
+        if self.region == "face":
+            self._check_face_region()
         for name in ("apg_momentum", "apg_norm_threshold"):
             if getattr(self, name) is not None and not self.apg:
                 raise InputError(f"{name} has no effect unless apg is on.", name)
@@ -209,6 +215,18 @@ class Settings(Validated):
             raise InputError(
                 "apg has no effect unless text_guidance or audio_guidance is something other than 1.", "apg"
             )
+
+    def _check_face_region(self) -> None:
+        if self.output_size:
+            raise InputError("output_size has no effect with region face, which keeps the source's.", "output_size")
+        if self.size and (size := Size.choose(self.size, Size(1, 1))).width != size.height:
+            raise InputError(f"size must be square with region face, such as 512x512, not {size}.", "size")
+        if self.color_reference != "each-frame":
+            raise InputError("color_reference must be each-frame with region face.", "color_reference")
+        if len(Box.parse_all(self.boxes)) > 1:
+            raise InputError("boxes must be one box with region face, around the face to dub.", "boxes")
+        if self.boxes and self.focus:
+            raise InputError("focus has no effect with region face when boxes gives the face.", "focus")
 
     @cached_property
     def timed_prompts(self) -> list[TimedPrompt]:
@@ -228,6 +246,8 @@ class Settings(Validated):
 
     def resolved(self, profile: Profile, picture: Size) -> "ResolvedSettings":
         """These settings with every `None` filled in from the preset or the profile, for a picture of this size."""
+        if self.region == "face":
+            profile, picture = profile.for_faces(), Size(1, 1)
         window, motion_frames = self.window or profile.window, self.motion_frames or profile.motion_frames
         first_window = profile.first_window if motion_frames < (profile.first_window or 0) < window else window
         chosen: dict[str, Any] = {name: self._own_or_preset(name) for name in PRESETS[self.preset]} | {

@@ -43,6 +43,7 @@ class Workspace:
     engines = _ModelEntry("engines")
     proof = _ModelEntry("proof")
     kernel_cache = _Entry("cache")
+    face_detector = _Entry("face-detector.onnx")
 
     # What a restore remembers.
     accepted_weights = _Entry("weights.json")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from warmtalk.config.windows import WindowSpec
 from warmtalk.media.lab import measure_colors
 
 Pixels = NDArray[np.uint8]  # [height, width, RGB]
+Item = TypeVar("Item")
 
 BLANK_CONTRAST = 3.0  # of 255: a frame with less is black, white or one flat colour
 _FAINT = 1 / 3  # of the most contrast in its window: such a frame is deep in a fade
@@ -23,8 +24,9 @@ _MAX_OVERRUN = FPS // 2  # frames by which the speech may outlast the video, and
 
 class SourceWindow(NamedTuple):
     picture: Pixels
-    colors: NDArray[np.float32]  # what each frame is matched to: [standard deviation and mean, Lab, frames]
-    frames: list[Pixels]  # the source's own, if their motion is kept
+    colors: NDArray[np.float32] | None  # what each frame is matched to: [standard deviation and mean, Lab, frames]
+    frames: list[Pixels] | Pixels  # the source's own, if their motion is kept or there is a mask. The last is held
+    mask: NDArray[np.bool_] | None = None  # [latent frames, rows, columns]: outside it, the latent is the source's
 
 
 class _Measurements(NamedTuple):
@@ -51,16 +53,7 @@ class Footage:
         self._length, self._dubbed_length, self._settings = length, dubbed_length, settings
 
     def windows(self, window_specs: Sequence[WindowSpec]) -> Iterator[SourceWindow]:
-        """Read on another thread, from now on and one window ahead, so that the GPU does not wait for the decoder."""
-        reader = ThreadPoolExecutor(1, "warmtalk-source")
-
-        def one_ahead(reading: Future[SourceWindow]) -> Iterator[SourceWindow]:
-            for window_spec in window_specs[1:]:
-                ready, reading = reading.result(), reader.submit(self._read, window_spec)
-                yield ready
-            yield reading.result()
-
-        return one_ahead(reader.submit(self._read, window_specs[0]))
+        return read_ahead(self._read, window_specs)
 
     def _read(self, window_spec: WindowSpec) -> SourceWindow:
         indices = [self._source_index(window_spec.start + offset) for offset in range(window_spec.length)]
@@ -102,6 +95,19 @@ class Footage:
 
     def _contrast(self, index: int) -> float:
         return self._measure(index).contrast
+
+
+def read_ahead(read: Callable[[Item], SourceWindow], windows: Sequence[Item]) -> Iterator[SourceWindow]:
+    """Read on another thread, from now on and one window ahead, so that the GPU does not wait for the decoder."""
+    reader = ThreadPoolExecutor(1, "warmtalk-source")
+
+    def one_ahead(reading: Future[SourceWindow]) -> Iterator[SourceWindow]:
+        for window in windows[1:]:
+            ready, reading = reading.result(), reader.submit(read, window)
+            yield ready
+        yield reading.result()
+
+    return one_ahead(reader.submit(read, windows[0]))
 
 
 def first_clear_frame(contrast_of: Callable[[int], float], indices: Sequence[int], lookahead: int) -> int | None:

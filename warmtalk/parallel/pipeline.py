@@ -120,4 +120,4 @@ class ParallelPipeline(Pipeline):
 def _for_ranks(inputs: Inputs) -> Inputs:
     """Without what cannot be sent to another process."""
     pictures = {0: inputs.picture(0)} if inputs.still else {}
-    return replace(inputs, picture=pictures.__getitem__, footage=None, recordings=(), live_windows=None)
+    return replace(inputs, picture=pictures.__getitem__, footage=None, dub=None, recordings=(), live_windows=None)

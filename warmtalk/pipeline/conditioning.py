@@ -38,6 +38,7 @@ class Conditioning:
     """
 
     picture: Tensor  # that of the current window
+    latent_mask: Tensor | None = None  # where that window is free, if the rest is pinned to the source
 
     def __init__(
         self,
@@ -98,11 +99,11 @@ class Conditioning:
         # A frame also hears the two after it. Nothing is known of those past the buffer, so its last row is repeated.
         return [torch.cat([rows, rows[-1:], rows[-1:]])], len(rows) - window_spec.length
 
-    def source_latent(self) -> Tensor | None:
-        """The source video's own frames in the current window, if some of their motion is to be kept."""
-        if not (self._source and self._source.frames):
+    def source_latent(self, length: int) -> Tensor | None:
+        """The source's own frames in the current window, if it starts from them or is pinned to them."""
+        if not (self._source and len(self._source.frames)):
             return None
-        return self._encode(torch.cat([self._upload(frame[None]) for frame in self._source.frames], dim=1))
+        return self._encode(self._upload(np.asarray(self._source.frames)).contiguous(), length)
 
     def correct_colors(self, frames: Tensor, correct: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
         """The current window's frames for the viewer, and its motion frames for the next window.
@@ -110,6 +111,8 @@ class Conditioning:
         When dubbing, only the viewer's follow the source through its fades: from black, the model could not go on.
         """
         strength, overlap = self._inputs.settings.color_correction, self._inputs.settings.motion_frames
+        if self.latent_mask is not None:  # the blend matches the colours
+            return frames, frames[:, -overlap:]
         if self._source_colors is None:
             frames = correct(frames, self.picture, strength)
             return frames, frames[:, -overlap:]
@@ -125,7 +128,10 @@ class Conditioning:
     def _next_source_window(self) -> tuple[Tensor, list[KV]]:
         assert self._source_windows
         self._source = next(self._source_windows)
-        self._source_colors = torch.tensor(self._source.colors, device=self._device)[..., None, None]
+        if self._source.colors is not None:
+            self._source_colors = torch.tensor(self._source.colors, device=self._device)[..., None, None]
+        if self._source.mask is not None:
+            self.latent_mask = torch.tensor(self._source.mask, device=self._device)
         return self._use_picture(self._source.picture)
 
     def _upload(self, frames: np.ndarray) -> Tensor:

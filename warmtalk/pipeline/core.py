@@ -155,7 +155,8 @@ class DevicePipeline(Pipeline):
             )
         if settings.takes > 1:
             raise InputError("A run of windows is one take: run each of inputs.takes() in turn.", "takes")
-        planned = len(inputs.planned_windows())
+        lengths = [window_spec.length for window_spec in inputs.planned_windows()]
+        planned = len(lengths)
         first = resume.windows_done if resume else 0
         noise = Noise(settings.seed, self.device)
         if resume:
@@ -181,7 +182,8 @@ class DevicePipeline(Pipeline):
         for index, window_spec in enumerate(inputs.window_specs(first), first):
             latent = self._denoise(inputs, conditioning, window_spec, motion, noise, stopwatch, partial(report, index))
             noise_state = noise.generator.get_state()
-            noise.prefetch((len(latent), latent_frames(settings.window), *latent.shape[2:]))
+            next_length = lengths[index + 1] if index + 1 < planned else settings.window
+            noise.prefetch((len(latent), latent_frames(next_length), *latent.shape[2:]))
             with stopwatch.stage("decode"):
                 needed = latent_frames(window_spec.new.stop)  # the last window may not need them all
                 frames = self.decode(latent[:, :needed])
@@ -216,8 +218,10 @@ class DevicePipeline(Pipeline):
         with stopwatch.stage("condition"):
             fold_audio = self._replay is None  # a graph would copy the folded audio
             condition, branches = conditioning.window(window_spec, fold_audio=fold_audio)
+            source, mask = conditioning.source_latent(window_spec.length), conditioning.latent_mask
             prefix = condition[MASK_CHANNELS:, :1] if motion is None else motion
-            source = conditioning.source_latent()
+            if source is not None and mask is not None and (motion is None or not window_spec.new.start):
+                prefix = source[:, : latent_frames(window_spec.new.start or 1)]  # a shot starts, or a retake does
             shape = torch.Size([len(prefix), *condition.shape[1:]])
             rope = grid_rope(shape, self.device)
         done, total = 0, inputs.settings.steps * len(branches) * len(self.dit.blocks)
@@ -238,7 +242,8 @@ class DevicePipeline(Pipeline):
                 return [forward(latent, conditioning.times[step], contexts) for contexts in branches]
 
         with stopwatch.stage("denoise"):
-            return denoise(partial(noise.draw, shape), prefix, predict, inputs.settings, inputs.model.renoises, source)
+            draw = partial(noise.draw, shape)
+            return denoise(draw, prefix, predict, inputs.settings, inputs.model.renoises, source, mask)
 
     def _make_room(self, inputs: Inputs) -> None:
         """A job larger than the profile's sizes offloads more of the model, and the next one brings that back."""

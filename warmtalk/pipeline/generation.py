@@ -2,16 +2,18 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import take_paths
+from warmtalk.dubbing.dub import DubEncoder
 from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.mp4 import check_output, mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack
-from warmtalk.pipeline.core import Pipeline, Progress, Window
+from warmtalk.pipeline.core import Pipeline, Progress, Window, WindowState
+from warmtalk.pipeline.dubbing import dub_windows
 from warmtalk.request.files import StrPath
 from warmtalk.request.inputs import Inputs
 from warmtalk.request.provenance import provenance
@@ -43,15 +45,29 @@ def _generate_take(
         seconds.append(window.seconds)
 
     encoder = fragment_encoder(inputs, pipeline.profile)
-    with mp4_writer(output, inputs.frames) as append:
-        encode_windows(pipeline.windows(inputs, on_progress=on_progress), encoder, on_fragment)
+    with mp4_writer(output, *inputs.video_length) as append:
+        encode_windows(fragment_windows(pipeline, inputs, None, on_progress), encoder, on_fragment)
     return seconds
+
+
+def fragment_windows(
+    pipeline: Pipeline, inputs: Inputs, resume: WindowState | None, on_progress: Callable[[Progress], None]
+) -> Iterator[Window]:
+    """One window for each fragment of the video."""
+    if inputs.dub:
+        return dub_windows(pipeline, inputs, resume, on_progress)
+    return pipeline.windows(inputs, resume, on_progress)
 
 
 def fragment_encoder(
     inputs: Inputs, profile: Profile, windows_done: int = 0, after_audio_block: Callable[[], None] = lambda: None
-) -> FragmentEncoder:
-    settings, window_spec = inputs.settings, inputs.planned_windows()[windows_done]
+) -> FragmentEncoder | DubEncoder:
+    settings = inputs.settings
+    if dub := inputs.dub:
+        soundtrack = dub.soundtrack(inputs.recordings, after_audio_block)
+        tags = stand_in_notice(profile), provenance(inputs, profile)
+        return DubEncoder(dub, dub.clip_encoder(soundtrack, settings.crf, *tags, windows_done), windows_done)
+    window_spec = inputs.planned_windows()[windows_done]
     soundtrack = Soundtrack(inputs.recordings, inputs.frames, settings.speaking == "in-turn", after_audio_block)
     return FragmentEncoder(
         settings.video_size,
@@ -71,7 +87,9 @@ def stand_in_notice(profile: Profile) -> str:
 
 
 def encode_windows(
-    windows: Iterable[Window], encoder: FragmentEncoder, on_fragment: Callable[[Window, bytes, float], None]
+    windows: Iterable[Window],
+    encoder: FragmentEncoder | DubEncoder,
+    on_fragment: Callable[[Window, bytes, float], None],
 ) -> None:
     """Draw `windows` on this thread, and encode them on another, so that the GPU does not wait for x264.
 

@@ -56,16 +56,21 @@ def denoise(
     settings: ResolvedSettings,
     renoise: bool = False,
     source: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """Take noise to a clean latent that starts with `prefix`. `predict(latent, step)` gives each branch's velocity.
 
-    With a `source` latent, it starts from that, noised to the first step's level (SDEdit).
+    With a `source` latent, it starts from that, noised to the first step's level (SDEdit). Outside a `mask`, it
+    is pinned to the source, noised to each step's level (inpainting).
     """
     weights = [branch.weight for branch in guidance_branches(settings)[1:]]
     momentum = APG_MOMENTUM if settings.apg_momentum is None else settings.apg_momentum
     threshold = APG_NORM_THRESHOLD if settings.apg_norm_threshold is None else settings.apg_norm_threshold
     sigmas = noise_levels(settings.schedule, settings.steps, settings.shift, settings.keep_motion)
-    latent = noise() if source is None else source.lerp(noise(), sigmas[0])
+    first_noise = noise()
+    latent = first_noise if source is None else source.lerp(first_noise, sigmas[0])
+    if source is not None and mask is not None:
+        prefix = torch.where(mask[: prefix.shape[1]], prefix, source[:, : prefix.shape[1]])
     running = [torch.zeros_like(latent) for _ in weights]
     for step, (sigma, next_sigma) in enumerate(pairwise(sigmas)):
         latent = _with_prefix(latent, prefix)
@@ -81,6 +86,8 @@ def denoise(
             latent = (1 - next_sigma) * (latent - sigma * velocity) + next_sigma * noise()
         else:
             latent = latent - (sigma - next_sigma) * velocity
+        if source is not None and mask is not None:
+            latent = torch.where(mask, latent, source.lerp(first_noise, next_sigma))
     return _with_prefix(latent, prefix)
 
 

@@ -14,7 +14,7 @@ from warmtalk.config.geometry import Box, Size
 from warmtalk.config.models import INFINITETALK, ModelSpec
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import Workload
-from warmtalk.config.settings import ResolvedSettings, Settings
+from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, ResolvedSettings, Settings
 from warmtalk.config.windows import WindowSpec, plan_windows
 from warmtalk.media.footage import SourceWindow
 from warmtalk.request.files import StrPath, given_files
@@ -24,6 +24,7 @@ from warmtalk.request.validate import Capacity, CheckedRequest, validate
 from warmtalk.system.digests import sha256_of
 
 if TYPE_CHECKING:
+    from warmtalk.dubbing.dub import Dub
     from warmtalk.media.read.earlier_video import KeptPart
     from warmtalk.media.read.recording import Recording
 
@@ -45,6 +46,8 @@ class Inputs:
     hashes: Mapping[str, str] = field(default_factory=dict)  # of the files, by role
     requested: Settings | None = None  # before the preset and the profile filled them in
     live_windows: Iterator[WindowSpec] | None = None  # a live session's, in place of frames and waveforms
+    dub: Dub | None = None  # with region face, the source that the generated frames are blended into
+    dub_windows: tuple[WindowSpec, ...] | None = None  # and the windows of its shots
 
     @property
     def still(self) -> bool:
@@ -62,8 +65,16 @@ class Inputs:
     def streams_audio(self) -> bool:
         return self.model.streams_audio or self.live_windows is not None
 
+    @property
+    def video_length(self) -> tuple[int, float]:
+        """The result's frames and seconds. A dub's are the source's, at whatever rate that has."""
+        clock = self.dub.plan.track.clock if self.dub else None
+        return (clock.frames, clock.seconds) if clock else (self.frames, self.frames / FPS)
+
     def planned_windows(self) -> list[WindowSpec]:
         """The windows that are known beforehand."""
+        if self.dub_windows is not None:
+            return list(self.dub_windows)
         kept = self.kept.frames if self.kept else 0
         return [] if self.live_windows else plan_windows(self.frames, self.settings, self.streams_audio, kept)
 
@@ -104,22 +115,39 @@ def read_request(request: Request, profile: Profile, capacity: Capacity | None =
     waveforms = [each.speech for each in checked.speech]
     if len(checked.boxes) == 1:
         waveforms.append(np.zeros_like(waveforms[0]))
-    return Inputs(
+    inputs = Inputs(
         settings=settings,
         frames=checked.frames,
         picture=partial(source.frame, size=Size.parse(settings.size), focus=settings.focus_point),
         waveforms=place_speakers(waveforms, settings.speaking == "in-turn"),
-        footage=None if source.still else footage_of(source, checked.frames, settings).windows,
+        footage=None if source.still or checked.dub else footage_of(source, checked.frames, settings).windows,
         masks=checked.masks,
         recordings=(checked.soundtrack,) if checked.soundtrack else tuple(checked.speech),
         notes=tuple(text for _, text in checked.notes),
         files=tuple(path.absolute() for path in request.files.values()),
         model=profile.model_spec,
         crop=checked.crop if settings.output_size else None,
-        kept=_kept_part(checked, request, profile),
+        kept=None if checked.dub else _kept_part(checked, request, profile),
         hashes={role: sha256_of(path) for role, path in request.files.items()},
         requested=request.settings,
     )
+    return _with_dub(inputs, checked, request) if checked.dub else inputs
+
+
+def _with_dub(inputs: Inputs, checked: CheckedRequest, request: Request) -> Inputs:
+    from warmtalk.dubbing.dub import Dub
+    from warmtalk.dubbing.framing import FaceFraming
+    from warmtalk.media.read.clip import VideoClip, open_clip
+    from warmtalk.media.read.video import VideoFile
+
+    assert checked.source and checked.dub
+    clip, settings = open_clip(checked.source, request.name("source")), inputs.settings
+    earlier = VideoClip(checked.earlier) if isinstance(checked.earlier, VideoFile) else None
+    framing = FaceFraming(clip, checked.dub.track, Size.parse(settings.size).width)
+    dub = Dub(framing, checked.dub, settings.color_correction, earlier)
+    speech, samples = inputs.waveforms[0], inputs.frames * SAMPLES_PER_FRAME
+    fitted = np.pad(speech[:samples], (0, max(0, samples - len(speech))))
+    return replace(inputs, waveforms=(fitted,), footage=dub.footage, dub=dub, dub_windows=tuple(checked.dub.windows))
 
 
 def _kept_part(checked: CheckedRequest, request: Request, profile: Profile) -> KeptPart | None:

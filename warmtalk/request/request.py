@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from warmtalk.config.script import dialogue_turns
 from warmtalk.config.settings import Settings
 from warmtalk.errors import InputError
+
+if TYPE_CHECKING:
+    from warmtalk.dubbing.track import FaceTrack
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Request:
     names: Mapping[str, str] = field(default_factory=dict)  # the user's name for a file, where its path has another
     spoken: bool = False  # the text's recordings are among the files
     live: bool = False  # the speech arrives later, as a stream
+    track: "FaceTrack | None" = None  # for region face, once `validate` has found it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", self.text.encode(errors="replace").decode())  # UTF-8 has no lone surrogates
@@ -37,7 +42,7 @@ class Request:
     @property
     def speakers(self) -> int:
         """Two need their own adapter. With one box, the second is everyone outside it, and is silent."""
-        return 2 if self.has_two_voices or self.settings.boxes else 1
+        return 2 if self.has_two_voices or (self.settings.boxes and self.settings.region == "frame") else 1
 
     def missing_inputs(self) -> list[InputError]:
         missing = []

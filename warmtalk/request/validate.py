@@ -35,6 +35,8 @@ from warmtalk.speech import Voice, check_text, estimate_seconds
 if TYPE_CHECKING:
     import numpy as np
 
+    from warmtalk.dubbing.plan import DubPlan
+    from warmtalk.dubbing.track import FaceTrack
     from warmtalk.media.read.recording import Recording
     from warmtalk.media.read.source import Source
 
@@ -57,6 +59,7 @@ class Capacity:
 class Readers(NamedTuple):
     source: Callable[[Path, Limits, str], Source]
     recording: Callable[..., Recording]  # the same arguments, and those of `read_recording`
+    track: Callable[..., FaceTrack]  # the same, and those of `track_face`
 
 
 @dataclass
@@ -77,6 +80,8 @@ class CheckedRequest:
     kept_frames: int = 0  # of that video
     frames: int = 0
     windows: list[WindowSpec] = field(default_factory=list)
+    track: FaceTrack | None = None  # with region face, the shots and faces that were found
+    dub: DubPlan | None = None  # and what will be done with them
 
     def or_raise(self) -> CheckedRequest:
         if self.problems:
@@ -90,15 +95,18 @@ def validate(request: Request, profile: Profile, capacity: Capacity, draft: Read
     A form that is still being filled passes `draft`, readers that cache. It may lack inputs, and every step is run.
     """
     # Not at the top, so that the pipeline can be imported, and benchmarked, where there are no media libraries.
+    from warmtalk.dubbing.tracking import track_face
     from warmtalk.media.read.recording import read_recording
     from warmtalk.media.read.source import read_source
 
     profile = replace(profile, first_window=None) if request.live else profile
-    check = _Check(request, profile, capacity, draft or Readers(read_source, read_recording), request.settings)
+    readers = draft or Readers(read_source, read_recording, track_face)
+    check = _Check(request, profile, capacity, readers, request.settings)
     check.pictures()
     if not draft:
         check.found.problems += request.missing_inputs()
-    for step in (check.live, check.speakers, check.text, check.framing, check.recordings, check.timeline, check.room):
+    steps = check.live, check.speakers, check.text, check.framing, check.recordings, check.faces, check.timeline
+    for step in (*steps, check.room):
         if draft or not check.found.problems:
             step()
     return check.found
@@ -144,6 +152,8 @@ class _Check:
     def pictures(self) -> None:
         from warmtalk.media.read.earlier_video import read_provenance
         from warmtalk.media.read.source import check_not_blank
+        from warmtalk.media.read.video import VideoFile
+        from warmtalk.request.face_region import check_continues
 
         found, files, name, model = self.found, self.request.files, self.request.name, self.profile.model_spec
         if "source" in files:
@@ -153,6 +163,8 @@ class _Check:
                     raise InputError(f"{name('source')} is a video, and a live session needs a still picture.")
                 if not found.source.still and not model.dubs:
                     raise InputError(f"{name('source')} is a video, and {model.name} cannot dub.")
+                if self.settings.region == "face" and not (model.dubs or self.request.live):
+                    raise InputError(f"region face is dubbing, and {model.name} cannot dub.", "region")
                 self.note("source", *check_not_blank(found.source, name("source")))
         if found.source and found.source.still:
             message = "keep_motion has no effect on a still picture: it keeps the motion of a video that is dubbed."
@@ -164,14 +176,20 @@ class _Check:
             earlier = self.read.source(files["continue_from"], self.profile.limits, name("continue_from"))
             if earlier.still:
                 raise InputError(f"{name('continue_from')} is a picture, and only a video can be continued.")
+            record, is_draft = read_provenance(files["continue_from"]), not isinstance(earlier, VideoFile)
+            source = files["source"] if found.source and not is_draft else None  # hashing it takes too long for a draft
+            check_continues(record, name("continue_from"), self.settings.region, source)
             found.earlier = earlier
-            self._inherit(earlier, read_provenance(files["continue_from"]))
+            self._inherit(earlier, record)
 
     def _inherit(self, earlier: Source, record: dict[str, Any]) -> None:
         """Where the request leaves them open, the size, the focus and the prompts are the earlier video's."""
         settings, name = self.settings, self.request.name("continue_from")
         size, recorded = _even(earlier.size), record.get("settings", {})
-        if str(size) == recorded.get("output_size", recorded.get("size")):
+        if settings.region == "face":
+            has_own_face = settings.focus or settings.boxes
+            framing = {key: recorded.get(key) for key in (("size",) if has_own_face else ("size", "focus", "boxes"))}
+        elif str(size) == recorded.get("output_size", recorded.get("size")):
             framing = {key: recorded.get(key) for key in ("size", "output_size", "focus")}
         elif settings.size is None and not (size.width % 16 or size.height % 16) and max(size) <= 1280:
             framing = {"size": str(size)}
@@ -196,6 +214,7 @@ class _Check:
         settings, unsupported = self.settings, "is not supported in a live session, which is one take of one speaker."
         self.refuse("takes", settings.takes > 1, f"takes {unsupported}")
         self.refuse("boxes", settings.boxes, f"boxes {unsupported}")
+        self.refuse("region", settings.region == "face", "region face is not supported in a live session.")
         self.refuse("split_channels", settings.split_channels, f"split_channels {unsupported}")
         differs = settings.first_window not in (None, settings.window or self.profile.window)
         self.refuse("first_window", differs, "first_window has no effect in a live session, whose windows are alike.")
@@ -205,7 +224,11 @@ class _Check:
         is_dialogue, two_voices, boxes = False, has_second, Box.parse_all(settings.boxes)
         with self.about("text"):
             is_dialogue, two_voices = bool(dialogue_turns(request.unspoken_text)), request.has_two_voices
-        if two_voices or boxes:
+        if settings.region == "face":
+            message = "region face takes one speaker: dub one face and then the other, choosing each with focus."
+            self.refuse("region", two_voices, message)
+            boxes = []  # its box is the face's
+        elif two_voices or boxes:
             self.speaker_count = 2
             cause = "second_audio" if has_second else "boxes" if boxes else "text" if is_dialogue else "split_channels"
             with self.about(cause):
@@ -244,9 +267,13 @@ class _Check:
             settings = resolve_settings(self.settings, self.profile, source.size if source else Size(1, 1))
             if not source:
                 return
+            if settings.region == "frame":
+                settings = self._aim_at_faces(source, settings)
             found.settings, size = settings, Size.parse(settings.size)
             found.crop = output_crop(source.size, size, settings.video_size, settings.focus_point)
-            self.note("source", *source.notes, *framing_notes(source.size, size, settings.focus_point))
+            self.note("source", *source.notes)
+            if settings.region == "frame":
+                self.note("source", *framing_notes(source.size, size, settings.focus_point))
             if self.capacity.fixed_shapes:
                 self.capacity.fixed_shapes.require(settings, self.speaker_count)
             if self.speaker_count == 2:
@@ -255,6 +282,17 @@ class _Check:
                     found.masks = token_masks(found.boxes, source.size, size, settings.focus_point)
                     crops = source.size, size, settings.video_size, settings.focus_point
                     self.note("boxes", *check_boxes_are_shown(found.boxes, *crops, are_default=not settings.boxes))
+
+    def _aim_at_faces(self, source: Source, settings: ResolvedSettings) -> ResolvedSettings:
+        """Settings that were resolved before, such as a queued job's, must give the same crop on every machine."""
+        from warmtalk.dubbing.speakers import aim_at_faces
+
+        if isinstance(self.request.settings, ResolvedSettings):
+            return settings
+        may_move = not self.found.earlier  # a video that is continued has its crop already
+        settings, notes = aim_at_faces(source, settings, self.profile, self.speaker_count, may_move)
+        self.found.notes += notes
+        return settings
 
     def recordings(self) -> None:
         found, request, limits = self.found, self.request, self.profile.limits
@@ -297,13 +335,36 @@ class _Check:
         at_start, later = (found.speech[:1], found.speech[1:]) if in_turn else (found.speech, [])
         recordings = [*at_start, *filter(None, [found.soundtrack])]
         path = self.request.files["source"]
-        found.source, delay, notes = sync_own_sound(found.source, path, recordings, self.profile.limits)
+        source, delay, notes = sync_own_sound(found.source, path, recordings, self.profile.limits)
+        if self.settings.region == "face" and source.seconds != found.source.seconds:
+            raise InputError(
+                f"The sound of {self.request.name('source')} starts before its picture, whose times region face "
+                "keeps: give the audio as a file of its own, which starts with the picture."
+            )
+        found.source = source
         found.speech = [each.delayed(delay) for each in at_start] + later
         found.soundtrack = found.soundtrack and found.soundtrack.delayed(delay)
         self.note("source", *notes)
 
+    def faces(self) -> None:
+        """For region face. Finding the track reads the whole video, so what can be refused without it comes first."""
+        from warmtalk.dubbing.plan import model_length
+        from warmtalk.request.face_region import check_length, find_track
+
+        found, source = self.found, self.found.source
+        if not (source and found.settings and found.settings.region == "face"):
+            return
+        with self.about("source"):
+            if source.seconds is not None:
+                name = self.request.name("source")
+                self.note("audio", *check_length(source.seconds, name, found.speech, self.profile.limits))
+            found.track = find_track(self.request, found.settings, source, self.profile, self.read.track)
+            found.frames = found.frames if source.still else model_length(found.track.clock)
+            self.note("source", *found.track.notes)
+
     def timeline(self) -> None:
         """What depends on the length. A text's is checked again once it has been spoken."""
+        from warmtalk.dubbing.plan import plan_dub
         from warmtalk.media.read.kept_speech import HOW_TO_EXTEND
         from warmtalk.media.read.source import length_notes
 
@@ -323,6 +384,10 @@ class _Check:
                     self._check_kept_speech(found.earlier)
         frames = max(found.frames, found.kept_frames + 1)
         found.windows = plan_windows(frames, settings, self.profile.model_spec.streams_audio, found.kept_frames)
+        if found.track:
+            track = found.track.held(frames) if found.source.still else found.track
+            found.dub = plan_dub(track, settings, found.kept_frames, getattr(found.earlier, "keyframe_times", []))
+            found.windows = found.dub.windows
         if is_estimate or not found.frames:
             return
 
@@ -334,11 +399,12 @@ class _Check:
                 self.note(
                     "prompt_at", f"The prompt at {seconds:g} s is not used, because no new window starts in time."
                 )
-        self.note("source", *length_notes(found.source, found.frames))
-        if (track := found.soundtrack) and abs(track.frames - found.frames) > FPS / 2:
-            fitted = "cut" if track.frames > found.frames else "padded with silence"
+        if settings.region == "frame":
+            self.note("source", *length_notes(found.source, found.frames))
+        if (sound := found.soundtrack) and abs(sound.frames - found.frames) > FPS / 2:
+            fitted = "cut" if sound.frames > found.frames else "padded with silence"
             self.note(
-                "soundtrack", f"{track.name} lasts {track.frames / FPS:.1f} s, and is {fitted} to {length:.1f} s."
+                "soundtrack", f"{sound.name} lasts {sound.frames / FPS:.1f} s, and is {fitted} to {length:.1f} s."
             )
 
     def _check_kept_speech(self, earlier: Source) -> None:
@@ -374,7 +440,7 @@ def _restore_command(profile: Profile) -> str:
 def _kept_frames(earlier: Source, name: str, settings: ResolvedSettings) -> int:
     length = round((earlier.seconds or 0) * FPS)
     kept = length if settings.at is None else round(settings.at * FPS)
-    if (size := settings.video_size) != _even(earlier.size):
+    if settings.region == "frame" and (size := settings.video_size) != _even(earlier.size):
         raise InputError(f"{name} is {earlier.size}, and cannot be continued at {size}.", "continue_from")
     if kept > length:
         raise InputError(f"at ({settings.at:g} s) is past the end of {name}, at {length / FPS:g} s.")

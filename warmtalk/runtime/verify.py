@@ -185,7 +185,7 @@ def sample_inputs(profile: Profile, size: Size, window: int, folder: Path | None
     motion_frames = profile.motion_frames if profile.model_spec.has_fixed_window else 1
     plain = Profile(model=profile.model, tiny=profile.tiny, window=window, motion_frames=motion_frames)
     plain = replace(plain, limits=profile.limits)
-    settings = Settings(size=str(size), preset="standard", seed=0)
+    settings = Settings(size=str(size), preset="standard", seed=0, focus="0.5,0.5")  # with a detector or none
     inputs = read_inputs(folder / calibration.PICTURE, folder / calibration.SPEECH, settings, plain)
     new = inputs.planned_windows()[0].new
     return replace(inputs, frames=new.stop - new.start)

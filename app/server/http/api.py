@@ -34,7 +34,7 @@ from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
 from app.server.jobs.remix import remix
 from app.server.service import Service
 from app.server.workers.messages import MODEL_NAME
-from warmtalk.config.settings import FPS, parse_settings
+from warmtalk.config.settings import parse_settings
 from warmtalk.errors import InputError
 from warmtalk.request.files import FILES
 from warmtalk.request.request import Request
@@ -278,8 +278,8 @@ def _describe(service: Service, job: JobRecord, forecast: QueueForecast | None) 
         expires_at=math.ceil(expires_at) if expires_at else None,
         error=error if job.error else None,
         prompt=job.settings.prompt,
-        size=job.settings.output_size or job.settings.size,
-        seconds=f"{job.frames / FPS:g}",
+        size=job.video_size,
+        seconds=f"{job.video_length[1]:g}",
         seconds_estimated=job.needs_speech,
         has_video=job.status == "completed" or job.is_cut_short,
         settings=asdict(job.settings),

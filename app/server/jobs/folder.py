@@ -6,7 +6,7 @@ import tempfile
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +14,8 @@ from app.server.jobs.disk import file_checksum
 from app.server.jobs.record import JobRecord, ResumePoint
 from app.server.workers.messages import EncodedWindow, RenderTask
 from warmtalk.config.workspace import Workspace
+from warmtalk.dubbing.track import FaceTrack
+from warmtalk.errors import GenerationError
 from warmtalk.media.write.mp4 import cut_stream_to_mp4
 from warmtalk.request.request import Request
 from warmtalk.system.atomic import fsync, write_atomically
@@ -41,6 +43,11 @@ class JobFolder:
     def video(self) -> Path:
         return self.path / "video.mp4"
 
+    @property
+    def track(self) -> Path:
+        """A dub's shots and faces, as they were found when it was queued."""
+        return self.path / "track.npz"
+
     def input(self, role: str) -> Path:
         return self.path / role
 
@@ -62,7 +69,12 @@ class JobFolder:
 
     def request(self, job: JobRecord) -> Request:
         files = {role: self.input(role) for role in job.names}
-        return Request(files, job.text or "", job.requested or job.settings, job.names, spoken=not job.needs_speech)
+        request = Request(files, job.text or "", job.requested or job.settings, job.names, spoken=not job.needs_speech)
+        if not job.dub:
+            return request
+        if not self.is_intact(job, self.track):
+            raise GenerationError("The job's face track has been damaged or removed: submit the job again.")
+        return replace(request, track=FaceTrack.from_bytes(self.track.read_bytes()))
 
     def render_task(self, job: JobRecord) -> RenderTask:
         if not job.windows_done:

@@ -13,13 +13,15 @@ from PIL import Image
 
 from app.server.jobs.disk import file_checksum
 from app.server.jobs.folder import JobFolder
-from app.server.jobs.record import JobRecord
+from app.server.jobs.record import DubVideo, JobRecord
 from app.server.workers.samples import write_sample
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
+from warmtalk.media.read.clip import fit_within
 from warmtalk.request.request import Request
 from warmtalk.request.validate import Capacity, validate
+from warmtalk.system.atomic import write_atomically
 
 THUMBNAIL_SIDE = 640
 
@@ -61,10 +63,12 @@ def record_fields(request: Request, folder: JobFolder, profile: Profile, capacit
         assert checked.source and checked.settings
         if not folder.thumbnail.exists():
             size, focus = Size.parse(checked.settings.size), checked.settings.focus_point
-            thumbnail = Image.fromarray(checked.source.frame(checked.source.cover or 0, size, focus)).crop(checked.crop)
+            size = fit_within(checked.source.size, THUMBNAIL_SIDE) if checked.dub else size
+            thumbnail = Image.fromarray(checked.source.frame(checked.source.cover or 0, size, focus))
+            thumbnail = thumbnail if checked.dub else thumbnail.crop(checked.crop)
             thumbnail.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
             thumbnail.save(folder.thumbnail, quality=85)
-    return {
+    fields: dict[str, Any] = {
         "settings": checked.settings,
         "names": {role: request.name(role) for role in request.files},
         "frames": max(checked.frames, checked.kept_frames + 1),
@@ -73,6 +77,14 @@ def record_fields(request: Request, folder: JobFolder, profile: Profile, capacit
         "notes": [text for _, text in checked.notes],
         "checksums": {path.name: file_checksum(path) for path in request.files.values()},
     }
+    if checked.dub and checked.track:
+        if not request.track:
+            write_atomically(folder.track, checked.track.to_bytes())
+        track, checksums = checked.dub.track, {folder.track.name: file_checksum(folder.track)}
+        fields["checksums"] |= checksums
+        fields["dub"] = DubVideo(str(track.video_size), track.clock.frames, track.clock.seconds)
+        fields["windows"] = len(checked.dub.fragments)
+    return fields
 
 
 def cold_start_notes(settings: ResolvedSettings, profile: Profile) -> list[str]:

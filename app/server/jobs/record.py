@@ -5,7 +5,7 @@ import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from warmtalk.config.settings import ResolvedSettings, Settings
+from warmtalk.config.settings import FPS, ResolvedSettings, Settings
 from warmtalk.request.request import spoken_roles
 
 JobStatus = Literal["queued", "in_progress", "completed", "failed", "cancelled"]
@@ -19,6 +19,14 @@ class ResumePoint(NamedTuple):
     stream_bytes: int
     stream_checksum: int  # of the bytes since the previous point
     carry_checksum: int | None  # None after the last window
+
+
+class DubVideo(NamedTuple):
+    """What a dub's video takes from its source."""
+
+    size: str
+    frames: int  # a record's own `frames` are the model's, at 25 a second
+    seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +62,20 @@ class JobRecord:
     takes: list[str] = field(default_factory=list)  # the ids of all the jobs of its request
     idempotency_key: str | None = None  # of its request
     webhook_due: bool = False  # it has ended, and the webhook has yet to be told
+    dub: DubVideo | None = None  # with region face
 
     @property
     def finished(self) -> bool:
         return self.status not in UNFINISHED
+
+    @property
+    def video_size(self) -> str:
+        return self.dub.size if self.dub else self.settings.output_size or self.settings.size
+
+    @property
+    def video_length(self) -> tuple[int, float]:
+        """Its frames and seconds."""
+        return (self.dub.frames, self.dub.seconds) if self.dub else (self.frames, self.frames / FPS)
 
     @property
     def needs_speech(self) -> bool:
@@ -86,6 +104,7 @@ class JobRecord:
             fields["settings"] = ResolvedSettings(**fields["settings"])
             fields["requested"] = fields.get("requested") and Settings(**fields["requested"])
             fields["resume_points"] = [ResumePoint(*point) for point in fields.get("resume_points", [])]
+            fields["dub"] = fields.get("dub") and DubVideo(*fields["dub"])
             return cls(**fields)
         except (ValueError, TypeError, KeyError):
             return None

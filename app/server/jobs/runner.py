@@ -109,7 +109,7 @@ class JobRunner:
         self._metrics.record_window(window.seconds)
         if window.window_state:
             self._queue.yield_to_session(run)
-        if 0 < window.index < job.windows - 1 and folder.request(job).speakers == 1:  # a typical window
+        if 0 < window.index < job.windows - 1 and not job.dub and folder.request(job).speakers == 1:  # a typical window
             self._estimator.record(job.settings, window.seconds)
 
 
@@ -122,7 +122,7 @@ def _check_inputs(job: JobRecord, folder: JobFolder) -> None:
 def _assemble(job: JobRecord, folder: JobFolder) -> bool:
     """Write the video, unless its windows are damaged. They are checked last, so that no damage can slip in between."""
     try:
-        stream_to_mp4(folder.stream, folder.video, job.frames)
+        stream_to_mp4(folder.stream, folder.video, *job.video_length)
     except Exception:
         if folder.intact_points(job) == job.resume_points:
             raise

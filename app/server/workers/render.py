@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from app.server.workers.messages import Emit, EncodedWindow, MemoryReport, RenderTask, WorkerProgress
 from warmtalk.pipeline.core import Pipeline, Progress, Window, WindowState
-from warmtalk.pipeline.generation import encode_windows, fragment_encoder
+from warmtalk.pipeline.generation import encode_windows, fragment_encoder, fragment_windows
 from warmtalk.request.inputs import read_request
 
 PROGRESS_SECONDS = 0.2  # between reports
@@ -50,7 +50,7 @@ def _render(pipeline: Pipeline, task: RenderTask, emit: Emit, stopped: Callable[
         emit(EncodedWindow(window.index, fragment, window_state, window.seconds | {"compress": encode_seconds}))
 
     encoder = fragment_encoder(inputs, pipeline.profile, resume.windows_done if resume else 0, raise_if_cancelled)
-    encode_windows(pipeline.windows(inputs, resume, on_progress), encoder, on_fragment)
+    encode_windows(fragment_windows(pipeline, inputs, resume, on_progress), encoder, on_fragment)
 
 
 @contextmanager

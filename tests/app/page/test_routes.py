@@ -64,6 +64,12 @@ def test_a_size_that_the_worker_has_no_room_for_is_refused_by_the_page_the_api_a
     assert not service.queue.store.all()
 
 
+def test_a_check_of_a_dub_gives_its_shots_and_faces(client):
+    answer = send(client, settings={"region": "face", "boxes": "0,0,20,20"}).json()
+    (shot,) = answer["shots"]
+    assert (answer["problems"], shot["end"], shot["skipped"], shot["face"][:2]) == ({}, 41 / 25, None, [0, 0])
+
+
 def test_typing_reads_each_file_once(client):
     with (
         mock.patch.object(preview, "read_recording", wraps=preview.read_recording) as read_recording,

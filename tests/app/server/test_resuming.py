@@ -10,7 +10,8 @@ import pytest
 
 from app.server.jobs.store import JobStore
 from tests.support.damage import cut, remove, zero
-from tests.support.server import ENDLESS, PATIENCE, Server, parent, until
+from tests.support.dubbing import draw, write_clip
+from tests.support.server import ENDLESS, PATIENCE, Server, parent, pixels, until
 from warmtalk.config.workspace import Workspace
 
 JOB = {"windows": 6}
@@ -57,6 +58,23 @@ def stop_midway(server, how=signal.SIGTERM):
 
 def open_store(workspace):
     return closing(JobStore(Workspace(workspace), pytest.fail))
+
+
+@pytest.mark.soak
+def test_a_dub_killed_in_its_second_shot_resumes_to_the_same_video_and_can_be_retaken(server, tmp_path):
+    clip = write_clip(tmp_path / "clip.mp4", [draw((96, 64), 0)] * 15 + [draw((96, 64), 1)] * 90)
+    dub = {"files": {"input_reference": ("clip.mp4", clip.read_bytes())}, "region": "face", "boxes": "30,10,60,46"}
+    undisturbed = server.video(server.submit(**dub))
+    with server.paused() as reaches:
+        job_id = server.submit(**dub)
+        reaches(job_id, lambda job: job["windows_done"] >= 2)
+        assert 2 <= kill_worker(server, job_id)["windows_done"] < 7
+    assert server.video(job_id) == undisturbed
+    assert [server.job(job_id)[key] for key in ("size", "seconds", "windows")] == ["96x64", "3.5035", 7]
+
+    retake = server.http.post(f"/v1/videos/{job_id}/remix", json={"at": 2, "seed": 1}).raise_for_status().json()
+    before, after = pixels(undisturbed), pixels(server.video(retake["id"]))
+    assert before.shape == after.shape and (before[:45] == after[:45]).all() and (before[-1] != after[-1]).any()
 
 
 def test_a_job_gives_the_same_video_though_the_worker_and_then_the_server_are_killed(server, undisturbed, tmp_path):

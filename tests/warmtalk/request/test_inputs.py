@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.server import PICTURE, speech
 from warmtalk import InputError, Limits, Profile, Settings, read_inputs
+from warmtalk.dubbing.tracking import track_face
 from warmtalk.media.read.recording import read_recording
 from warmtalk.media.read.source import read_source
 from warmtalk.request.request import Request
@@ -12,7 +13,10 @@ from warmtalk.request.validate import Capacity, Readers, validate
 
 def draft(files, text="", **settings):
     return validate(
-        Request(files, text, Settings(**settings)), Profile(), Capacity(), Readers(read_source, read_recording)
+        Request(files, text, Settings(**settings)),
+        Profile(),
+        Capacity(),
+        Readers(read_source, read_recording, track_face),
     )
 
 

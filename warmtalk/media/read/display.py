@@ -18,7 +18,7 @@ from PIL import Image
 from warmtalk.config.geometry import Size
 from warmtalk.media.read import color
 
-_UNSPECIFIED = 2  # in H.273
+UNSPECIFIED = 2  # in H.273
 _ACCURATE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _QUICK = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _TRANSPOSES = {  # by the signs of a, b, c, d in the display matrix
@@ -77,22 +77,24 @@ class Display:
 
     def __init__(self, stream: av.VideoStream, first_frame: av.VideoFrame) -> None:
         codec = stream.codec_context
-        self._crop = container_crop(stream)
-        self._matrix = _display_matrix(first_frame)
+        self.crop = container_crop(stream)
+        self.orientation = _orientation(first_frame)
         self._primaries, self._transfer = codec.color_primaries, codec.color_trc
-        self._pixel_aspect = Fraction(str(stream.sample_aspect_ratio or 1))
-        left, top, right, bottom = self._crop.box(first_frame.width, first_frame.height)
-        if self._pixel_aspect == Fraction((right - left) * first_frame.height, (bottom - top) * first_frame.width):
-            self._pixel_aspect = Fraction(1)  # FFmpeg takes an MP4 track of the cropped size for a stretched one
+        self.pixel_aspect = Fraction(str(stream.sample_aspect_ratio or 1))
+        left, top, right, bottom = self.crop.box(first_frame.width, first_frame.height)
+        if self.pixel_aspect == Fraction((right - left) * first_frame.height, (bottom - top) * first_frame.width):
+            self.pixel_aspect = Fraction(1)  # FFmpeg takes an MP4 track of the cropped size for a stretched one
 
     def size(self, frame: av.VideoFrame) -> Size:
         """Upright and in square pixels. It is asked of each frame, since a video call changes its size as it goes."""
-        left, top, right, bottom = self._crop.box(frame.width, frame.height)
-        width, height = max(1, round((right - left) * self._pixel_aspect)), bottom - top
-        return Size(height, width) if self._matrix in _TRANSPOSES and self._matrix[0] == 0 else Size(width, height)
+        left, top, right, bottom = self.crop.box(frame.width, frame.height)
+        width, height = max(1, round((right - left) * self.pixel_aspect)), bottom - top
+        return (
+            Size(height, width) if self.orientation in _TRANSPOSES and self.orientation[0] == 0 else Size(width, height)
+        )
 
     def notes(self, frame: av.VideoFrame, name: str) -> tuple[str, ...]:
-        notes = [color.hdr_note(name)] if self._color_codes(frame)[1] in color.HDR_TRANSFERS else []
+        notes = [color.hdr_note(name)] if self.color_codes(frame)[1] in color.HDR_TRANSFERS else []
         may_have_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         if may_have_alpha and self._to_rgba(frame, Size(256, 256))[..., 3].min() < 250:  # a lossy codec's "opaque"
             notes.append(color.transparency_note(name))
@@ -102,18 +104,17 @@ class Display:
         """Cropped, upright, in sRGB and on white; at a resolution that is enough for `target`."""
         rgba = Image.fromarray(self._to_rgba(frame, target, quick))
         image = color.on_white(rgba.convert("RGB"), rgba.getchannel("A"))
-        return image.transpose(_TRANSPOSES[self._matrix]) if self._matrix in _TRANSPOSES else image
+        return image.transpose(_TRANSPOSES[self.orientation]) if self.orientation in _TRANSPOSES else image
 
-    def _color_codes(self, frame: av.VideoFrame) -> tuple[int, int]:
+    def color_codes(self, frame: av.VideoFrame) -> tuple[int, int]:
         """The primaries and the transfer function: the bitstream's, or else the container's."""
-        primaries = self._primaries if frame.color_primaries == _UNSPECIFIED else frame.color_primaries
-        return primaries, self._transfer if frame.color_trc == _UNSPECIFIED else frame.color_trc
+        primaries = self._primaries if frame.color_primaries == UNSPECIFIED else frame.color_primaries
+        return primaries, self._transfer if frame.color_trc == UNSPECIFIED else frame.color_trc
 
     def _to_rgba(self, frame: av.VideoFrame, target: Size, quick: bool = False) -> NDArray[np.uint8]:
-        high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
-        matrix = "ITU709" if frame.colorspace == _UNSPECIFIED and high_definition else None  # as players guess
-        left, top, right, bottom = box = self._crop.box(frame.width, frame.height)
-        converts = color.needs_conversion(*self._color_codes(frame))
+        matrix = "ITU709" if frame.colorspace == UNSPECIFIED and is_high_definition(frame.width, frame.height) else None
+        left, top, right, bottom = box = self.crop.box(frame.width, frame.height)
+        converts = color.needs_conversion(*self.color_codes(frame))
         if quick:  # just enough to cover the target
             scale = min(1, max(wanted / side for wanted, side in zip(target, self.size(frame), strict=True)))
         else:  # convert no more pixels than can be used
@@ -125,14 +126,21 @@ class Display:
         if not converts:
             return cast(NDArray[np.uint8], scaled.to_ndarray())[top:bottom, left:right]
         deep = cast(NDArray[np.uint16], scaled.to_ndarray())[top:bottom, left:right]
-        rgb = color.to_srgb(deep[..., :3], *self._color_codes(frame))
+        rgb = color.to_srgb(deep[..., :3], *self.color_codes(frame))
         return np.dstack([np.asarray(rgb), (deep[..., 3] >> 8).astype(np.uint8)])
 
 
-def _display_matrix(frame: av.VideoFrame) -> tuple[int, ...]:
-    """The rotation, to the nearest 90 degrees, and the mirroring that the file asks for."""
+def is_high_definition(width: int, height: int) -> bool:
+    """Players take such a video for BT.709, unless it says otherwise."""
+    return max(width, height) >= 1280 or min(width, height) > 576
+
+
+def display_matrix(frame: av.VideoFrame) -> tuple[int, ...] | None:
     data = frame.side_data.get("DISPLAYMATRIX")
-    if data is None:
-        return (1, 0, 0, 1)
-    a, b, _, c, d = struct.unpack_from("5i", bytes(data))
+    return None if data is None else struct.unpack("9i", bytes(data))
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[int, ...]:
+    """The rotation, to the nearest 90 degrees, and the mirroring that the file asks for."""
+    a, b, _, c, d, *_ = display_matrix(frame) or (1, 0, 0, 0, 1)
     return tuple(np.sign((a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)).tolist())

@@ -9,6 +9,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
+from fractions import Fraction
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -48,7 +49,7 @@ class VideoFile:
     def __init__(self, path: Path, name: str, limits: Limits) -> None:
         segment, *others = list_segments(path, name)
         self.path, self.name = path.absolute(), name
-        open_file = partial(open_media, self.path, segment, name, _KIND)
+        open_file = self._open = partial(open_media, self.path, segment, name, _KIND)
         with open_file() as container:
             self.has_sound = bool(container.streams.audio)
             stream = _video_stream(container, name)
@@ -60,29 +61,39 @@ class VideoFile:
             self._index = _index_packets(container, stream, name)
             with closing(_Reader(open_file, name, self._index)) as reader:
                 self.start, frame = reader.time, reader.frame
-            self._display = Display(stream, frame)
-            self._field_order = field_order(stream, frame)
-        self.size = self._display.size(frame)
+            self.display = Display(stream, frame)
+            self.field_order = field_order(stream, frame)
+            self.time_base, self.rate = Fraction(stream.time_base or 1), Fraction(stream.guessed_rate or FPS)
+            self.timecode = _timecode(container)
+        self.size = self.display.size(frame)
         check_pixels(self.size, name, limits)
         self.seconds = max(self._index.end - self.start, 1 / FPS)
-        self.notes = self._display.notes(frame, name)
-        if frame.interlaced_frame or self._field_order:
+        self.notes = self.display.notes(frame, name)
+        if frame.interlaced_frame or self.field_order:
             self.notes += (f"{name} is interlaced, and is deinterlaced.",)
         self._held_frames = 0
         # Quick frames are read ahead of the others, and one reader would have to go back for each of those.
-        self._cursor, self._quick_cursor = (_Cursor(open_file, name, self._index) for _ in range(2))
+        self._cursor, self._quick_cursor = self.cursor(), self.cursor()
+
+    def cursor(self, threaded: bool = False) -> _Cursor:
+        """`threaded` decodes several frames at once, which pays if most of them are read."""
+        return _Cursor(partial(_Reader, self._open, self.name, self._index, threaded), self._index)
+
+    @property
+    def keyframe_times(self) -> list[float]:
+        return [time - self.start for time, _ in self._index.keyframes]
 
     def frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
         with self._cursor.at(self._time_of(index)) as reader:
-            frame = deinterlace(reader.frame, reader.following, self._field_order)
-            image = self._display.to_image(frame, size)
-        return resize_and_crop(image, self._display.size(frame), size, focus)
+            frame = deinterlace(reader.frame, reader.following, self.field_order)
+            image = self.display.to_image(frame, size)
+        return resize_and_crop(image, self.display.size(frame), size, focus)
 
     def quick_frame(self, index: int, size: Size, focus: Focus = CENTRE) -> NDArray[np.uint8]:
         """Good enough to measure, and several times as fast for a large video."""
         with self._quick_cursor.at(self._time_of(index)) as reader:
-            image = self._display.to_image(frame := reader.frame, size, quick=True)
-        return resize_and_crop(image, self._display.size(frame), size, focus)
+            image = self.display.to_image(frame := reader.frame, size, quick=True)
+        return resize_and_crop(image, self.display.size(frame), size, focus)
 
     @cached_property
     def cover(self) -> int | None:
@@ -110,8 +121,8 @@ class VideoFile:
 class _Cursor:
     """A place in a video, which is quick to move forward. Going back means reading the file again from its start."""
 
-    def __init__(self, open_file: _Opener, name: str, index: _PacketIndex) -> None:
-        self._open_reader, self._index = partial(_Reader, open_file, name, index), index
+    def __init__(self, open_reader: Callable[[], _Reader], index: _PacketIndex) -> None:
+        self._open_reader, self._index = open_reader, index
         self._reader: _Reader | None = None
         self._lock = threading.Lock()
 
@@ -144,9 +155,9 @@ class _Reader:
     It skips packets rather than seek, which is unreliable in files with no index.
     """
 
-    def __init__(self, open_file: _Opener, name: str, index: _PacketIndex) -> None:
+    def __init__(self, open_file: _Opener, name: str, index: _PacketIndex, threaded: bool = False) -> None:
         self._name, self._index = name, index
-        self._packets = _numbered_packets(open_file, name)
+        self._packets = _numbered_packets(open_file, name, threaded)
         self._position = 0  # packets read
         self._buffered: list[av.VideoFrame] = []  # decoded, but not yet due
         self._warned = False
@@ -168,14 +179,17 @@ class _Reader:
     def following(self) -> av.VideoFrame | None:
         return self._buffered[0] if self._buffered else None
 
+    @property
+    def following_time(self) -> float | None:
+        """When the next frame starts, or None at the end."""
+        if not (self._buffered or self._decode()):
+            return None
+        starts = self._start_of(self._buffered[0])
+        return self.time + self._index.frame_seconds if starts is None else starts
+
     def advance(self, time: float) -> None:
         """To the frame on screen at that time."""
-        while self._buffered or self._decode():
-            starts = self._start_of(self._buffered[0])
-            if starts is None:
-                starts = self.time + self._index.frame_seconds
-            if starts > time:
-                break
+        while (starts := self.following_time) is not None and starts <= time:
             self.time, self.frame = starts, self._buffered.pop(0)
 
     def close(self) -> None:
@@ -207,12 +221,20 @@ def _video_stream(container: InputContainer, name: str) -> av.VideoStream:
     return cast(av.VideoStream, main_stream(container, "video", name))
 
 
+def _timecode(container: InputContainer) -> str | None:
+    """Each format has its own place for it: the file, the video or a track of its own."""
+    places = (container.metadata, *(stream.metadata for stream in container.streams))
+    return next((text for tags in places for tag, text in tags.items() if tag.lower() == "timecode"), None)
+
+
 def _numbered_packets(
-    open_file: _Opener, name: str
+    open_file: _Opener, name: str, threaded: bool
 ) -> Generator[tuple[int, av.Packet, av.VideoCodecContext], None, None]:
     with open_file() as container:
         stream = _video_stream(container, name)
         decoder = _decoder(stream)
+        if threaded:
+            decoder.thread_type = "AUTO"
         for number, packet in enumerate(_monotonic_packets(container, stream, name)):
             yield number, packet, decoder
 

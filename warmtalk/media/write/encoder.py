@@ -6,6 +6,7 @@ after any fragment. The sound comes from a single encoder, so the joins have no 
 
 import io
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from functools import partial
@@ -27,11 +28,12 @@ from warmtalk.media.write.soundtrack import BLOCK, LiveSoundtrack, Soundtrack
 
 AI_NOTICE = "AI-generated video, made with warmtalk."
 LEAD_FRAMES = 4  # the stream's clock starts this late, since both codecs begin before zero and a fragment cannot
+REORDER_FRAMES = 2  # by which decoding runs ahead of display
+TIMECODE_TAG = "synopsis"  # carries a timecode and its rate to the finished file, which has a track for them
 
 _PRESET = "veryfast"
 _THREADS = 8  # fixed, because x264's output depends on the count
 _KEYFRAME_INTERVAL = 2 * FPS
-_REORDER_FRAMES = 2  # by which decoding runs ahead of display
 _ACCURATE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP | Interpolation.BITEXACT
 _FRAGMENTED = {
     "movflags": "empty_moov+default_base_moof+frag_custom+frag_discont+skip_trailer",
@@ -39,7 +41,7 @@ _FRAGMENTED = {
     "use_editlist": "0",
 }
 
-_Packets = Callable[[], list[av.Packet]]  # waits for a video stream's packets
+Packets = Callable[[], list[av.Packet]]  # waits for a video stream's packets
 
 
 class FragmentEncoder:
@@ -64,7 +66,7 @@ class FragmentEncoder:
         self._tags = {"comment": f"{AI_NOTICE} {comment}".strip()}
         self._tags |= {PROVENANCE_TAG: json.dumps(provenance)} if provenance else {}
         self._first_frame = self._next_frame = first_frame
-        self._audio_packets = _encode_audio(soundtrack)
+        self._audio_packets, self._samples_done = _encode_audio(soundtrack), -BLOCK
 
     def encode(self, frames: NDArray[np.uint8], last: bool) -> bytes:
         """The stream's next bytes, from [n, H, W, 3] sRGB frames. The `last` take all the remaining sound."""
@@ -91,26 +93,30 @@ class FragmentEncoder:
             yield self._encode((video.frame(index, self._size) for index in indices), len(indices), last=False)
 
     def _extradata(self) -> bytes | None:
-        """The codec's parameters, as an MP4 stores them. Packets can follow each other only if these are equal."""
-        with av.open(buffer := io.BytesIO(), "w", "mp4") as output:
-            black = np.zeros((16, 16, 3), np.uint8)
-            output.mux(_encode_video([black], self._size, self._crf, 0, output)())
-        with av.open(io.BytesIO(buffer.getvalue()), "r", "mp4") as container:
-            return container.streams.video[0].codec_context.extradata
+        return stream_parameters(partial(_encode_video, [np.zeros((16, 16, 3), np.uint8)], self._size, self._crf, 0))
+
+    def _start_time(self, frame: int) -> Fraction:
+        return Fraction(frame, FPS)
+
+    def _decode_time(self, frame: int) -> tuple[int, int]:
+        """The dts and the duration of the packet with that number."""
+        return frame + LEAD_FRAMES - REORDER_FRAMES, 1
 
     def _encode(self, frames: Iterable[NDArray[np.uint8]], count: int, last: bool) -> bytes:
         first_pts = self._next_frame + LEAD_FRAMES
         return self._fragment(count, last, partial(_encode_video, frames, self._size, self._crf, first_pts))
 
-    def _fragment(self, count: int, last: bool, add_video: Callable[[OutputContainer], _Packets]) -> bytes:
+    def _fragment(self, count: int, last: bool, add_video: Callable[[OutputContainer], Packets]) -> bytes:
         start, self._next_frame = self._next_frame, self._next_frame + count
         buffer = io.BytesIO()
         with av.open(buffer, "w", "mp4", container_options=_FRAGMENTED | {"fragment_index": str(start + 1)}) as out:
             out.metadata.update(self._tags)
             video_packets, audio = add_video(out), _add_audio(out, self._soundtrack)
             audio_packets = list(self._audio_until(None if last else self._next_frame))  # while x264 works
-            for dts, packet in enumerate(video_packets(), start + LEAD_FRAMES - _REORDER_FRAMES):
-                packet.dts, packet.duration = dts, 1  # x264 would time a very short window differently
+            for frame, packet in enumerate(video_packets(), start):
+                packet.dts, packet.duration = self._decode_time(
+                    frame
+                )  # x264 would time a very short window differently
                 out.mux(packet)
             for packet in audio_packets:
                 packet.stream = audio
@@ -119,16 +125,15 @@ class FragmentEncoder:
 
     def _audio_until(self, end: int | None) -> Iterator[av.Packet]:
         """The next packets that begin before that frame. A resumed job encodes and drops those that it has already."""
-        start, samples_per_frame = self._first_frame, self._soundtrack.rate // FPS
-        for packet in self._audio_packets:
-            if packet is None:
+        rate = self._soundtrack.rate
+        while end is None or self._samples_done < self._start_time(end) * rate:
+            if (packet := next(self._audio_packets, None)) is None:
                 return
             pts = packet.pts or 0
-            if start == 0 or pts >= start * samples_per_frame:
-                packet.pts = packet.dts = pts + LEAD_FRAMES * samples_per_frame
+            self._samples_done = pts + BLOCK
+            if self._first_frame == 0 or pts >= self._start_time(self._first_frame) * rate:
+                packet.pts = packet.dts = pts + LEAD_FRAMES * rate // FPS
                 yield packet
-            if end is not None and pts + BLOCK >= end * samples_per_frame:
-                return
 
 
 def split_header(fragment: bytes) -> tuple[bytes, bytes]:
@@ -139,22 +144,35 @@ def split_header(fragment: bytes) -> tuple[bytes, bytes]:
     return fragment[:end], fragment[end:]
 
 
-def _encode_video(
-    frames: Iterable[NDArray[np.uint8]], size: Size, crf: int, first_pts: int, container: OutputContainer
-) -> _Packets:
+def stream_parameters(add_video: Callable[[OutputContainer], Packets]) -> bytes | None:
+    """The codec's parameters, as an MP4 stores them. Packets can follow each other only if these are equal."""
+    with av.open(buffer := io.BytesIO(), "w", "mp4") as output:
+        output.mux(add_video(output)())
+    with av.open(io.BytesIO(buffer.getvalue()), "r", "mp4") as container:
+        return container.streams.video[0].codec_context.extradata
+
+
+def add_h264_stream(container: OutputContainer, size: Size, crf: int, rate: Fraction | int = FPS) -> VideoStream:
     # Stitchable: the headers do not depend on the frames, so that fragments encoded separately can be joined.
-    parameters = f"keyint={_KEYFRAME_INTERVAL}:cpu-independent=1:stitchable=1"
-    stream = container.add_stream("libx264", FPS, {"crf": str(crf), "preset": _PRESET, "x264-params": parameters})
+    parameters = f"keyint={math.ceil(_KEYFRAME_INTERVAL * rate / FPS)}:cpu-independent=1:stitchable=1"
+    stream = container.add_stream("libx264", rate, {"crf": str(crf), "preset": _PRESET, "x264-params": parameters})
     codec = stream.codec_context
     codec.width, codec.height, codec.pix_fmt = size.width, size.height, "yuv420p"
     codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
     codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
     codec.thread_type, codec.thread_count = "FRAME", _THREADS
+    return stream
+
+
+def _encode_video(
+    frames: Iterable[NDArray[np.uint8]], size: Size, crf: int, first_pts: int, container: OutputContainer
+) -> Packets:
+    stream = add_h264_stream(container, size, crf)
     packets = [packet for frame in _video_frames(frames, size, first_pts) for packet in stream.encode(frame)]
     return lambda: packets + stream.encode(None)
 
 
-def _copy_video(source: VideoStream, packets: list[av.Packet], first_pts: int, container: OutputContainer) -> _Packets:
+def _copy_video(source: VideoStream, packets: list[av.Packet], first_pts: int, container: OutputContainer) -> Packets:
     stream = container.add_stream_from_template(source)
     stream.time_base = Fraction(1, FPS)
     for packet in packets:

@@ -5,6 +5,7 @@ import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -13,7 +14,7 @@ from av.container import InputContainer, OutputContainer
 from warmtalk.config.settings import FPS
 from warmtalk.errors import GenerationError, InputError
 from warmtalk.media.read.earlier_video import PROVENANCE_TAG
-from warmtalk.media.write.encoder import LEAD_FRAMES, split_header
+from warmtalk.media.write.encoder import LEAD_FRAMES, TIMECODE_TAG, split_header
 from warmtalk.media.write.soundtrack import BLOCK
 from warmtalk.system.atomic import AtomicFile
 
@@ -40,8 +41,11 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 @contextmanager
-def mp4_writer(path: Path, frames: int) -> Iterator[Callable[[bytes], None]]:
-    """Gives a function to call with each fragment in order. Copying them as they come leaves little for the end."""
+def mp4_writer(path: Path, frames: int, seconds: float | None = None) -> Iterator[Callable[[bytes], None]]:
+    """Gives a function to call with each fragment in order. Copying them as they come leaves little for the end.
+
+    `seconds` is the length of a video whose rate is not the model's.
+    """
     header = b""
 
     def append(fragment: bytes) -> None:
@@ -52,28 +56,31 @@ def mp4_writer(path: Path, frames: int) -> Iterator[Callable[[bytes], None]]:
 
     with ExitStack() as stack:
         with _as_write_error(path):
-            output = stack.enter_context(_checked_mp4(path.resolve(), frames))
+            output = stack.enter_context(_checked_mp4(path.resolve(), frames, seconds))
         yield append  # the caller's own errors are not write errors
         with _as_write_error(path):
             stack.close()
 
 
-def stream_to_mp4(stream: Path, path: Path, frames: int) -> None:
+def stream_to_mp4(stream: Path, path: Path, frames: int, seconds: float | None = None) -> None:
     """The same file, from fragments that were stored end to end. A failing disk's own error is raised."""
-    with av.open(f"file:{stream}", format="mp4") as source, _checked_mp4(path, frames) as output:
+    with av.open(f"file:{stream}", format="mp4") as source, _checked_mp4(path, frames, seconds) as output:
         _copy_packets(source, output)
 
 
 def cut_stream_to_mp4(stream: Path, path: Path) -> None:
     """The same, of a stream's first fragments alone. Sound that runs past their frames is cut to them."""
     with av.open(f"file:{stream}", format="mp4") as source:
-        frames = sum(bool(packet.size) for packet in source.demux(video=0))
-    with av.open(f"file:{stream}", format="mp4") as source, _checked_mp4(path, frames, _HELD_SECONDS) as output:
-        _copy_packets(source, output, frames)
+        lengths = [(packet.duration or 0) * packet.time_base for packet in source.demux(video=0) if packet.size]
+    with (
+        av.open(f"file:{stream}", format="mp4") as source,
+        _checked_mp4(path, len(lengths), seconds := float(sum(lengths)), _HELD_SECONDS) as output,
+    ):
+        _copy_packets(source, output, seconds)
 
 
 @contextmanager
-def _checked_mp4(path: Path, frames: int, missing_sound: float = 0) -> Iterator[OutputContainer]:
+def _checked_mp4(path: Path, frames: int, seconds: float | None, missing_sound: float = 0) -> Iterator[OutputContainer]:
     with AtomicFile(path) as partial:
         output = av.open(f"file:{partial}", "w", "mp4", container_options={"movflags": "+faststart"})
         try:
@@ -83,10 +90,10 @@ def _checked_mp4(path: Path, frames: int, missing_sound: float = 0) -> Iterator[
                 output.close()
             raise
         output.close()
-        _check_length(partial, frames, missing_sound)
+        _check_length(partial, frames, seconds or frames / FPS, missing_sound)
 
 
-def _copy_packets(source: InputContainer, output: OutputContainer, cut_at: int | None = None) -> None:
+def _copy_packets(source: InputContainer, output: OutputContainer, cut_at: float | None = None) -> None:
     if not output.streams:
         # The movie counts time in samples, so that the edit list trims the encoder's padding exactly.
         output.container_options["movie_timescale"] = str(source.streams.audio[0].rate)
@@ -95,23 +102,26 @@ def _copy_packets(source: InputContainer, output: OutputContainer, cut_at: int |
         )
         for stream in source.streams:
             output.add_stream_from_template(stream).codec_context.bit_rate = 0  # the muxer then measures it
+        if TIMECODE_TAG in source.metadata:
+            output.metadata["timecode"], _, rate = source.metadata[TIMECODE_TAG].rpartition(" ")
+            output.streams.video[0].codec_context.framerate = Fraction(rate)
     for packet in source.demux():
         if packet.pts is not None and packet.dts is not None and not packet.is_corrupt:
             lead = round(LEAD_FRAMES / (FPS * packet.time_base))
             packet.pts, packet.dts = packet.pts - lead, packet.dts - lead
             if cut_at is not None and packet.duration:
-                packet.duration = min(packet.duration, round(cut_at / (FPS * packet.time_base)) - packet.pts)
+                packet.duration = min(packet.duration, round(cut_at / packet.time_base) - packet.pts)
             packet.stream = output.streams[packet.stream.index]
             output.mux(packet)
 
 
-def _check_length(path: Path, frames: int, missing_sound: float) -> None:
+def _check_length(path: Path, frames: int, seconds: float, missing_sound: float) -> None:
     with av.open(f"file:{path}", format="mp4") as container:
         video, audio = container.streams.video[0], container.streams.audio[0]
         found = sum(bool(packet.size) and not packet.is_corrupt for packet in container.demux(video))
         picture, sound = (float((stream.duration or 0) * (stream.time_base or 0)) for stream in (video, audio))
     in_step = max(sound - picture, picture - sound - missing_sound) <= 1 / FPS + 1e-6
-    if found != frames or abs(picture - frames / FPS) > 1e-3 or not in_step:
+    if found != frames or abs(picture - seconds) > 1e-3 or not in_step:
         raise GenerationError(
             f"The encoded video is damaged: it has {found} of its {frames} frames, "
             f"{picture:.3f} s of picture and {sound:.3f} s of sound."

@@ -37,6 +37,7 @@ class Soundtrack:
         frames: int,
         in_turn: bool = False,
         after_block: Callable[[], None] = lambda: None,
+        seconds: float | None = None,  # the exact length, if the video's rate is not the model's
     ) -> None:
         """`after_block` may raise to stop the work: a resumed job reads up to an hour before its first fragment."""
         self._recordings, self._in_turn, self._after_block = recordings, in_turn, after_block
@@ -54,6 +55,8 @@ class Soundtrack:
         recorded = round((sum(lengths) if in_turn else max(lengths)) * self.rate / SAMPLE_RATE)
         per_frame = self.rate // FPS
         self.samples = recorded if recorded // per_frame == frames else frames * per_frame
+        if seconds:
+            self.samples = round(seconds * self.rate)
 
     def __iter__(self) -> Iterator[Samples]:
         gain = 1.0
