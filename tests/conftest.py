@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 
@@ -47,3 +49,11 @@ def hopper_gpu():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     return "cuda"
+
+
+@pytest.fixture
+def open_umask():
+    """New files are open to everyone, unless the code says otherwise."""
+    before = os.umask(0)
+    yield
+    os.umask(before)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_URL = "http://localhost:7860"
 POLL_SECONDS = 0.2
+DELETE_SECONDS = 120  # for a cancelled job to end
 RECONNECT_SECONDS = 300  # a server that comes back within this time resumes the job
 
 JobJson = dict[str, Any]  # a job, as the HTTP API describes it
@@ -97,8 +98,14 @@ class Client:
 
     def delete(self, job_id: str) -> None:
         """Remove the job and its files. An unfinished one is cancelled first."""
-        if not self._call("DELETE", _route(job_id))["deleted"]:
-            self._call("DELETE", _route(job_id))
+        is_deleted = self._call("DELETE", _route(job_id))["deleted"]
+        deadline = time.monotonic() + DELETE_SECONDS
+        while not is_deleted:  # it has been cancelled, and a live session takes a moment to end
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"{job_id} is not deleted: it is cancelled, but has not ended yet. Try again.")
+            is_deleted = self._call("DELETE", _route(job_id), if_not_found={"deleted": True})["deleted"]
+            if not is_deleted:
+                time.sleep(POLL_SECONDS)
 
     def wait(self, job_id: str, on_progress: OnProgress = lambda fraction, label: None) -> JobJson:
         """The job once it has completed, even if the server restarts meanwhile. Raises `GenerationError` otherwise."""
@@ -154,9 +161,12 @@ class Client:
                     self._http.post(_route(job_id, "/cancel"), timeout=5)
             raise
 
-    def _call(self, method: str, route: str, **options: Any) -> Any:
+    def _call(self, method: str, route: str, if_not_found: object = None, **options: Any) -> Any:
         try:
-            return _raise_for_error(self._http.request(method, route, **options)).json()
+            response = self._http.request(method, route, **options)
+            if if_not_found and response.status_code == httpx.codes.NOT_FOUND:
+                return if_not_found
+            return _raise_for_error(response).json()
         except httpx.TransportError as error:
             message = f"No server answers at {self._http.base_url} ({error}): start one with ./start_server.sh."
             raise UnavailableError(message) from error

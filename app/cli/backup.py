@@ -1,9 +1,10 @@
 """`warmtalk backup`, and the `--from` of `restore` and `up`."""
 
 import os
+import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Annotated
 
@@ -12,6 +13,7 @@ from rich.console import Console
 
 from app.cli.options import with_profile
 from app.cli.restore_progress import show_restore
+from app.cli.terminal import console
 from bootstrap.restore.step import Event, StepState
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, UnavailableError
@@ -36,7 +38,8 @@ def backup(
 
     try:
         with _open_output(file) as output, show_restore(Console(stderr=True)) as show:
-            pack(profile, output, jobs=jobs, on_event=show)
+            earlier = _path(file) if file != PIPE and _path(file).is_file() else None
+            pack(profile, output, jobs=jobs, replaces=earlier, on_event=show)
     except OSError as error:
         where = "the pipe" if file == PIPE else file
         raise UnavailableError(f"The backup could not be written to {where}: {error}.") from error
@@ -65,8 +68,14 @@ def _open_output(file: str) -> Iterator[IO[bytes]]:
         if isinstance(target, Path) and (target.is_file() or not target.exists()):
             if not target.parent.is_dir():
                 raise InputError(f"The backup cannot be written to {file}: there is no folder {target.parent}.")
-            target = stack.enter_context(AtomicFile(target.resolve()))
-        yield stack.enter_context(open(target, "wb", closefd=file != PIPE))
+            target = stack.enter_context(AtomicFile(target.resolve(), private=True))
+        output = stack.enter_context(open(target, "wb", closefd=file != PIPE))
+        if stat.S_ISREG(os.fstat(output.fileno()).st_mode):  # also one that the shell made, for `backup - > FILE`
+            with suppress(OSError):
+                os.fchmod(output.fileno(), 0o600)
+            if os.fstat(output.fileno()).st_mode & 0o077:
+                console.print("Other users can read the backup: its permissions cannot be changed.", style="yellow")
+        yield output
 
 
 def _path(file: str) -> Path:

@@ -67,8 +67,15 @@ def cancel(job_ids: Ids, url: Url = THIS_MACHINE) -> None:
     """Stop jobs. Each keeps the windows that it has made."""
     with _client(url) as client:
         for job_id in job_ids:
-            status = client.cancel(job_id)["status"]
-            console.print(f"{job_id} is cancelled." if status == "cancelled" else f"{job_id} had {status} already.")
+            job = client.cancel(job_id)
+            if job["status"] == "cancelled":
+                console.print(f"{job_id} is cancelled.")
+            elif job["status"] in ("queued", "in_progress"):
+                console.print(f"{job_id} is a live session that has been told to end, and has not ended yet.")
+            elif job["live"] and job["has_video"]:
+                console.print(f"{job_id} has ended, and its recording is kept.")
+            else:
+                console.print(f"{job_id} had {job['status']} already.")
 
 
 @jobs.command()

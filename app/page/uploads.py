@@ -21,7 +21,7 @@ Key = Annotated[str, StringConstraints(pattern="^[0-9a-f]{32}$")]  # random, and
 class UploadStore:
     def __init__(self, folder: Path, limits: Limits) -> None:
         self._folder, self._limits = folder, limits
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
 
     def path(self, key: Key) -> Path:
         return self._folder / key
@@ -29,7 +29,7 @@ class UploadStore:
     async def receive(self, key: Key, chunks: AsyncIterator[bytes]) -> None:
         """An upload that is broken off or refused leaves nothing."""
         await run_in_threadpool(self._remove_expired)
-        with AtomicFile(self.path(key)) as partial, partial.open("wb") as file:
+        with AtomicFile(self.path(key), private=True) as partial, partial.open("wb") as file:
             async for chunk in chunks:
                 check_size(file.tell() + len(chunk), "The file", self._limits)
                 await run_in_threadpool(file.write, chunk)

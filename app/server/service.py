@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from app.server.config import ServerConfig
 from app.server.jobs import new_job
-from app.server.jobs.disk import DISK_ERRORS, file_checksum
+from app.server.jobs.disk import DISK_ERRORS, file_checksum, is_disk_full
 from app.server.jobs.dispatch import Dispatcher, LocalDispatcher
 from app.server.jobs.estimates import Estimator, QueueForecast, forecast_queue
 from app.server.jobs.record import JobRecord, JobStatus
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 Restore = Callable[[Callable[[Event], None]], None]  # raises a WarmtalkError if it fails
 
-EXPIRY_POLL_SECONDS = 1
+HOUSEKEEPING_SECONDS = 1
 
 
 class Service:
@@ -51,7 +51,7 @@ class Service:
         """With no `fleet`, the one worker is a process on this machine."""
         self.profile, self.serving, self.voice, self._restore, self._fleet = profile, serving, voice, restore, fleet
         self.status = ServerStatus("restoring" if restore else "starting")
-        webhooks = [Webhook(serving.webhook, self.status.add_note)] if serving.webhook else []
+        webhooks = [Webhook(serving.webhook, self.status)] if serving.webhook else []
         self.estimator, self.metrics = Estimator(), Metrics()
         self.queue = open_queue(profile.paths, serving, self._on_finish, self.status.add_note)
         self.submitter = Submitter(self.queue, profile, voice, self.capacity)
@@ -64,7 +64,7 @@ class Service:
         self._dispatcher = self._create_dispatcher()
         self._closed = threading.Event()
         speak = partial(speak_queued_texts, self.queue, profile, voice, self._closed, set())
-        loops = [self._restore_and_dispatch, self._expire_jobs, *[speak] * SPEECH_THREADS]
+        loops = [self._restore_and_dispatch, self._keep_house, *[speak] * SPEECH_THREADS]
         loops += [partial(webhook.run, self.queue.store, self._closed) for webhook in webhooks]
         self._threads = [threading.Thread(target=self._run_or_fail, args=[loop], daemon=True) for loop in loops]
 
@@ -97,8 +97,9 @@ class Service:
                 notes = [*job.notes, damage] if windows < job.windows_done else job.notes
                 changes = {"checksums": checksums, "notes": notes}
                 job = self.queue.store.update(job.id, ("cancelled",), windows_done=windows, **changes) or job
-                folder.write_record(job)
-                folder.remove_partial_files(job)
+                with suppress(OSError):  # the video may have taken the last of the disk
+                    folder.write_record(job)
+                    folder.remove_partial_files(job)
         return job
 
     def capacity(self) -> Capacity:
@@ -127,7 +128,19 @@ class Service:
     def delete_expired(self) -> None:
         for job in self.queue.store.all():
             if (expires_at := self.expires_at(job)) and expires_at < time.time():
-                self.queue.delete(job)
+                with suppress(OSError):  # it stays listed, and is tried again
+                    self.queue.delete(job)
+
+    def flush_store(self) -> None:
+        """Write the changes that the disk has refused so far, and say so for as long as it refuses."""
+        try:
+            self.queue.store.flush()
+        except DISK_ERRORS as error:
+            cause = "the disk is full" if is_disk_full(error) else error
+            note = f"The queue's database cannot be written ({cause}). Its changes wait in memory until it can."
+            self.status.add_note(note, "database")
+        else:
+            self.status.clear_notes("database")
 
     def _create_dispatcher(self) -> Dispatcher:
         parts = self.queue, self.status, self.estimator, self.metrics
@@ -156,12 +169,12 @@ class Service:
             self._restore(self.status.on_restore_event)
         self._dispatcher.run()
 
-    def _expire_jobs(self) -> None:
+    def _keep_house(self) -> None:
         with suppress(InputError, *DISK_ERRORS):
             new_job.warm_up(self.queue.folders.scratch, self.profile)
-        while not self._closed.wait(EXPIRY_POLL_SECONDS):
-            with suppress(*DISK_ERRORS):
-                self.delete_expired()
+        while not self._closed.wait(HOUSEKEEPING_SECONDS):
+            self.delete_expired()
+            self.flush_store()
 
     def _on_finish(self, job: JobRecord) -> None:
         waited, settings = (job.started_at or time.time()) - job.created_at, job.settings
@@ -170,9 +183,13 @@ class Service:
             self.metrics.video_seconds.inc(job.frames / FPS)
             self.metrics.wait_seconds.observe(waited)
             self.metrics.run_seconds.observe(job.run_seconds)
-        log.info(
+        line = (
             f"{job.id} {job.status}: {job.frames / FPS:.1f} s at {settings.size}, {settings.preset}, "
             f"seed {settings.seed}, {job.windows_done} of {job.windows} windows, "
             f"waited {waited:.1f} s, ran {job.run_seconds:.1f} s"
-            + (f". {' '.join(job.error.split())}" if job.error else "")
         )
+        if job.error_field:  # that error may quote the user's words, and a log outlives its job
+            line += f". Its {job.error_field} could not be used: the job's error says why."
+        elif job.error:
+            line += f". {' '.join(job.error.split())}"
+        log.info(line)

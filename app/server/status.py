@@ -1,6 +1,7 @@
 """The server's state, for /ready and the page. Any thread may read it."""
 
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -22,7 +23,8 @@ class ServerStatus:
         self._phase = phase
         self._fraction: float | None = None
         self._device: str | None = None
-        self._notes: tuple[str, ...] = ()
+        self._notes: dict[str, str] = {}  # each with its topic
+        self._notes_lock = threading.Lock()
         self._steps: dict[str, step.StepState] = {}
         self._work: dict[str, step.StepProgress] = {}  # of the running step
 
@@ -40,10 +42,16 @@ class ServerStatus:
             case step.StepProgress(_, label):
                 self._work = self._work | {label: event}
 
-    def add_note(self, text: str) -> None:
-        if text not in self._notes:
-            log.warning(text)
-            self._notes += (text,)
+    def add_note(self, text: str, topic: str = "") -> None:
+        """A note about a fault that may pass has a topic, by which it is cleared."""
+        with self._notes_lock:
+            if text not in self._notes:
+                log.warning(text)
+                self._notes = self._notes | {text: topic}
+
+    def clear_notes(self, topic: str) -> None:
+        with self._notes_lock:
+            self._notes = {text: its_topic for text, its_topic in self._notes.items() if its_topic != topic}
 
     def set_starting(self, progress: WorkerProgress) -> None:
         if progress.label != self.detail:
@@ -71,5 +79,5 @@ class ServerStatus:
             "work": [{"label": at.label, "done": at.done, "total": at.total, "unit": at.unit} for at in work],
             "device": self._device,
             "workers": self.workers,
-            "notes": self._notes,
+            "notes": list(self._notes),
         }

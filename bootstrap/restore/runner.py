@@ -13,6 +13,7 @@ from typing import cast
 
 from bootstrap.restore import STEPS
 from bootstrap.restore.disk import explain_full_disk
+from bootstrap.restore.privacy import protect_workspace
 from bootstrap.restore.step import Event, Note, Step, StepContext, StepState
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WarmtalkError
@@ -50,6 +51,9 @@ def restore(
     with ExitStack() as stack:
         lock_error = None if check else _lock(stack, profile, lambda text: on_event(Note(names[0], text)))
         stack.callback(ended.set)
+        if not (check or lock_error):
+            for warning in protect_workspace(profile.home):
+                on_event(Note(names[0], warning, warning=True))
         digests, gpu = Digests(profile.home, remember=not check), find_gpu()  # once: nvidia-smi can take a second
 
         def run(name: str) -> StepState:
@@ -112,6 +116,7 @@ def _run_step(context: StepContext, check: bool, start_next_step: Callable[[str]
         if result.overlaps_next:
             start_next_step(name)
         outcome = step.run(context)  # which may excuse the step, but never vouch for it
+        protect_workspace(context.profile.home)
         result = outcome if outcome and outcome.status == "skipped" else step.check(context)
     except (WarmtalkError, OSError) as error:
         return StepState(name, "failed", str(error))

@@ -14,19 +14,21 @@ class AtomicFile:
     """`with AtomicFile(target) as path:` write to `path`, which replaces `target` if the block raises nothing.
 
     Where the file system allows, the file has no name until then, so not even a killed process leaves it behind.
-    The path must therefore be opened and written, never renamed or replaced.
+    The path must therefore be opened and written, never renamed or replaced. Only its owner can read a `private` one.
     """
 
-    def __init__(self, target: Path) -> None:
-        self._target = target
+    def __init__(self, target: Path, *, private: bool = False) -> None:
+        self._target, self._mode = target, 0o600 if private else 0o666
         self._named = self._path = target.with_name(f".warmtalk-{secrets.token_hex(8)}.partial")
         self._descriptor: int | None = None
         if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
             with suppress(OSError):
-                self._descriptor = os.open(target.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+                self._descriptor = os.open(target.parent, os.O_TMPFILE | os.O_RDWR, self._mode)
                 self._path = Path(f"/proc/self/fd/{self._descriptor}")
 
     def __enter__(self) -> Path:
+        if self._descriptor is None:
+            self._named.touch(self._mode)
         return self._path
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -43,6 +45,7 @@ class AtomicFile:
             try:  # a descriptor, though unused, makes Python call linkat, which alone follows the link in /proc
                 os.link(self._path, self._named, src_dir_fd=self._descriptor)
             except OSError:
+                self._named.touch(self._mode)
                 shutil.copyfile(self._path, self._named)
         rename_durably(self._named, self._target)
 

@@ -23,9 +23,7 @@ def load_or_create_token(file: Path) -> str:
         if token := file.read_text("utf-8-sig").strip():
             file.chmod(0o600)
             return token
-    with AtomicFile(file) as path:
-        path.touch()
-        path.chmod(0o600)
+    with AtomicFile(file, private=True) as path:
         path.write_text(f"{(token := secrets.token_hex(16))}\n")
     return token
 

@@ -142,8 +142,8 @@ async def remix_video(
 @router.post("/v1/videos/{video_id}/cancel")
 def cancel_video(service: ServiceDep, job: JobDep) -> Video:
     """Cancels the job, unless it has ended. It keeps the windows that it has made."""
-    service.queue.finish(job.id, "cancelled")
-    return get_video(service, job.id)
+    job = service.queue.cancel(job)
+    return _describe(service, job, None)
 
 
 @router.delete("/v1/videos/{video_id}")

@@ -3,6 +3,7 @@
 import logging
 import threading
 from abc import ABC, abstractmethod
+from contextlib import suppress
 
 from app.server.jobs.estimates import Estimator
 from app.server.jobs.queue import JobQueue, JobRun
@@ -19,11 +20,13 @@ from app.server.workers.messages import (
     WorkerProgress,
     WorkerWarning,
 )
-from warmtalk.errors import UnavailableError
+from warmtalk.errors import UnavailableError, WarmtalkError
+from warmtalk.system.machine import free_bytes, is_disk_full
 
 log = logging.getLogger(__name__)
 
 MAX_STARTS = 3  # in a row
+DISK_RETRY_SECONDS = 5  # between starts of a worker while the disk is full
 IDLE_POLL_SECONDS = 0.5  # between checks of an idle worker; a new job does not wait for this
 
 
@@ -59,7 +62,8 @@ class LocalDispatcher(Dispatcher):
         status.is_stalled = worker.is_stalled
 
     def prepare(self) -> None:
-        self._worker.spawn()
+        with suppress(OSError):  # `run` tries again, and says why it cannot
+            self._worker.spawn()
 
     def run(self) -> None:
         try:
@@ -79,10 +83,24 @@ class LocalDispatcher(Dispatcher):
         self._worker.kill()
 
     def _start_worker(self) -> None:
+        """A worker needs a little room on the disk to warm up. Without it, the server still serves what it has."""
+        while not self._closing.is_set():
+            try:
+                self._try_to_start_worker()
+                return
+            except (WarmtalkError, OSError) as error:
+                if not is_disk_full(error) and free_bytes(self._queue.folders.root):  # not every error says so
+                    raise
+            self._worker.kill()
+            self._status.set_starting(WorkerProgress(0, "The disk is full: the worker starts once there is room"))
+            self._closing.wait(DISK_RETRY_SECONDS)
+
+    def _try_to_start_worker(self) -> None:
         for attempt in range(1, MAX_STARTS + 1):
             if self._closing.is_set():
                 return
             self._status.set_starting(WorkerProgress(0, "Starting the worker"))
+            self._status.clear_notes("worker")  # the new one repeats those that still hold
             try:
                 ready = self._worker.start(self._on_startup_report)
             except WorkerDiedError as cause:
@@ -102,7 +120,7 @@ class LocalDispatcher(Dispatcher):
             case WorkerProgress():
                 self._status.set_starting(report)
             case WorkerWarning(text):
-                self._status.add_note(text)
+                self._status.add_note(text, "worker")
             case MemoryReport():
                 self._metrics.record_memory(report)
         if self._closing.is_set():

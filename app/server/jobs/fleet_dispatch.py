@@ -73,6 +73,7 @@ class FleetDispatcher(Dispatcher):
                 self._metrics.record_memory(memory)
             case WorkerReady(device, timings, budget):
                 self._devices.add(device)
+                self._status.clear_notes(f"replica on {report.host}")
                 budgets = filter(None, (self._status.budget, budget))  # a job may land on any replica
                 self._status.budget = min(budgets, key=lambda each: each.gpu, default=None)
                 for settings, seconds in timings:
@@ -80,4 +81,4 @@ class FleetDispatcher(Dispatcher):
             case WarmtalkError() | WorkerDiedError() as cause:
                 self._loading.pop(report.replica, None)
                 self._last_failure = f"A replica could not start on {report.host}: {str(cause).removesuffix('.')}."
-                self._status.add_note(self._last_failure)
+                self._status.add_note(self._last_failure, topic=f"replica on {report.host}")

@@ -19,6 +19,7 @@ from warmtalk.errors import GenerationError
 from warmtalk.media.write.mp4 import cut_stream_to_mp4
 from warmtalk.request.request import Request
 from warmtalk.system.atomic import fsync, write_atomically
+from warmtalk.system.private import make_private
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ class JobFolder:
 
     def write_record(self, job: JobRecord) -> None:
         """A copy of the job as it was submitted or as it ended, from which a lost database is rebuilt."""
-        write_atomically(self.path / "job.json", job.to_json())
+        try:
+            write_atomically(self.path / "job.json", job.to_json())
+        finally:
+            make_private(self.path)  # the inputs are there by now, and at the end the video
 
     def read_record(self) -> JobRecord | None:
         with suppress(FileNotFoundError):
@@ -88,11 +92,13 @@ class JobFolder:
             stream.truncate(offset)
             stream.write(window.fragment)
         if window.window_state:
+            self.window_state(window.index + 1).touch(0o600)
             self.window_state(window.index + 1).write_bytes(window.window_state)
             fsync(self.window_state(window.index + 1), self.path)
         fsync(self.stream)
-        carry_checksum = zlib.crc32(window.window_state) if window.window_state else None
-        return ResumePoint(window.index + 1, offset + len(window.fragment), zlib.crc32(window.fragment), carry_checksum)
+        window_state_checksum = zlib.crc32(window.window_state) if window.window_state else None
+        stream_bytes = offset + len(window.fragment)
+        return ResumePoint(window.index + 1, stream_bytes, zlib.crc32(window.fragment), window_state_checksum)
 
     def intact_points(self, job: JobRecord) -> list[ResumePoint]:
         """The job's resume points, up to the last one from which it can continue."""
@@ -100,7 +106,7 @@ class JobFolder:
         with suppress(FileNotFoundError), self.stream.open("rb") as stream:
             while len(points) < len(job.resume_points) and read_fragment(stream, job, len(points)):
                 points.append(job.resume_points[len(points)])
-        while points and file_checksum(self.window_state(points[-1].windows_done)) != points[-1].carry_checksum:
+        while points and file_checksum(self.window_state(points[-1].windows_done)) != points[-1].window_state_checksum:
             points.pop()
         return points
 
@@ -136,7 +142,7 @@ class JobFolders:
         self.root = paths.jobs.absolute()
         self.scratch = paths.job_scratch.absolute()  # uploads on their way in, and deleted jobs on their way out
         shutil.rmtree(self.scratch, ignore_errors=True)
-        self.scratch.mkdir(exist_ok=True)
+        self.scratch.mkdir(0o700, exist_ok=True)
         for arriving in self.root.glob("arriving-*"):
             self._unpack(arriving)
 
@@ -162,10 +168,13 @@ class JobFolders:
             raise
 
     def remove(self, job_id: str) -> None:
-        folder = self[job_id].path
+        """Raises if any of its files stays."""
         with suppress(OSError):  # moved to where no late window can be written into it
-            folder = folder.rename(self.scratch / job_id)
-        shutil.rmtree(folder, ignore_errors=True)
+            self[job_id].path.rename(self.scratch / job_id)
+        for folder in (self[job_id].path, self.scratch / job_id):
+            shutil.rmtree(folder, ignore_errors=True)  # another thread may be removing files too
+            with suppress(FileNotFoundError):
+                shutil.rmtree(folder)
 
     def _unpack(self, arriving: Path) -> None:
         for folder in list(arriving.iterdir()):

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from warmtalk.system.atomic import fsync
 
 MAX_CRASHES_AT_A_WINDOW = 3
 MAX_CRASHES = 8
+SESSION_END_SECONDS = 10  # for which a cancellation waits for a live session to end
 RUNNING = ("in_progress",)
 
 
@@ -92,6 +93,7 @@ class JobQueue:
 
     def add_session(self, run: JobRun, files: Path, workers: int) -> None:
         """It goes before every job, however full the queue is."""
+        JobFolder(files).session_video.touch()
         JobFolder(files).write_record(run.job)
         with self.changed:
             self.check_worker_for_session(workers)
@@ -172,7 +174,8 @@ class JobQueue:
             if job and not job.finished:
                 self._withdraw_offers()
         if job and job.finished:
-            self.folders[job.id].remove_partial_files(job)  # a window may have arrived just after a cancellation
+            with suppress(OSError):  # a window may have arrived just after a cancellation
+                self.folders[job.id].remove_partial_files(job)
 
     def stop_runs(self) -> None:
         with self.changed:
@@ -189,7 +192,7 @@ class JobQueue:
             self.store.update(job.id, RUNNING, status="queued", notes=notes, **counts)
 
     def finish(self, job_id: str, status: JobStatus, error: str | None = None, **changes: Any) -> None:
-        """Does nothing to a job that has finished already. A cancelled session ends, and keeps its recording."""
+        """Does nothing to a job that has finished already. A cancelled session ends, and keeps its video."""
         with self.changed:
             if run := self._runs.get(job_id):
                 if run.session and status == "cancelled":
@@ -207,6 +210,13 @@ class JobQueue:
             folder.remove_partial_files(job)
             folder.write_record(job)
         self._on_finish(job)
+
+    def cancel(self, job: JobRecord) -> JobRecord:
+        """The job afterwards. A live session takes a moment to end, and one that recorded nothing is then gone."""
+        self.finish(job.id, "cancelled")
+        with self.changed:
+            self.changed.wait_for(lambda: not (job.live and job.id in self._runs), SESSION_END_SECONDS)
+        return self.store.get(job.id) or replace(job, status="cancelled", finished_at=time.time())
 
     def delete(self, job: JobRecord) -> None:
         """The folder goes first, or a crash in here would leave it to be recovered as a lost job."""

@@ -18,7 +18,7 @@ class ResumePoint(NamedTuple):
     windows_done: int
     stream_bytes: int
     stream_checksum: int  # of the bytes since the previous point
-    carry_checksum: int | None  # None after the last window
+    window_state_checksum: int | None  # None after the last window
 
 
 class DubVideo(NamedTuple):

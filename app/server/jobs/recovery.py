@@ -15,6 +15,7 @@ from app.server.jobs.queue import JobQueue
 from app.server.jobs.record import JobRecord, ResumePoint
 from app.server.jobs.session_video import finish_session
 from app.server.jobs.store import JobStore
+from bootstrap.restore.privacy import protect_workspace
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
@@ -27,7 +28,9 @@ def open_queue(
     paths: Workspace, serving: ServerConfig, on_finish: Callable[[JobRecord], None], on_note: Callable[[str], None]
 ) -> JobQueue:
     try:
-        paths.jobs.mkdir(parents=True, exist_ok=True)
+        paths.jobs.mkdir(0o700, parents=True, exist_ok=True)
+        for warning in protect_workspace(paths.root):
+            on_note(warning)
         queue = JobQueue(JobStore(paths, on_note), JobFolders(paths), serving, on_finish)
         _recover(queue.store, queue.folders.root, on_note)
     except OSError as error:
@@ -66,12 +69,12 @@ def _from_format_1(job: JobRecord, folder: JobFolder) -> JobRecord:
     if job.finished or not job.windows_done:
         return job
     with suppress(FileNotFoundError, safetensors.SafetensorError), folder.stream.open("rb") as stream:
-        windows, carry_checksum = stream.read(job.stream_bytes), None
+        windows, window_state_checksum = stream.read(job.stream_bytes), None
         if job.windows_done < job.windows:
             safetensors.deserialize(window_state := folder.window_state(job.windows_done).read_bytes())
-            carry_checksum = zlib.crc32(window_state)
+            window_state_checksum = zlib.crc32(window_state)
         if len(windows) == job.stream_bytes:
-            point = ResumePoint(job.windows_done, job.stream_bytes, zlib.crc32(windows), carry_checksum)
+            point = ResumePoint(job.windows_done, job.stream_bytes, zlib.crc32(windows), window_state_checksum)
             return replace(job, resume_points=[point])
     return job
 
@@ -105,5 +108,6 @@ def _from_files_alone(folder: JobFolder) -> JobRecord:
         status="completed" if frames else "failed",
         error=None if frames else "The job's record was lost with the queue's database: submit it again.",
     )
-    folder.write_record(job)
+    with suppress(OSError):  # on a full disk, the video is served all the same
+        folder.write_record(job)
     return job

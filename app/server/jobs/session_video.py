@@ -1,6 +1,7 @@
 """A live session's recording: its stream as it was sent, and at the end an ordinary video."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,8 @@ def finish_session(queue: JobQueue, job_id: str, cause: str | None) -> None:
     if recorded:
         queue.finish(job_id, "completed", **recorded)
     else:
-        queue.delete(job)
+        with suppress(OSError):  # the next start of the server tries again
+            queue.delete(job)
 
 
 def assemble_recording(job: JobRecord, folder: JobFolder) -> dict[str, Any] | None:

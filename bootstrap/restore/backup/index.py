@@ -5,10 +5,8 @@ The list comes first so that a reader of a pipe can refuse early, and can tell a
 
 import hashlib
 import json
-import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Annotated
 
@@ -17,7 +15,7 @@ from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError
 from warmtalk.config.models import MODELS
 from warmtalk.config.profile import WeightsKind
 from warmtalk.config.workspace import Workspace
-from warmtalk.errors import InputError, UnavailableError
+from warmtalk.errors import InputError
 
 FORMAT = 1
 INDEX, VERSIONS = "warmtalk-backup.json", "VERSIONS.txt"
@@ -85,17 +83,3 @@ class HashingReader:
     def sha256(self) -> str:
         self._hashed.result()
         return self._digest.hexdigest()
-
-
-@contextmanager
-def exclusive_job_database(path: Path) -> Iterator[sqlite3.Connection]:
-    """Takes the lock that a server takes, so that no job changes meanwhile."""
-    try:
-        with closing(sqlite3.connect(path, timeout=0)) as database:
-            database.execute("PRAGMA locking_mode = EXCLUSIVE")
-            database.execute("PRAGMA user_version").fetchone()
-            yield database
-    except sqlite3.Error as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-            raise UnavailableError(f"A server is using {path.parent}: stop it before copying jobs.") from error
-        raise UnavailableError(f"The jobs' database {path} cannot be used: {error}.") from error

@@ -19,9 +19,10 @@ from bootstrap.restore.backup.index import (
     PATHS,
     BackupIndex,
     HashingReader,
-    exclusive_job_database,
     parse_index,
 )
+from bootstrap.restore.backup.jobs import exclusive_job_database
+from bootstrap.restore.privacy import protect_workspace
 from bootstrap.restore.step import Event, StepContext, StepState
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, UnavailableError
@@ -143,6 +144,7 @@ def _install(context: StepContext, index: BackupIndex, staging: Path, names: lis
     """If this is interrupted, a derived folder disagrees with its record, which the next restore notices."""
     home, paths = context.profile.home, context.profile.paths
     fsync(*(staging / name for name in names))
+    protect_workspace(staging)  # before the files move, so that none is open even for a moment
     with ExitStack() as stack:
         if (staging / PATHS.jobs).exists() and paths.job_database.exists():
             stack.enter_context(exclusive_job_database(paths.job_database))
@@ -163,6 +165,8 @@ def _install(context: StepContext, index: BackupIndex, staging: Path, names: lis
         if (staging / folder).exists():
             for path in {path for path in (home / folder).rglob("*") if path.is_file()} - hashes.keys():
                 path.unlink()
+    for warning in protect_workspace(home):
+        context.warn(warning)
     Digests(home, remember=True).record(hashes)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from bootstrap.restore.step import StepContext
 from warmtalk.config.settings import SAMPLE_RATE
+from warmtalk.system.private import make_private
 from warmtalk.weights.derived.calibration import PICTURE, SPEECH, read_report
 from warmtalk.weights.derived.folder import DerivedFolder
 
@@ -39,8 +40,11 @@ class Sample(NamedTuple):
         return cls(name, (folder / PICTURE).read_bytes(), (folder / SPEECH).read_bytes())
 
     def write(self, folder: Path) -> None:
+        """A user's own sample makes the folder private."""
         (folder / PICTURE).write_bytes(self.picture)
         (folder / SPEECH).write_bytes(self.speech)
+        if self.name not in (FETCHED, DRAWN):
+            make_private(folder)
 
 
 def choose_sample(context: StepContext) -> Sample:

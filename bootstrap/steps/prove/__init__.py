@@ -5,6 +5,7 @@ It stops at the first variant that passes. Another is proved when a restore, or 
 
 from dataclasses import replace
 
+from bootstrap.restore.privacy import protect_workspace
 from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker
 from bootstrap.steps import prepare
@@ -61,6 +62,7 @@ def _start_anew_if_stale(context: StepContext) -> None:
     if (folder := proof.folder(context.workspace_state)).why_stale():
         with folder.building():
             pass
+        protect_workspace(context.profile.home)  # its video will show the sample
 
 
 def _prove(context: StepContext) -> None:

@@ -159,8 +159,10 @@ def test_a_full_disk_fails_the_jobs_that_write_and_harms_no_other(server, slow_v
 
     filler = server.jobs / "filler"
     video = server.video(earlier := server.submit())
-    spoken, running = server.submit(**TEXT), server.submit(windows=200)
+    # With such long prompts the database has to grow, to record anything.
+    spoken, running = server.submit(**TEXT, prompt="talk " * 3000), server.submit(windows=200, prompt="sing " * 3000)
     server.reaches(running, lambda job: job["windows_done"])
+    (other_writer := server.jobs / "other").hardlink_to(server.jobs / "reserve")  # takes its room as it is freed
     fails_for_the_disk(running)
     slow_voice.answering.set()
     fails_for_the_disk(spoken)
@@ -170,6 +172,9 @@ def test_a_full_disk_fails_the_jobs_that_write_and_harms_no_other(server, slow_v
         assert (refused.status_code, refused.json()["error"]["code"]) == (507, "disk_full")
     assert set(server.jobs.glob("video_*")) == folders
     assert server.video(earlier) == video
+    server.until(lambda: "database cannot be written (the disk is full)" in str(server.status()["notes"]), "the note")
 
     filler.unlink()
+    other_writer.unlink()
     assert server.video(server.submit()) == video
+    server.until(lambda: "database" not in str(server.status()["notes"]), "the note to go")

@@ -2,7 +2,8 @@
 
 import base64
 import threading
-from contextlib import closing, contextmanager
+import time
+from contextlib import closing, contextmanager, suppress
 
 import openai
 import pytest
@@ -18,13 +19,19 @@ SECRET = f"whsec_{base64.b64encode(bytes(range(32))).decode()}"
 
 @pytest.fixture
 def receiver(monkeypatch):
-    """It answers with its `statuses` in turn, and then with 204."""
+    """It answers with its `statuses` in turn, and then with 204. For "trickle", its headers never end."""
 
     class Receiver(QuietHandler):
         def do_POST(self):
             self.messages.append((self.rfile.read(int(self.headers["content-length"])), dict(self.headers)))
-            self.send_response(self.statuses.pop(0) if self.statuses else 204)
-            self.end_headers()
+            status = self.statuses.pop(0) if self.statuses else 204
+            self.send_response(200 if status == "trickle" else status)
+            with suppress(ConnectionError):
+                while status == "trickle":
+                    self.send_header("Padding", "more")
+                    self.flush_headers()
+                    time.sleep(0.05)
+                self.end_headers()
 
     Receiver.messages, Receiver.statuses = [], []
     monkeypatch.setenv(webhook.SECRET_VARIABLE, SECRET)
@@ -36,7 +43,7 @@ def receiver(monkeypatch):
 
 @contextmanager
 def delivering(service):
-    sender, closed = webhook.Webhook(service.serving.webhook, service.status.add_note), threading.Event()
+    sender, closed = webhook.Webhook(service.serving.webhook, service.status), threading.Event()
     (thread := threading.Thread(target=sender.run, args=[service.queue.store, closed])).start()
     try:
         yield
@@ -76,6 +83,32 @@ def test_a_message_that_is_given_up_is_announced_without_the_address(tmp_path, r
         notes = " ".join(service.status.as_json()["notes"])
     assert len(receiver.messages) == 3
     assert "answered 503" in notes and "given up" in notes and "private" not in notes
+
+
+def test_a_slow_answer_holds_up_no_other_message(tmp_path, receiver, monkeypatch):
+    monkeypatch.setattr(webhook, "TIMEOUT_SECONDS", 1000)
+    receiver.statuses += ["trickle"]
+    with closing(open_service(tmp_path, webhook=receiver.url)) as service, delivering(service):
+        store, slow = service.queue.store, cancelled_job(service)
+        until(lambda: receiver.messages, "the first message")
+        quick = cancelled_job(service)
+        until(lambda: not store.get(quick).webhook_due, "the second message")
+        assert store.get(slow).webhook_due
+        service.queue.delete(store.get(slow))
+
+
+def test_the_time_limit_is_a_total_and_the_note_goes_once_the_receiver_is_back(tmp_path, receiver, monkeypatch):
+    monkeypatch.setattr(webhook, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(webhook, "RETRY_SECONDS", (1000,))
+    receiver.statuses += ["trickle"]
+    with closing(open_service(tmp_path, webhook=receiver.url)) as service, delivering(service):
+        failing = cancelled_job(service)
+        (note,) = until(lambda: service.status.as_json()["notes"], "the note")
+        assert note.startswith("The webhook did not answer within 1 s.")
+        monkeypatch.setattr(webhook, "TIMEOUT_SECONDS", 1000)
+        cancelled_job(service)
+        until(lambda: not service.status.as_json()["notes"], "the note to go")
+        service.queue.delete(service.queue.store.get(failing))
 
 
 @pytest.mark.parametrize("secret", ["", "whsec_c2hvcnQ=", "whsec_é", SECRET.removeprefix("whsec_")])

@@ -11,6 +11,7 @@ import sqlite3
 import subprocess
 import sys
 import tarfile
+import zlib
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -24,8 +25,12 @@ from bootstrap.restore.backup.index import INDEX
 from bootstrap.restore.backup.pack import pack
 from bootstrap.restore.backup.unpack import unpack
 from bootstrap.restore.step import Note
+from tests.support.damage import cut, remove, zero
 from tests.support.hub import published_contents, publishing
+from tests.support.permissions import open_to_others
 from tests.support.restore import flip_a_byte, run_step
+from tests.support.server import post
+from tests.support.service import api_client, open_service
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, UnavailableError
 from warmtalk.weights import layout, manifest
@@ -155,6 +160,71 @@ def test_jobs_are_never_copied_from_or_into_a_running_server(old, new):
         unpacked(new, archive)
     unpacked(new, archive)  # a queue that never had a job is no loss
     assert job_ids(new) == ["video_1"]
+
+
+@pytest.fixture
+def with_jobs(tmp_path):
+    """A workspace that a server has used, and its completed job's video."""
+    with closing(open_service(tmp_path / "used")) as service:
+        job_id = post(api_client(service)).json()["id"]
+        (video := service.queue.folders[job_id].video).write_bytes(b"my video")
+        service.queue.finish(job_id, "completed", checksums={video.name: zlib.crc32(b"my video")})
+    return service.profile, video
+
+
+@pytest.mark.parametrize("damage", [remove, lambda path: zero(path, 0), lambda path: os.truncate(path, 0)])
+def test_jobs_are_backed_up_without_their_database(with_jobs, new, damage):
+    profile, video = with_jobs
+    damage(profile.paths.job_database)
+    events = []
+    unpacked(new, archive_of(profile, jobs=True, on_event=events.append))
+    assert "A server rebuilds it" in str(events)
+    with closing(open_service(new.workspace)) as service:
+        assert api_client(service).get(f"/v1/videos/{video.parent.name}/content").content == b"my video"
+
+
+@pytest.mark.parametrize("damage", [remove, flip_a_byte])
+@pytest.mark.parametrize("has_database", [True, False])
+def test_a_damaged_video_is_named_and_replaces_no_good_copy(with_jobs, tmp_path, capsys, damage, has_database):
+    def backup(name):
+        status = main.run(["backup", str(tmp_path / name), "--jobs", "--workspace", str(profile.workspace)])
+        return status, f"{video.parent.name}/video.mp4" in "".join(capsys.readouterr().err.split())
+
+    profile, video = with_jobs
+    assert backup("good.tar") == (0, False)
+    good = (tmp_path / "good.tar").read_bytes()
+    damage(video)
+    if not has_database:
+        remove(profile.paths.job_database)
+    assert (backup("good.tar"), backup("other.tar")) == ((2, True), (0, True))
+    assert (tmp_path / "good.tar").read_bytes() == good
+
+
+def test_a_video_with_no_checksum_is_checked_by_decoding_it(new):
+    with tarfile.open(ROOT / "tests/data/released/jobs.tar.xz") as archive:
+        archive.extractall(new.home, filter="data")
+    (video,) = new.paths.jobs.glob("*/video.mp4")
+    for is_damaged in (False, True):
+        events = []
+        archive_of(new, jobs=True, on_event=events.append)
+        assert ("missing or damaged" in str(events)) == is_damaged
+        cut(video, video.stat().st_size * 2 // 3)
+
+
+def test_a_backup_and_the_users_files_from_it_are_private(old, new, tmp_path, open_umask):
+    with closing(sqlite3.connect(old.paths.job_database)) as database:  # as an older release deleted a job
+        database.executescript(
+            f"PRAGMA secure_delete = OFF; INSERT INTO jobs (job) VALUES ('{'deleted words' * 999}');"
+            "DELETE FROM jobs WHERE id IS NULL"
+        )
+    file = tmp_path / "b.tar"
+    assert main.run(["backup", str(file), "--jobs", "--workspace", str(old.workspace)]) == 0
+    assert not open_to_others(file) and b"deleted words" not in file.read_bytes()
+    unpacked(new, file.read_bytes())
+    with tarfile.open(file) as archive:
+        assert {archive.getmember(name).mode for name in FILES if name.startswith(("jobs", "calibration"))} == {0o600}
+    assert not open_to_others(new.paths.jobs, new.paths.calibration_sample, new.paths.calibration)
+    assert open_to_others(new.paths.prepared)
 
 
 def test_a_cut_or_a_flipped_bit_anywhere_is_named_and_harms_nothing(old, new):

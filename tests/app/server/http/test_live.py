@@ -30,6 +30,7 @@ from tests.support.media_samples import likeness, sound_of, voice
 from tests.support.server import PICTURE, ROOT, pixels
 from tests.support.speech import in_pieces, write_wav
 from warmtalk import Settings, generate, read_inputs
+from warmtalk.client import Client
 from warmtalk.config.geometry import Size
 
 
@@ -185,9 +186,21 @@ def test_cancelling_its_job_ends_a_session_and_keeps_the_recording(server):
         job_id = live.next("ready")["id"]
         live.socket.send(speech_for(1))
         live.next("window")
-        server.cancel(job_id)
+        assert server.cancel(job_id)["status"] == "completed"
         assert live.next("error")["code"] == "cancelled"
         assert len(pixels(server.video(live.next("ended")["id"]))) == WINDOW_FRAMES
+
+
+@pytest.mark.parametrize("windows", [0, 1])
+def test_deleting_a_running_session_leaves_nothing(server, windows):
+    with session(server) as live, Client(server.url, server.token) as client:
+        job_id = live.next("ready")["id"]
+        if windows:
+            live.socket.send(speech_for(windows))
+            live.next("window")
+        client.delete(job_id)
+        assert server.http.get(f"/v1/videos/{job_id}").status_code == 404
+        assert not list(server.jobs.rglob(job_id))
 
 
 def test_with_no_room_for_a_copy_the_stream_itself_is_kept(server, tmp_path, monkeypatch):
