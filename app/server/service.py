@@ -16,6 +16,7 @@ from app.server.jobs.dispatch import Dispatcher, LocalDispatcher
 from app.server.jobs.estimates import Estimator, QueueForecast, forecast_queue
 from app.server.jobs.record import JobRecord, JobStatus
 from app.server.jobs.recovery import open_queue
+from app.server.jobs.replan import replan
 from app.server.jobs.submit import ConflictError, Submitter
 from app.server.jobs.tts_threads import SPEECH_THREADS, speak_queued_texts
 from app.server.metrics import Metrics
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 Restore = Callable[[Callable[[Event], None]], None]  # raises a WarmtalkError if it fails
 
 HOUSEKEEPING_SECONDS = 1
+READY_POLL_SECONDS = 0.1
 
 
 class Service:
@@ -64,11 +66,12 @@ class Service:
         self._dispatcher = self._create_dispatcher()
         self._closed = threading.Event()
         speak = partial(speak_queued_texts, self.queue, profile, voice, self._closed, set())
-        loops = [self._restore_and_dispatch, self._keep_house, *[speak] * SPEECH_THREADS]
+        loops = [self._restore_and_dispatch, self._replan_when_ready, self._keep_house, *[speak] * SPEECH_THREADS]
         loops += [partial(webhook.run, self.queue.store, self._closed) for webhook in webhooks]
         self._threads = [threading.Thread(target=self._run_or_fail, args=[loop], daemon=True) for loop in loops]
 
     def start(self) -> None:
+        self.queue.held = {job.id for job in self.queue.store.unfinished()}  # until they have been replanned
         for thread in self._threads:
             thread.start()
 
@@ -169,6 +172,17 @@ class Service:
             self._restore(self.status.on_restore_event)
         self._dispatcher.run()
 
+    def _replan_when_ready(self) -> None:
+        """Not before a worker has loaded: a server that was started with the wrong model by mistake changes no job."""
+        while not self.status.workers:
+            if self._closed.wait(READY_POLL_SECONDS):
+                return
+        for job in self.queue.store.all():
+            if job.id in self.queue.held and not self._closed.is_set():
+                if not job.finished:
+                    replan(job, self.queue, self.profile, self.capacity())
+                self.queue.unhold(job.id)
+
     def _keep_house(self) -> None:
         with suppress(InputError, *DISK_ERRORS):
             new_job.warm_up(self.queue.folders.scratch, self.profile)
@@ -188,8 +202,8 @@ class Service:
             f"seed {settings.seed}, {job.windows_done} of {job.windows} windows, "
             f"waited {waited:.1f} s, ran {job.run_seconds:.1f} s"
         )
-        if job.error_field:  # that error may quote the user's words, and a log outlives its job
-            line += f". Its {job.error_field} could not be used: the job's error says why."
+        if job.error_field == "text":  # that error may quote the user's words, and a log outlives its job
+            line += ". Its text could not be spoken: the job's error says why."
         elif job.error:
             line += f". {' '.join(job.error.split())}"
         log.info(line)

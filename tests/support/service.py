@@ -8,10 +8,11 @@ from app.server.service import Service
 from warmtalk import Limits, Profile
 from warmtalk.speech import Voice
 
+PROFILE = {"sizes": ("32x32",), "window": 17, "motion_frames": 5}
 
-def open_service(workspace, **serving):
-    limits = Limits(upload_gb=0.001)
-    profile = Profile(workspace=workspace, sizes=("32x32",), window=17, motion_frames=5, limits=limits)
+
+def open_service(workspace, profile=PROFILE, **serving):
+    profile = Profile(workspace=workspace, limits=Limits(upload_gb=0.001), **profile)
     return Service(profile, ServerConfig(**serving), Voice())
 
 

@@ -45,6 +45,19 @@ def was_made_from(video: Path, hashes: Mapping[str, str], requested: Settings, p
     return same_request and (profile is None or record.get("model") == _model(profile))
 
 
+def model_change_notes(recorded: Mapping[str, Any], profile: Profile, name: str) -> list[str]:
+    """A sentence if the video `name`, whose record has this "model", is continued by another model or other LoRAs."""
+    model = _model(profile)
+    changed = {key for key in ("name", "lora_scale", "loras") if recorded.get(key, model[key]) != model[key]}
+    if "name" in changed:
+        cause = f"{name} was made by {recorded['name']}, and is continued by {profile.model}"
+    elif changed:
+        cause = f"{name} was made with other LoRAs or strengths than those that continue it"
+    else:
+        return []
+    return [f"{cause}, so the look may change at the join."]
+
+
 def _model(profile: Profile) -> dict[str, Any]:
     """All of the profile that decides what a request looks like. No path of this machine goes into a video."""
     return {

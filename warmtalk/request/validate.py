@@ -184,6 +184,8 @@ class _Check:
 
     def _inherit(self, earlier: Source, record: dict[str, Any]) -> None:
         """Where the request leaves them open, the size, the focus and the prompts are the earlier video's."""
+        from warmtalk.request.provenance import model_change_notes  # which imports this module
+
         settings, name = self.settings, self.request.name("continue_from")
         size, recorded = _even(earlier.size), record.get("settings", {})
         if settings.region == "face":
@@ -203,6 +205,7 @@ class _Check:
                 if key in recorded and not (key == "prompt_at" and settings.prompt_at)
             }
         self.settings, self.has_own_prompts = override_settings(settings, inherited), "prompt_at" not in inherited
+        self.note("continue_from", *model_change_notes(record.get("model", {}), self.profile, name))
         if "soundtrack" in record.get("inputs", {}) and "soundtrack" not in self.request.files:
             self.note(
                 "continue_from", f"{name} had a soundtrack of its own, which the result lacks unless it is given."

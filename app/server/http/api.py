@@ -31,9 +31,9 @@ from app.server.http.openapi import CREATE_BODY, ERRORS, REMIX_BODY, sends
 from app.server.http.uploads import UploadForm
 from app.server.jobs.estimates import QueueForecast
 from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
-from app.server.jobs.remix import remix
+from app.server.jobs.remix import other_model_notes, remix
+from app.server.jobs.submit import key_in_use
 from app.server.service import Service
-from app.server.workers.messages import MODEL_NAME
 from warmtalk.config.settings import parse_settings
 from warmtalk.errors import InputError
 from warmtalk.request.files import FILES
@@ -130,13 +130,15 @@ def stream_video(service: ServiceDep, job: JobDep) -> Response:
 
 @router.post("/v1/videos/{video_id}/remix", openapi_extra=REMIX_BODY)
 async def remix_video(
-    service: ServiceDep, job: JobDep, request: HttpRequest, idempotency_key: IdempotencyKey = None
+    service: ServiceDep, video_id: str, request: HttpRequest, idempotency_key: IdempotencyKey = None
 ) -> Video:
     """Queues the job's request again, with the fields that are sent in place of its own.
 
     The new video keeps this one up to `at` seconds. With no `at`, it keeps all that a cancelled job had made.
     """
-    return await _submit(service, request, idempotency_key, earlier=job)
+    if not service.submitter.job_of_key(idempotency_key):  # a remix that is sent again outlives the job that it changed
+        _found(service.queue.store.get(video_id))
+    return await _submit(service, request, idempotency_key, video_id)
 
 
 @router.post("/v1/videos/{video_id}/cancel")
@@ -204,34 +206,45 @@ def metrics(service: ServiceDep) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-async def _submit(service: Service, http: HttpRequest, key: str | None, earlier: JobRecord | None = None) -> Video:
-    """With an `earlier` job, what is sent are changes to its request."""
+async def _submit(service: Service, http: HttpRequest, key: str | None, remixed_id: str | None = None) -> Video:
+    """With a `remixed_id`, what is sent are changes to that job's request."""
     in_thread = partial(to_thread.run_sync, limiter=http.app.state.submission_threads)
     service.submitter.check_room(key)
     incoming = await in_thread(service.queue.folders.incoming)
     try:
         form = UploadForm(Path(incoming.name), service.profile.limits.upload_gb * 1e9)
-        await (form.receive_changes(http) if earlier else form.receive(http))
-        job = await in_thread(_queue_form, service, form, key, earlier, partial(from_thread.run, http.is_disconnected))
+        await (form.receive_changes(http) if remixed_id else form.receive(http))
+        client_left = partial(from_thread.run, http.is_disconnected)
+        job = await in_thread(_queue_form, service, form, key, remixed_id, client_left)
     finally:
         incoming.cleanup()
     return await in_thread(get_video, service, job.id)
 
 
 def _queue_form(
-    service: Service, form: UploadForm, key: str | None, earlier: JobRecord | None, client_left: Callable[[], bool]
+    service: Service, form: UploadForm, key: str | None, remixed_id: str | None, client_left: Callable[[], bool]
 ) -> JobRecord:
+    # The same form gets its job before any check, since the server or the remixed job may have changed.
+    form_hash = form.sha256(remixed_id) if key else None
+    if first := service.submitter.job_of_key(key):
+        if first.form_hash == form_hash:
+            return first
+        if remixed_id and first.form_hash and not service.queue.store.get(remixed_id):
+            raise key_in_use(first)
+
     fields = form.fields
     fields.pop("model", None)  # OpenAI's clients send this and `seconds`
     notes = ["seconds is not used: the video is as long as its audio."] if fields.pop("seconds", "") else []
     if not isinstance(text := fields.pop("text", None) or "", str):
         raise InputError("text must be a string.", "text")
     request = Request({role: form.folder / role for role in form.names}, text, names=form.names)
-    if earlier:
+    if remixed_id:
+        earlier = _found(service.queue.store.get(remixed_id))
         request = remix(earlier, request, fields, form.folder, service.profile, partial(_intact_file, service, earlier))
+        notes += other_model_notes(earlier, request, service.profile)
     else:
         request = replace(request, settings=parse_settings(fields))
-    return service.submitter.submit(request, form.folder, key or None, notes, client_left)
+    return service.submitter.submit(request, form.folder, key or None, notes, client_left, form_hash)
 
 
 def _describe_speech(voice: Voice) -> Speech:
@@ -270,7 +283,7 @@ def _describe(service: Service, job: JobRecord, forecast: QueueForecast | None) 
     error = JobError(code="generation_failed", message=job.error or "", param=http_param(job.error_field))
     return Video(
         id=job.id,
-        model=(job.model or {}).get(MODEL_NAME, service.profile.model),
+        model=job.model_name or service.profile.model,
         status=job.status,
         progress=100 if job.status == "completed" else min(99, int(100 * service.queue.progress(job))),
         created_at=int(job.created_at),

@@ -1,6 +1,7 @@
 """A request's form, written straight into the job's folder, and refused as soon as it is too large."""
 
 import codecs
+import hashlib
 import json
 from contextlib import ExitStack, suppress
 from io import BytesIO
@@ -16,6 +17,7 @@ from starlette.requests import Request
 from warmtalk.config.settings import FORM_OPTIONS
 from warmtalk.errors import InputError
 from warmtalk.request.files import FILE_FIELDS
+from warmtalk.system.digests import sha256_of
 
 TEXT_FIELDS = {"text", "model", "seconds", *FORM_OPTIONS}  # which a client may send from a file
 MAX_TEXT_BYTES = 2**20  # of all that is not a file
@@ -76,6 +78,12 @@ class UploadForm:
             raise _not_a_file(field)
         self.fields = fields
         return None
+
+    def sha256(self, remixed_id: str | None) -> str:
+        """Of what was sent, and of the job that it changes, if any. JSON and a form of the same values agree."""
+        fields = {name: str(value) for name, value in self.fields.items() if value not in ("", None)}
+        files = {role: sha256_of(self.folder / role) for role in self.names}
+        return hashlib.sha256(json.dumps([remixed_id, fields, files], sort_keys=True).encode()).hexdigest()
 
     def _on_header(self, data: bytes, start: int, end: int) -> None:
         self._header += data[start:end]

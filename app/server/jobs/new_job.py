@@ -14,6 +14,7 @@ from PIL import Image
 from app.server.jobs.disk import file_checksum
 from app.server.jobs.folder import JobFolder
 from app.server.jobs.record import DubVideo, JobRecord
+from app.server.workers.messages import MODEL_NAME
 from app.server.workers.samples import write_sample
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
@@ -40,6 +41,7 @@ def create_job(
         id=_new_id(),
         created_at=time.time(),
         requested=request.settings,
+        model={MODEL_NAME: profile.model},
         live=request.live,
         text=request.text or None,
     )

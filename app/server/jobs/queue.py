@@ -53,6 +53,7 @@ class JobQueue:
         self.changed = threading.Condition()
         self._runs: dict[str, JobRun] = {}
         self._waiting_sessions: list[JobRun] = []  # in `_runs`, and not yet handed out
+        self.held: set[str] = set()  # jobs that keep their place, but are neither spoken nor run until `unhold`
         self._workers = 0  # when the last session was added
 
     def progress(self, job: JobRecord) -> float:
@@ -125,6 +126,11 @@ class JobQueue:
             if run.offered and not run.job.live:
                 run.stop.set()
 
+    def unhold(self, job_id: str) -> None:
+        with self.changed:
+            self.held.discard(job_id)
+            self.changed.notify_all()
+
     def wake_all(self) -> None:
         with self.changed:
             self.changed.notify_all()
@@ -151,8 +157,9 @@ class JobQueue:
         """A job that has no audio yet keeps its place, but does not make the GPU wait."""
         queued = (job for job in self.store.all() if job.status == "queued")
         first = next((job for job in queued if not (job.needs_speech or job.live)), None)
-        busy = first and (first.id in self._runs or any(run.offered for run in self._runs.values()))
-        return None if busy else first
+        if first is None or first.id in self._runs or first.id in self.held:
+            return None
+        return None if any(run.offered for run in self._runs.values()) else first
 
     def begin(self, run: JobRun) -> None:
         """A worker has accepted the job."""

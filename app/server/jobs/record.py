@@ -5,6 +5,8 @@ import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from app.server.workers.messages import MODEL_NAME
+from warmtalk.config.models import INFINITETALK
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
 from warmtalk.request.request import spoken_roles
 
@@ -13,7 +15,7 @@ UNFINISHED = ("queued", "in_progress")
 
 
 class ResumePoint(NamedTuple):
-    """The state of a job's files after a window."""
+    """The state of a job's files after a window. It is stored as a list, so the order of the fields is fixed."""
 
     windows_done: int
     stream_bytes: int
@@ -54,7 +56,7 @@ class JobRecord:
     live: bool = False  # a live session, or its recording
     error_field: str | None = None
     run_seconds: float = 0  # on a worker, without the time between a crash and the resumption
-    model: dict[str, str] | None = None  # what generated its windows
+    model: dict[str, str] | None = None  # what generated its windows; before the first, only the model's name
     checksums: dict[str, int | None] = field(default_factory=dict)  # of the inputs and the video, by file name
     resume_points: list[ResumePoint] = field(default_factory=list)
     hashes: dict[str, str] = field(default_factory=dict)  # of the inputs, as the video records them
@@ -63,6 +65,9 @@ class JobRecord:
     idempotency_key: str | None = None  # of its request
     webhook_due: bool = False  # it has ended, and the webhook has yet to be told
     dub: DubVideo | None = None  # with region face
+
+    # Since format 3.
+    form_hash: str | None = None  # of what was sent with its idempotency key
 
     @property
     def finished(self) -> bool:
@@ -76,6 +81,13 @@ class JobRecord:
     def video_length(self) -> tuple[int, float]:
         """Its frames and seconds."""
         return (self.dub.frames, self.dub.seconds) if self.dub else (self.frames, self.frames / FPS)
+
+    @property
+    def model_name(self) -> str | None:
+        """Of the model that it was queued for, or that made its windows. None if an older release did not store it."""
+        if self.model:
+            return self.model.get(MODEL_NAME)
+        return INFINITETALK.name if self.requested is None else None  # format 1 had no other model
 
     @property
     def needs_speech(self) -> bool:

@@ -11,7 +11,9 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.script import TimedPrompt
 from warmtalk.config.settings import Settings, override_settings
 from warmtalk.errors import InputError
+from warmtalk.media.read.earlier_video import read_provenance
 from warmtalk.media.read.source import read_source
+from warmtalk.request.provenance import model_change_notes
 from warmtalk.request.request import Request
 
 
@@ -64,4 +66,17 @@ def requested_settings(job: JobRecord, profile: Profile) -> Settings:
         return job.requested
     automatic = Settings(preset=job.settings.preset)
     used, resolved = asdict(job.settings), asdict(automatic.resolved(profile, Size.parse(job.settings.size)))
-    return replace(automatic, **{name: value for name, value in used.items() if value != resolved[name]})
+    chosen = {name: value for name, value in used.items() if value != resolved[name]}
+    if profile.model_spec.has_fixed_window:  # those lengths were another model's
+        chosen |= dict.fromkeys(("window", "first_window", "motion_frames"))
+    return replace(automatic, **chosen)
+
+
+def other_model_notes(job: JobRecord, request: Request, profile: Profile) -> list[str]:
+    """For a remix that continues a video which has no record of its model. `validate` notes the others."""
+    video = request.files.get("continue_from")
+    if not video or request.name("continue_from") != f"{job.id}.mp4" or job.model_name in (None, profile.model):
+        return []
+    if "model" in read_provenance(video):
+        return []
+    return model_change_notes({"name": job.model_name}, profile, request.name("continue_from"))

@@ -23,6 +23,10 @@ class ConflictError(InputError):
     """The request is valid, but does not fit the job that it names."""
 
 
+def key_in_use(job: JobRecord) -> ConflictError:
+    return ConflictError(f"This Idempotency-Key was used for {job.id}, which has other files or settings.")
+
+
 class Submitter:
     def __init__(self, queue: JobQueue, profile: Profile, voice: Voice, capacity: Callable[[], Capacity]) -> None:
         self._queue, self._profile, self._voice, self._capacity = queue, profile, voice, capacity
@@ -35,6 +39,7 @@ class Submitter:
         key: str | None,
         notes: Sequence[str] = (),
         client_left: Callable[[], bool] = lambda: False,
+        form_hash: str | None = None,
     ) -> JobRecord:
         """Check a request, queue a job for each of its takes, and return the first. A text is spoken later.
 
@@ -43,7 +48,8 @@ class Submitter:
         if earlier := self._repeated(request, key):
             return earlier
         job = create_job(request, folder, self._profile, self._capacity(), notes)
-        takes = split_takes(replace(job, hashes=input_hashes(request, self._voice), idempotency_key=key))
+        job = replace(job, hashes=input_hashes(request, self._voice), idempotency_key=key, form_hash=form_hash)
+        takes = split_takes(job)
         with ExitStack() as stack:
             copies = [Path(stack.enter_context(self._queue.folders.incoming())) for _ in takes[1:]]
             for copy in copies:
@@ -61,15 +67,15 @@ class Submitter:
         try:
             self._queue.check_room()
         except QueueFullError:
-            if not self._job_of_key(key):  # checked last, since the same request may just have filled the queue
+            if not self.job_of_key(key):  # checked last, since the same request may just have filled the queue
                 raise
 
-    def _job_of_key(self, key: str | None) -> JobRecord | None:
+    def job_of_key(self, key: str | None) -> JobRecord | None:
         return next((job for job in self._queue.store.all() if key and job.idempotency_key == key), None)
 
     def _repeated(self, request: Request, key: str | None) -> JobRecord | None:
         """The job that the same request has queued before, under the same idempotency key."""
-        if not (job := self._job_of_key(key)):
+        if not (job := self.job_of_key(key)):
             return None
         takes = request.settings.each_take()
         if (
@@ -77,5 +83,5 @@ class Submitter:
             or job.requested not in takes
             or len(job.takes) != len(takes)
         ):
-            raise ConflictError(f"This Idempotency-Key was used for {job.id}, which has other files or settings.")
+            raise key_in_use(job)
         return job

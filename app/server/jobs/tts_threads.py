@@ -47,7 +47,7 @@ def _take(queue: JobQueue, closed: threading.Event, taken: set[str]) -> JobRecor
     with queue.changed:
         while not closed.is_set():
             for job in queue.store.unfinished():
-                if job.needs_speech and job.id not in taken:
+                if job.needs_speech and job.id not in taken and job.id not in queue.held:
                     taken.add(job.id)
                     return job
             queue.changed.wait()
