@@ -131,6 +131,9 @@ class Client:
                 if response.status_code != 409:  # a job that ended with no video
                     yield from _raise_for_error(response).iter_bytes()
         except httpx.TransportError as error:
+            with suppress(UnavailableError):
+                if (job := self.get(job_id))["status"] == "failed":  # which is why the server cut it
+                    _completed(job)
             raise GenerationError(f"The stream of {job_id} broke off ({error}): open it again.") from error
         if (job := self.get(job_id))["completed_at"] is None:  # behind a proxy, a cut can look like the end
             raise GenerationError(f"The stream of {job_id} broke off: open it again.")

@@ -3,11 +3,10 @@
 import json
 from pathlib import Path
 
-from bootstrap.steps.calibrate.sample import DRAWN, FETCHED
 from warmtalk.config.models import MODELS
 from warmtalk.config.workspace import Workspace
 from warmtalk.system.private import make_private
-from warmtalk.weights.derived.calibration import REPORT
+from warmtalk.weights.derived.calibration import DRAWN, FETCHED, REPORT
 
 
 def private_folders(home: Path) -> list[Path]:

@@ -1,6 +1,5 @@
 """What a video records of how it was made, so that it can be made again, or need not be."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -11,10 +10,10 @@ from warmtalk.config.settings import Settings, format_settings
 from warmtalk.media.read.earlier_video import PROVENANCE_FORMAT, read_provenance
 from warmtalk.media.read.kept_speech import SPEECH_LEVELS, speech_levels
 from warmtalk.request.inputs import Inputs
+from warmtalk.request.model_record import model_record
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice, with_text_hash
 from warmtalk.system.digests import sha256_of
-from warmtalk.weights.origin import weights_origin
 
 
 def input_hashes(request: Request, voice: Voice, sha256: Callable[[Path], str] = sha256_of) -> dict[str, str]:
@@ -32,7 +31,7 @@ def provenance(inputs: Inputs, profile: Profile) -> dict[str, Any]:
         "format": PROVENANCE_FORMAT,
         "settings": {name: value for name, value in asdict(inputs.settings).items() if value is not None},
         "requested": format_settings(inputs.requested or inputs.settings),
-        "model": _model(profile),
+        "model": model_record(profile),
         "inputs": dict(inputs.hashes),
         **levels,
     }
@@ -42,30 +41,4 @@ def was_made_from(video: Path, hashes: Mapping[str, str], requested: Settings, p
     """Whether that file is the video of this request. With no `profile`, as for a server's, any model will do."""
     record = read_provenance(video) if video.is_file() else {}
     same_request = (record.get("inputs"), record.get("requested")) == (hashes, format_settings(requested))
-    return same_request and (profile is None or record.get("model") == _model(profile))
-
-
-def model_change_notes(recorded: Mapping[str, Any], profile: Profile, name: str) -> list[str]:
-    """A sentence if the video `name`, whose record has this "model", is continued by another model or other LoRAs."""
-    model = _model(profile)
-    changed = {key for key in ("name", "lora_scale", "loras") if recorded.get(key, model[key]) != model[key]}
-    if "name" in changed:
-        cause = f"{name} was made by {recorded['name']}, and is continued by {profile.model}"
-    elif changed:
-        cause = f"{name} was made with other LoRAs or strengths than those that continue it"
-    else:
-        return []
-    return [f"{cause}, so the look may change at the join."]
-
-
-def _model(profile: Profile) -> dict[str, Any]:
-    """All of the profile that decides what a request looks like. No path of this machine goes into a video."""
-    return {
-        "name": profile.model,
-        "weights": weights_origin(profile),
-        "lora_scale": profile.distillation_strength,
-        "loras": [[path.name, strength] for path, strength in profile.extra_loras],
-        "defaults": hashlib.sha256(
-            repr((profile.default_sizes, profile.window, profile.first_window, profile.motion_frames)).encode()
-        ).hexdigest()[:16],
-    }
+    return same_request and (profile is None or record.get("model") == model_record(profile))

@@ -29,6 +29,7 @@ from warmtalk.config.settings import (
 from warmtalk.config.windows import WindowSpec, plan_windows, prompt_of
 from warmtalk.errors import InputError
 from warmtalk.request.files import FILES, SILENCE
+from warmtalk.request.model_record import model_change_notes
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice, check_text, estimate_seconds
 
@@ -184,8 +185,6 @@ class _Check:
 
     def _inherit(self, earlier: Source, record: dict[str, Any]) -> None:
         """Where the request leaves them open, the size, the focus and the prompts are the earlier video's."""
-        from warmtalk.request.provenance import model_change_notes  # which imports this module
-
         settings, name = self.settings, self.request.name("continue_from")
         size, recorded = _even(earlier.size), record.get("settings", {})
         if settings.region == "face":

@@ -34,6 +34,7 @@ from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
 from app.server.jobs.remix import other_model_notes, remix
 from app.server.jobs.submit import key_in_use
 from app.server.service import Service
+from warmtalk.config.models import MODELS
 from warmtalk.config.settings import parse_settings
 from warmtalk.errors import InputError
 from warmtalk.request.files import FILES
@@ -233,7 +234,9 @@ def _queue_form(
             raise key_in_use(first)
 
     fields = form.fields
-    fields.pop("model", None)  # OpenAI's clients send this and `seconds`
+    model = str(fields.pop("model", "")).strip().lower()  # OpenAI's clients send one of their own, and `seconds`
+    if model in MODELS and model != service.profile.model:
+        raise InputError(f"model is {model}, and this server runs {service.profile.model}.", "model")
     notes = ["seconds is not used: the video is as long as its audio."] if fields.pop("seconds", "") else []
     if not isinstance(text := fields.pop("text", None) or "", str):
         raise InputError("text must be a string.", "text")

@@ -57,7 +57,7 @@ class GrowingVideoResponse(StreamingResponse):
                 yield data
             elif not job.finished:
                 await asyncio.sleep(STREAM_POLL_SECONDS)
-            elif job.status == "completed" and sent != points:
+            elif job.status == "failed" or (job.status == "completed" and sent != points):
                 raise _StreamInvalidError
             else:
                 return

@@ -13,7 +13,7 @@ from warmtalk.config.settings import Settings, override_settings
 from warmtalk.errors import InputError
 from warmtalk.media.read.earlier_video import read_provenance
 from warmtalk.media.read.source import read_source
-from warmtalk.request.provenance import model_change_notes
+from warmtalk.request.model_record import model_change_notes
 from warmtalk.request.request import Request
 
 

@@ -32,28 +32,33 @@ def replan(job: JobRecord, queue: JobQueue, profile: Profile, capacity: Capacity
     else:
         restart = f"The job was queued for {job.model_name}, and the server now runs {profile.model}"
     with suppress(*DISK_ERRORS):  # a damaged or unreadable input is named when the job runs
-        if not all(folder.is_intact(job, folder.input(role)) for role in job.names):
+        if not all(folder.is_intact(job, folder.path / name) for name in job.checksums):
             return
         try:
-            if changes := _changes(job, folder, profile, capacity, restart):
-                queue.store.update(job.id, UNFINISHED, **changes)
+            queue.store.update(job.id, UNFINISHED, **_changes(job, folder, profile, capacity, restart))
         except WarmtalkError as error:
             field = error.field if isinstance(error, InputError) else None
             queue.finish(job.id, "failed", f"{restart}: {error}", error_field=field)
 
 
 def _changes(job: JobRecord, folder: JobFolder, profile: Profile, capacity: Capacity, restart: str) -> dict[str, Any]:
+    def with_new_notes(fields: dict[str, Any]) -> list[str]:
+        """Such as that a retake now has other LoRAs than its first part. A text's come once it is spoken."""
+        return (
+            job.notes if job.needs_speech else job.notes + [note for note in fields["notes"] if note not in job.notes]
+        )
+
     request, is_same_model = folder.request(job), job.model_name in (None, profile.model)
     if job.windows_done and is_same_model:  # its windows are kept, if this server can make more like them
         with suppress(InputError):
-            record_fields(replace(request, settings=job.settings), folder, profile, capacity)
-            return {}
+            fields = record_fields(replace(request, settings=job.settings), folder, profile, capacity)
+            return {"notes": with_new_notes(fields)}
 
     # The stored settings stand for the rest: they have the seed that was drawn, and the prompts that were inherited.
     requested = requested_settings(job, profile)
     settings = Settings(**asdict(job.settings) | {name: getattr(requested, name) for name in SERVER_DEFAULTS})
     fields = record_fields(replace(request, settings=settings), folder, profile, capacity)
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"notes": with_new_notes(fields)}
     if job.needs_speech and capacity.voice:  # the default voice may be another
         changes["hashes"] = input_hashes(request, capacity.voice)
     if is_same_model and (fields["settings"], fields["windows"]) == (job.settings, job.windows):
@@ -62,10 +67,9 @@ def _changes(job: JobRecord, folder: JobFolder, profile: Profile, capacity: Capa
     if fields["settings"].size != job.settings.size:
         folder.thumbnail.unlink(missing_ok=True)
         record_fields(replace(request, settings=settings), folder, profile, capacity)  # for the new thumbnail
-    file_notes = [] if job.needs_speech else [note for note in fields["notes"] if note not in job.notes]
     return changes | {
         **{name: fields[name] for name in ("settings", "frames", "kept_frames", "windows")},
-        "notes": [*job.notes, *file_notes, _describe(job, fields["settings"], restart)],
+        "notes": [*changes["notes"], _describe(job, fields["settings"], restart)],
         "model": {MODEL_NAME: profile.model},
         "windows_done": 0,
         "stream_bytes": 0,

@@ -12,12 +12,11 @@ from typing import NamedTuple
 from bootstrap.restore.step import StepContext
 from warmtalk.config.settings import SAMPLE_RATE
 from warmtalk.system.private import make_private
-from warmtalk.weights.derived.calibration import PICTURE, SPEECH, read_report
+from warmtalk.weights.derived.calibration import DRAWN, FETCHED, PICTURE, SPEECH, read_report
 from warmtalk.weights.derived.folder import DerivedFolder
 
 FORMAT = 1
 NAME = "name.txt"
-FETCHED, DRAWN = "InfiniteTalk's sample", "the built-in drawn sample"
 
 # InfiniteTalk's own example, under Apache-2.0.
 PUBLISHED = (

@@ -163,7 +163,10 @@ def test_a_full_disk_fails_the_jobs_that_write_and_harms_no_other(server, slow_v
     spoken, running = server.submit(**TEXT, prompt="talk " * 3000), server.submit(windows=200, prompt="sing " * 3000)
     server.reaches(running, lambda job: job["windows_done"])
     (other_writer := server.jobs / "other").hardlink_to(server.jobs / "reserve")  # takes its room as it is freed
-    fails_for_the_disk(running)
+    with server.http.stream("GET", f"/v1/videos/{running}/stream") as stream:
+        fails_for_the_disk(running)
+        with pytest.raises(httpx.RemoteProtocolError):  # so that nobody takes its first windows for the video
+            stream.read()
     slow_voice.answering.set()
     fails_for_the_disk(spoken)
 

@@ -9,7 +9,7 @@ import torch
 
 from tests.support.media_samples import difference, likeness, sound_of, voice, write_audio, write_video
 from tests.support.reference import PORTRAIT, all_frames
-from warmtalk import InputError, Settings, generate, read_inputs
+from warmtalk import InputError, Profile, Settings, generate, read_inputs
 from warmtalk.media.read.earlier_video import read_provenance
 from warmtalk.pipeline.core import WindowState
 from warmtalk.pipeline.generation import encode_windows, fragment_encoder
@@ -62,6 +62,19 @@ def test_the_join_is_that_between_any_two_windows(tiny_pipeline, speech, tmp_pat
     motion = pipeline.encode((torch.from_numpy(first.frames[-5:]).permute(3, 0, 1, 2) / 255 - 0.5) * 2)
     resumed = pipeline.windows(plain, WindowState(1, motion, torch.Generator().manual_seed(1).get_state()))
     assert np.array_equal(next(pipeline.windows(inputs)).frames, next(resumed).frames)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, []),
+        ({"model": "flashtalk"}, ["original.mp4 was made by infinitetalk, and is continued by flashtalk"]),
+        ({"lora_scale": 0.5}, ["original.mp4 was made with other LoRAs or strengths than those that continue it"]),
+    ],
+)
+def test_a_retake_by_another_model_has_a_note(speech, original, changes, expected):
+    inputs = read_inputs(PORTRAIT, speech, Settings(at=1), Profile(tiny=True, **changes), continue_from=original)
+    assert [note.partition(", so the look")[0] for note in inputs.notes if "the look" in note] == expected
 
 
 def test_a_retake_has_the_earlier_prompts_unless_it_gives_its_own(tiny_pipeline, speech, tmp_path):

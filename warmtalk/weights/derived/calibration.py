@@ -18,6 +18,7 @@ FORMAT = 4
 READABLE_FORMATS = (2, 3, FORMAT)
 REPORT, PROBE, ANSWER, FRAMES = "calibration.json", "probe.safetensors", "answer.safetensors", "frames.safetensors"
 PICTURE, SPEECH = "sample-picture", "sample-speech"  # read by content, so they need no extension
+FETCHED, DRAWN = "InfiniteTalk's sample", "the built-in drawn sample"  # any other name is a user's own sample
 
 _SIZE, _WINDOW = "the first size", "the window"
 

@@ -11,12 +11,12 @@ import pytest
 from app.server.jobs.runner import JobRunner
 from app.server.workers.messages import EncodedWindow, WorkerDiedError
 from bootstrap.restore.privacy import protect_workspace
-from bootstrap.steps.calibrate.sample import DRAWN
 from tests.support.damage import zero
 from tests.support.permissions import open_to_others
 from tests.support.server import ROOT, post
 from tests.support.service import api_client, open_service
 from warmtalk.config.workspace import Workspace
+from warmtalk.weights.derived.calibration import DRAWN
 
 pytestmark = pytest.mark.usefixtures("open_umask")
 

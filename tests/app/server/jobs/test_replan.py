@@ -65,7 +65,7 @@ def test_a_job_that_can_go_on_as_it_is_is_left_alone(tmp_path, profile, windows_
     ("field", "value", "cause"),
     [
         ("window", 17, "window must be 33 for flashtalk, not 17."),
-        ("preset", "draft", "preset must be fast or standard"),
+        ("preset", "draft", "preset must be fast or"),
     ],
 )
 def test_a_job_that_asked_for_what_the_new_model_lacks_fails_with_the_cause(tmp_path, field, value, cause):
@@ -80,10 +80,11 @@ def test_the_first_releases_jobs_are_never_mixed_with_another_model_unannounced(
         archive.extractall(tmp_path, filter="data")
     (video,) = tmp_path.glob("jobs/*/video.mp4")
     with restarted(tmp_path, FLASHTALK) as http:
-        waiting = http.get("/v1/videos?status=unfinished").json()["data"]
+        two_speakers, half_made, *_ = http.get("/v1/videos").json()["data"]
         retake = http.post(f"/v1/videos/{video.parent.name}/remix", json={"at": 0.4}).raise_for_status().json()
         assert http.get(f"/v1/videos/{video.parent.name}").json()["model"] == "infinitetalk"
-    assert [(job["settings"]["window"], job["windows_done"]) for job in waiting] == [(33, 0), (33, 0)]
+    assert two_speakers["error"]["message"].startswith(SWITCH)
+    assert (half_made["status"], half_made["settings"]["window"], half_made["windows_done"]) == ("queued", 33, 0)
     assert "was made by infinitetalk, and is continued by flashtalk" in str(retake["notes"])
 
 
@@ -103,3 +104,8 @@ def test_a_remix_that_is_sent_again_gets_its_job_though_the_parent_is_gone(servi
         remix("new", parent),
     )
     assert [response.status_code for response in others] == [409, 409, 409, 404]
+
+
+def test_a_request_for_our_other_model_is_refused(http):
+    error = post(http, model="flashtalk").json()["error"]
+    assert (error["param"], error["message"]) == ("model", "model is flashtalk, and this server runs infinitetalk.")
