@@ -29,6 +29,7 @@ from app.server.http.models import (
 )
 from app.server.http.openapi import CREATE_BODY, ERRORS, REMIX_BODY, sends
 from app.server.http.uploads import UploadForm
+from app.server.jobs.disk import DISK_ERRORS, is_disk_full
 from app.server.jobs.estimates import QueueForecast
 from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
 from app.server.jobs.remix import other_model_notes, remix
@@ -108,7 +109,12 @@ def get_video(service: ServiceDep, video_id: str) -> Video:
 @router.get("/v1/videos/{video_id}/content", **sends("video/mp4", "image/jpeg", "application/octet-stream"))
 def download_video(service: ServiceDep, job: JobDep, variant: Download = "video") -> Response:
     """The MP4, or as much as a cancelled job had made, with ranges. A variant is the thumbnail, or an input."""
-    path = _intact_file(service, job, variant)
+    try:
+        path = _intact_file(service, job, variant)
+    except DISK_ERRORS as error:
+        if is_disk_full(error) and job.is_cut_short and variant == "video":
+            return _stored_windows(service, job)
+        raise
     if variant in ("video", "thumbnail"):
         return DeletableFileResponse(path, filename=_stem(job) + path.suffix, content_disposition_type="inline")
     name = "speech.wav" if variant in job.spoken_roles else job.names[variant]
@@ -255,6 +261,15 @@ def _describe_speech(voice: Voice) -> Speech:
         return Speech(engine="server", voice=voice.voice, voices=list(voice.voices), model=voice.model)
     first, others = voice.voice and Path(voice.voice).name, [Path(name).name for name in voice.voices]
     return Speech(engine="piper", voice=first, voices=others, model=None)
+
+
+def _stored_windows(service: Service, job: JobRecord) -> Response:
+    """A cancelled job's windows as they are, while the disk has no room to make an ordinary MP4 of them."""
+    note = "The disk was full, so its video was sent as a fragmented MP4, in which some players cannot seek."
+    if note not in job.notes:
+        service.queue.store.update(job.id, ("cancelled",), notes=[*job.notes, note])
+    stream = service.queue.folders[job.id].stream.open("rb", buffering=0)
+    return GrowingVideoResponse(service.queue.store, job.id, stream)
 
 
 def _intact_file(service: Service, job: JobRecord, variant: str) -> Path:

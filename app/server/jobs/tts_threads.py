@@ -13,6 +13,7 @@ from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.request.request import Request
 from warmtalk.request.validate import Capacity
 from warmtalk.speech import SERVER_TIMEOUT_SECONDS, Voice, estimate_seconds
+from warmtalk.system.private import make_private
 from warmtalk.system.process import Child, ChildError
 
 SPEECH_THREADS = 4
@@ -26,6 +27,7 @@ def speak_queued_texts(
     while job := _take(queue, closed, taken):
         try:
             if spoken := _speak(job, queue, voice, closed):
+                make_private(queue.folders[job.id].path)
                 request = replace(spoken, settings=job.settings)
                 found = record_fields(request, queue.folders[job.id], profile, Capacity.of(profile))
                 merged = {"notes": [*job.notes, *found["notes"]], "checksums": found["checksums"] | job.checksums}

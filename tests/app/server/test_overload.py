@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.server import PATIENCE, PICTURE, Server, children, long_recording, post, speech_server
+from tests.support.server import PATIENCE, PICTURE, Server, children, long_recording, pixels, post, speech_server
 
 STALL_SECONDS = 3
 TEXT = {"files": {"audio": None}, "text": "A sentence that would take three seconds, too."}
@@ -159,6 +159,8 @@ def test_a_full_disk_fails_the_jobs_that_write_and_harms_no_other(server, slow_v
 
     filler = server.jobs / "filler"
     video = server.video(earlier := server.submit())
+    server.reaches(cancelled := server.submit(windows=200), lambda job: job["windows_done"])
+    windows_kept = server.cancel(cancelled)["windows_done"]
     # With such long prompts the database has to grow, to record anything.
     spoken, running = server.submit(**TEXT, prompt="talk " * 3000), server.submit(windows=200, prompt="sing " * 3000)
     server.reaches(running, lambda job: job["windows_done"])
@@ -175,6 +177,7 @@ def test_a_full_disk_fails_the_jobs_that_write_and_harms_no_other(server, slow_v
         assert (refused.status_code, refused.json()["error"]["code"]) == (507, "disk_full")
     assert set(server.jobs.glob("video_*")) == folders
     assert server.video(earlier) == video
+    assert len(pixels(server.http.get(f"/v1/videos/{cancelled}/content").content)) == 5 + 12 * windows_kept
     server.until(lambda: "database cannot be written (the disk is full)" in str(server.status()["notes"]), "the note")
 
     filler.unlink()
