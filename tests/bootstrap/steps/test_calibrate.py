@@ -16,6 +16,7 @@ from bootstrap.restore.step import StepContext
 from bootstrap.steps.calibrate import sample
 from bootstrap.steps.calibrate.gpu import calibrate_and_prepare
 from tests.support.loopback import QuietHandler, local_server
+from tests.support.permissions import open_to_others
 from tests.support.reference import CPU, PORTRAIT, SPEECH
 from tests.support.restore import (
     H100,
@@ -102,6 +103,7 @@ def test_a_users_sample_is_kept_through_later_calibrations(prepared, monkeypatch
         state, _ = run_step("calibrate", replace(prepared, lora_scale=lora_scale))
         assert state.status == "done" and state.detail.startswith("on portrait.png and speech_37.wav")
         assert (prepared.home / "calibration" / sample.SPEECH).read_bytes() == SPEECH.read_bytes()
+        assert not open_to_others(prepared.paths.calibration, prepared.paths.calibration_sample)
 
     flip_a_byte(prepared.home / "calibration-sample" / sample.SPEECH)
     state, warnings = run_step("calibrate", prepared)
