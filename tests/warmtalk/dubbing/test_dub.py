@@ -182,6 +182,15 @@ def test_other_formats_keep_their_times_and_colours(read, tmp_path, name, option
     assert note is None or any(note in each for each in inputs.notes)
 
 
+def test_a_call_that_changes_its_size_keeps_the_first_with_a_note(read, tmp_path):
+    sizes = [(SMALL, (128, 72, 48)), ((384, 216), (192, 108, 72))]
+    parts = [write_clip(tmp_path / "part.ts", [draw(size, 0, [face])] * 8).read_bytes() for size, face in sizes]
+    (call := tmp_path / "call.ts").write_bytes(b"".join(parts))
+    warmtalk.generate(CropPipeline(), inputs := read(call), tmp_path / "dub.mp4")
+    assert [luma.shape for luma, *_ in decode(tmp_path / "dub.mp4")[1]] == [(144, 256)] * 16
+    assert "call.ts changes its size as it goes, and all of it is resized to 256x144." in inputs.notes
+
+
 def test_a_picture_speaks_for_as_long_as_its_audio(read, encoded, tmp_path):
     Image.fromarray(draw((641, 360), 0, [(500, 250, 48)])).save(slide := tmp_path / "slide.png")
     inputs = read(slide, write_audio(tmp_path / "long.wav", voice(1.02)), **SHORT_WINDOWS)

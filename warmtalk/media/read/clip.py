@@ -145,12 +145,15 @@ class VideoClip(Clip):
         return read
 
     def decode(self) -> Iterator[tuple[float, av.VideoFrame]]:
-        """Every frame that is shown, as it is stored, with its seconds from the first."""
+        """Every frame that is shown, as it is stored, with its seconds from the first. It may add a note."""
         cursor = self.video.cursor(threaded=True)
+        resized = f"{self.video.name} changes its size as it goes, and all of it is resized to {self.size}."
         time: float | None = self.video.start
         while time is not None:
             with cursor.at(time + _SLACK) as reader:
                 shown, frame, time = time, reader.frame, reader.following_time
+            if self.video.display.size(frame) != self.size and resized not in self.notes:
+                self.notes += (resized,)
             yield shown - self.video.start, frame
 
     def clock(self, times: list[float]) -> Clock:
