@@ -31,6 +31,15 @@ async def talk(session: ClientConnection, speech: wave.Wave_read, text: str | No
     await session.send(json.dumps({"type": "end"}))
 
 
+def is_replaceable(output: Path) -> bool:
+    """True unless the file has content other than a stream that warmtalk sent."""
+    if not output.is_file():
+        return True
+    with output.open("rb") as file:
+        header = file.read(4096)
+    return not header or (b"mvex" in header and b"made with warmtalk" in header)
+
+
 async def run(url: str, picture: Path, speech: wave.Wave_read, output: Path, text: str | None) -> None:
     headers = {"Authorization": f"Bearer {os.environ.get('WARMTALK_TOKEN', '')}".strip()}
     async with connect(f"{re.sub('^http', 'ws', url)}/v1/live", additional_headers=headers, max_size=None) as session:
@@ -58,8 +67,11 @@ if __name__ == "__main__":
     parser.add_argument("output", type=Path)
     parser.add_argument("--say", help="a text for the server's voice, after the recording")
     parser.add_argument("--url", default="http://localhost:7860")
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that is not an earlier session's")
     arguments = parser.parse_args()
     try:
+        if not (arguments.overwrite or is_replaceable(arguments.output)):
+            sys.exit(f"{arguments.output} exists: choose another name, or replace it with --overwrite.")
         with wave.open(arguments.speech) as speech:
             if speech.getsampwidth() != 2:
                 raise wave.Error

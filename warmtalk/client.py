@@ -17,7 +17,8 @@ from warmtalk.config.settings import FORM_OPTIONS, Settings, format_settings, ta
 from warmtalk.errors import GenerationError, InputError, QueueFullError, UnavailableError
 from warmtalk.request.files import FILE_FIELDS, FILES, StrPath, given_files
 from warmtalk.request.request import Request
-from warmtalk.system.atomic import AtomicFile
+from warmtalk.request.script import text_to_speak
+from warmtalk.system.outputs import check_output, output_file
 from warmtalk.system.server_token import token_from_hint
 
 log = logging.getLogger(__name__)
@@ -57,12 +58,13 @@ class Client:
         settings: Settings | None = None,
         *,
         text: str | None = None,
+        script: StrPath | None = None,
         idempotency_key: str | None = None,
         **files: StrPath | None,
     ) -> JobJson:
         """Upload the files, any further ones by role, and queue a job. Its `takes` lists all the jobs' ids."""
-        request = Request(given_files({"source": source, "audio": audio} | files), text or "", settings or Settings())
-        return self.submit_request(request, idempotency_key)
+        paths = given_files({"source": source, "audio": audio} | files)
+        return self.submit_request(Request(paths, text_to_speak(text, script), settings or Settings()), idempotency_key)
 
     def submit_request(self, request: Request, idempotency_key: str | None = None) -> JobJson:
         if missing := request.missing_inputs():
@@ -71,7 +73,8 @@ class Client:
         return self._queue("v1/videos", request.files, fields, idempotency_key)
 
     def remix(self, job_id: str, *, idempotency_key: str | None = None, **changes: Any) -> JobJson:
-        """Queue that job's request again. `changes` are settings, files or `text`; `at` keeps its video up to then."""
+        """Queue that job's request again. `changes` are settings, or arguments of `submit`; `at` keeps that much."""
+        changes["text"] = text_to_speak(changes.get("text"), changes.pop("script", None)) or None
         if unknown := changes.keys() - FORM_OPTIONS.keys() - FILES.keys() - {"text"}:
             raise InputError(f"{min(unknown)!r} is not a setting, a file or text.", min(unknown))
         files = given_files({role: changes.pop(role, None) for role in FILES})
@@ -139,15 +142,23 @@ class Client:
             raise GenerationError(f"The stream of {job_id} broke off: open it again.")
         _completed(job)
 
-    def download(self, job_id: str, output: StrPath) -> None:
-        """The video, or as much as a cancelled job had made. `output` appears only when it is whole."""
+    def download(self, job_id: str, output: StrPath, *, overwrite: bool = False) -> None:
+        """The video, or as much as a cancelled job had made. `output` appears only when it is whole.
+
+        Only with `overwrite` is a file replaced that warmtalk did not make, or that has been edited since.
+        """
+        from warmtalk.media.write.seal import is_our_video, video_condition  # not at the top: it imports PyAV
+
+        check_output(Path(output), is_our_video, overwrite=overwrite)
         try:
             with (
                 self._http.stream("GET", _route(job_id, "/content")) as response,
-                AtomicFile(Path(output).resolve()) as path,
-                path.open("wb") as file,
+                output_file(Path(output), is_our_video, overwrite=overwrite) as path,
             ):
-                file.writelines(_raise_for_error(response).iter_bytes())
+                with path.open("wb") as file:
+                    file.writelines(_raise_for_error(response).iter_bytes())
+                if video_condition(path) == "damaged":
+                    raise UnavailableError(f"The video of {job_id} arrived damaged: submit it again.")
         except (OSError, httpx.TransportError) as error:
             cause = getattr(error, "strerror", None) or error
             message = f"{output} could not be written ({cause}). The server keeps it as {job_id}."
@@ -225,18 +236,24 @@ def generate_on_server(
     output: StrPath,
     *,
     on_progress: OnProgress = lambda fraction, label: None,
+    overwrite: bool = False,
     **files: StrPath | None,
 ) -> None:
     """Submit, wait and download. `output` appears only when it is whole, and Ctrl-C cancels the job."""
+    from warmtalk.media.write.seal import is_our_video
+
+    request = Request(given_files({"source": source, "audio": audio} | files), settings=settings)
+    outputs = take_paths(Path(output), settings.takes)
+    for path in outputs:
+        check_output(path, is_our_video, request.files.values(), overwrite=overwrite)
     with Client(url) as client:
         on_progress(0, "Uploading")
-        request = Request(given_files({"source": source, "audio": audio} | files), settings=settings)
         job_ids = client.submit_request(request)["takes"]
         with client.cancel_on_interrupt(job_ids):
-            for job_id, path in zip(job_ids, take_paths(Path(output), settings.takes), strict=True):
+            for job_id, path in zip(job_ids, outputs, strict=True):
                 client.wait(job_id, on_progress)
                 on_progress(1, "Downloading")
-                client.download(job_id, path)
+                client.download(job_id, path, overwrite=overwrite)
 
 
 class _LocalServerToken(httpx.Auth):

@@ -6,6 +6,7 @@ from pathlib import Path
 from warmtalk.backends.build import OnBlock
 from warmtalk.config.profile import Profile
 from warmtalk.pipeline.core import Pipeline
+from warmtalk.request.model_record import model_record
 from warmtalk.runtime.load import load_on_device
 from warmtalk.system.threads import limit_threads
 from warmtalk.weights.derived.artifacts import find_artifacts, is_restored, kernel_cache_variables, named_engines
@@ -21,9 +22,14 @@ def load(profile: Profile, *, engines: Path | None = None, on_block: OnBlock | N
     if is_restored(profile) and os.access(profile.home, os.W_OK):
         os.environ.update(kernel_cache_variables(profile) | dict(os.environ))
     artifacts = named_engines(profile, engines) if engines else find_artifacts(profile)
+    record = model_record(profile)  # now, since a file may be replaced while the pipeline lives
+    pipeline: Pipeline
     if profile.gpus > 1:
         from warmtalk.parallel.pipeline import ParallelPipeline
 
-        return ParallelPipeline(profile, artifacts, on_block)
-    with limit_threads(profile.tiny):
-        return load_on_device(profile, artifacts, on_block)
+        pipeline = ParallelPipeline(profile, artifacts, on_block)
+    else:
+        with limit_threads(profile.tiny):
+            pipeline = load_on_device(profile, artifacts, on_block)
+    pipeline.model_record = record
+    return pipeline

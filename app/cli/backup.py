@@ -11,13 +11,13 @@ from typing import IO, Annotated
 import typer
 from rich.console import Console
 
-from app.cli.options import with_profile
+from app.cli.options import Overwrite, with_profile
 from app.cli.restore_progress import show_restore
 from app.cli.terminal import console
 from bootstrap.restore.step import Event, StepState
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, UnavailableError
-from warmtalk.system.atomic import AtomicFile
+from warmtalk.system.outputs import check_output, output_file
 
 PIPE = "-"
 
@@ -32,12 +32,13 @@ def backup(
     profile: Profile,
     file: Annotated[str, typer.Argument(metavar="FILE.tar", help="Where to write it; - writes to a pipe.")],
     jobs: Annotated[bool, typer.Option("--jobs", help="Include the jobs; stop the server first.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Save what a restore derived, so that the next machine is ready sooner. No published weights, and no token."""
     from bootstrap.restore.backup.pack import pack
 
     try:
-        with _open_output(file) as output, show_restore(Console(stderr=True)) as show:
+        with _open_output(file, overwrite) as output, show_restore(Console(stderr=True)) as show:
             earlier = _path(file) if file != PIPE and _path(file).is_file() else None
             pack(profile, output, jobs=jobs, replaces=earlier, on_event=show)
     except OSError as error:
@@ -59,8 +60,10 @@ def unpack_backup(profile: Profile, file: str, on_event: Callable[[Event], None]
 
 
 @contextmanager
-def _open_output(file: str) -> Iterator[IO[bytes]]:
+def _open_output(file: str, overwrite: bool) -> Iterator[IO[bytes]]:
     """A regular file appears only when complete, so an earlier backup of that name survives a failure."""
+    from bootstrap.restore.backup.index import is_our_backup
+
     if file == PIPE and sys.stdout.isatty():
         raise InputError("`backup -` writes to a pipe, and the output is a terminal.")
     with ExitStack() as stack:
@@ -68,7 +71,8 @@ def _open_output(file: str) -> Iterator[IO[bytes]]:
         if isinstance(target, Path) and (target.is_file() or not target.exists()):
             if not target.parent.is_dir():
                 raise InputError(f"The backup cannot be written to {file}: there is no folder {target.parent}.")
-            target = stack.enter_context(AtomicFile(target.resolve(), private=True))
+            check_output(target, is_our_backup, overwrite=overwrite)
+            target = stack.enter_context(output_file(target, is_our_backup, overwrite=overwrite, private=True))
         output = stack.enter_context(open(target, "wb", closefd=file != PIPE))
         if stat.S_ISREG(os.fstat(output.fileno()).st_mode):  # also one that the shell made, for `backup - > FILE`
             with suppress(OSError):

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+import os
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,16 +17,21 @@ from app.cli.remote import BatchVideo
 from app.cli.terminal import console, memory_explained
 from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.config.settings import Settings, format_settings, take_paths
-from warmtalk.errors import GenerationError, InputError, WeightsError, abbreviate
-from warmtalk.media.write.mp4 import check_output
+from warmtalk.errors import GenerationError, InputError, UnavailableError, WarmtalkError, abbreviate
+from warmtalk.media.write.mp4 import check_video_output
+from warmtalk.media.write.seal import video_condition
 from warmtalk.request.job_file import read_job_file
 from warmtalk.request.job_table import read_table
-from warmtalk.request.provenance import input_hashes, was_made_from
+from warmtalk.request.model_record import model_record
+from warmtalk.request.provenance import input_hashes, is_retake, was_made_from
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice
 from warmtalk.system.digests import sha256_of
+from warmtalk.system.outputs import file_identity
 
 log = logging.getLogger(__name__)
+
+MAX_UNAVAILABLE = 3  # jobs in a row for which something, such as the speech server, does not answer
 
 
 class Entry(NamedTuple):
@@ -38,8 +45,6 @@ def folder_entries(folder: Path, settings: Settings, profile: Profile) -> list[E
     files = sorted(file for file in folder.glob("*.[jJ][sS][oO][nN]") if not file.name.startswith("."))
     if not files:
         raise InputError(f"The folder {folder} holds no .json job.")
-    if len({file.stem for file in files}) < len(files):
-        raise InputError(f"Two jobs in {folder} differ only in the case of .json, and would make the same video.")
     return [Entry(file.name, f"{file.stem}.mp4", partial(read_job_file, file, settings, profile)) for file in files]
 
 
@@ -50,16 +55,18 @@ def table_entries(table: Path, settings: Settings, source: Path | None) -> list[
     ]
 
 
-def run_batch(entries: list[Entry], folder: Path, profile: Profile, voice: Voice, server: remote.Server | None) -> None:
+def run_batch(
+    entries: list[Entry], folder: Path, profile: Profile, voice: Voice, server: remote.Server | None, overwrite: bool
+) -> None:
     """An entry that is refused, or fails, is reported, and the others are still made."""
     if not folder.is_dir():
-        check_output(folder)
+        check_video_output(folder, overwrite=True)  # that it can be created
         if folder.exists() or folder.suffix.lower() == ".mp4":
             raise InputError(f"For a batch of jobs, -o must name a folder, not {folder}.")
     if not server:
         check_weights_folder(profile)
     with ExitStack() as stack:
-        batch = _Batch(profile, voice, server, stack)
+        batch = _Batch(profile, voice, server, overwrite, stack)
         videos = batch.read(entries, folder)
         missing = batch.check(videos)
         if all(entry.label in batch.failed for entry in entries):
@@ -74,12 +81,16 @@ def run_batch(entries: list[Entry], folder: Path, profile: Profile, voice: Voice
 
 
 class _Batch:
-    def __init__(self, profile: Profile, voice: Voice, server: remote.Server | None, recordings: ExitStack) -> None:
-        self.profile, self.voice, self.server = profile, voice, server
+    def __init__(
+        self, profile: Profile, voice: Voice, server: remote.Server | None, overwrite: bool, recordings: ExitStack
+    ) -> None:
+        self.profile, self.voice, self.server, self.overwrite = profile, voice, server, overwrite
         self.recordings = recordings  # of the texts, until the batch ends
         self.failed: set[str] = set()
         self._sha256 = cache(sha256_of)
-        self._server_voice = cache(remote.Server.voice)
+        self._voice = self.server.voice() if self.server else self.voice
+        self._model = self.server.model_record() if self.server else model_record(self.profile)
+        self._unavailable = 0
         self._spoken: dict[str, Request] = {}  # by label, since an entry's takes share their speech
 
     def read(self, entries: list[Entry], folder: Path) -> list[BatchVideo]:
@@ -90,30 +101,43 @@ class _Batch:
                 takes = request.settings.each_take()
                 for settings, path in zip(takes, take_paths(folder / output, len(takes)), strict=True):
                     video = BatchVideo(label, replace(request, settings=settings), path)
-                    if (other := videos.setdefault(path.name, video)) is not video:
-                        raise InputError(f"{other.label} already writes {path.name}: give this one another name.")
+                    # On macOS and Windows, and on many shared drives, C.mp4 is c.mp4.
+                    other = videos.setdefault(unicodedata.normalize("NFD", path.name).casefold(), video)
+                    if other is not video:
+                        alike = "" if other.output == path else f", which many disks do not tell from {path.name}"
+                        raise InputError(
+                            f"{other.label} already writes {other.output.name}{alike}: give this one another name."
+                        )
         return [video for video in videos.values() if video.label not in self.failed]
 
     def check(self, videos: list[BatchVideo]) -> list[BatchVideo]:
         """Those that are not there yet, and are not refused."""
-        sources, missing = list({path for video in videos for path in video.request.files.values()}), []
+        paths = {path for video in videos for path in video.request.files.values()}
+        inputs = {file_identity(path): [path] for path in paths}  # so that no output is compared with every input
+        missing = []
         for video in videos:
             with self._reporting(video.label):
                 if video.output.parent.exists():
-                    check_output(video.output, sources)
-                if video.label not in self.failed and not self._is_made(video):
+                    same_file = inputs.get(file_identity(video.output), [])
+                    if not same_file and self._is_made(video):
+                        continue
+                    check_video_output(video.output, same_file, overwrite=self.overwrite)
+                    self._protect_retake(video)
+                if video.label not in self.failed:
                     missing.append(self._with_digest(video) if self.server else self._read_ahead(video))
-        return missing
+        return [video for video in missing if video.label not in self.failed]
 
     def make(self, videos: list[BatchVideo]) -> None:
         if self.server:
-            remote.run_batch(self.server, videos, self._reporting)
+            remote.run_batch(self.server, videos, self._reporting, self._is_made, self.overwrite)
             return
         pipeline = running.load(self.profile)
         for number, (label, request, output, _) in enumerate(videos, 1):
             console.print(f"Job {number} of {len(videos)}: {label}")
             with self._reporting(label):
-                running.generate_locally(pipeline, running.read_inputs(request, self.profile, self.voice), output)
+                running.generate_locally(
+                    pipeline, running.read_inputs(request, self.profile, self.voice), output, self.overwrite
+                )
 
     def _read_ahead(self, video: BatchVideo) -> BatchVideo:
         """With its text spoken. Its inputs are read and dropped, so that only one video's are held at a time."""
@@ -129,12 +153,26 @@ class _Batch:
         return video._replace(request=request)
 
     def _is_made(self, video: BatchVideo) -> bool:
-        request, profile = video.request, None if self.server else self.profile
-        return video.output.exists() and was_made_from(video.output, self._hashes(request), request.settings, profile)
+        if not os.path.isfile(video.output):  # noqa: PTH113  (pathlib's raises on a name that is too long)
+            return False
+        if not was_made_from(video.output, self._hashes(video.request), video.request.settings, self._model):
+            return False
+        if (condition := video_condition(video.output)) == "damaged":
+            log.warning("%s: %s is damaged, and is made again.", video.label, video.output)
+        return condition == "intact"
+
+    def _protect_retake(self, video: BatchVideo) -> None:
+        """A retake that was put in the place of a job's video is the user's work, which the batch cannot make again."""
+        if self.overwrite or "continue_from" in video.request.files or not video.output.exists():
+            return
+        if is_retake(video.output) and video_condition(video.output) == "intact":
+            raise InputError(f"{video.output} is a retake that differs from this job: replace it with --overwrite.")
 
     def _hashes(self, request: Request) -> dict[str, str]:
-        voice = self._server_voice(self.server) if self.server and request.text else self.voice
-        return input_hashes(request, voice, self._sha256)
+        hashes = input_hashes(request, self._voice, self._sha256)
+        if self.server:
+            hashes.pop("voice", None)  # of a file here that has the name of the server's
+        return hashes
 
     def _with_digest(self, video: BatchVideo) -> BatchVideo:
         described = self._hashes(video.request), format_settings(video.request.settings), str(video.output.resolve())
@@ -145,9 +183,15 @@ class _Batch:
         try:
             with memory_explained():
                 yield
-        except (InputError, WeightsError, GenerationError) as error:
+        except WarmtalkError as error:
             self.failed.add(label)
-            console.print(str(error) if label in str(error) else f"{label}: {error}", style="red")
+            has_label = str(error).startswith((f"{label} ", f"In {label},"))
+            console.print(str(error) if has_label else f"{label}: {error}", style="red")
+            self._unavailable = self._unavailable + 1 if isinstance(error, UnavailableError) else 0
+            if self._unavailable >= MAX_UNAVAILABLE and not self.server:  # a server's status tells if it is gone
+                raise UnavailableError(f"The batch stops, since {MAX_UNAVAILABLE} jobs in a row failed so.") from error
+        else:
+            self._unavailable = 0
 
 
 @contextmanager

@@ -9,12 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from app.cli.options import with_profile
+from app.cli.options import Overwrite, with_profile
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import Settings
+from warmtalk.config.settings import Settings, take_paths
 from warmtalk.errors import InputError
 from warmtalk.request.files import FILES, given_files
 from warmtalk.request.request import Request
+from warmtalk.request.script import SCRIPT_HELP, text_to_speak
 from warmtalk.speech import Voice
 
 
@@ -38,10 +39,12 @@ def generate(
     audio: Annotated[str | None, _argument("AUDIO", FILES["audio"].help)] = None,
     prompt: Annotated[str | None, _argument("PROMPT", "What happens in the video. Optional.")] = None,
     text: Annotated[str | None, _flag("WORDS", "Speak these, in place of AUDIO.")] = None,
+    script: Annotated[Path | None, _flag("FILE", SCRIPT_HELP)] = None,
     job: Annotated[Path | None, _flag("PATH", "A CSV of jobs, upstream's job JSON, or a folder of those.")] = None,
     server: Annotated[str | None, _flag("URL", "Run on a warm server, not in this process.")] = None,
     detach: Annotated[bool, _flag("", "With --server: queue the job, print its id and return.", "--detach")] = False,
     preview: Annotated[bool, _flag("", "For a dub: only draw the crop and the mask.", "--preview")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Turn a picture and a recording into a talking video.
 
@@ -52,8 +55,9 @@ def generate(
     warmtalk generate face.png --job lessons.csv -o lessons/ --server localhost:7860
     """
     settings = replace(settings, prompt=prompt or settings.prompt)
+    has_words = text is not None or script is not None
     if server is not None:
-        _refuse_model_flags(context, server, speaks=text is not None or job is not None)
+        _refuse_model_flags(context, server, speaks=has_words or job is not None)
     elif detach:
         raise InputError("--detach needs a server to leave the job with: name one with --server.")
     is_table = job is not None and job.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
@@ -66,16 +70,19 @@ def generate(
         raise InputError(f"Give --output, or -o: the {'folder for the videos' if is_batch else 'MP4 to write'}.")
     if output is not None and detach and not is_batch:
         raise InputError("-o has no effect with --detach: fetch the video later with `warmtalk jobs get ID -o FILE`.")
-    in_job_file = {"text", *FILES} - {"source"} if is_table else {"text", *FILES, "speaking", "boxes"}
+    if overwrite and output is None:
+        raise InputError("--overwrite has no effect without -o.")
+    contents = {"text", "script", *FILES}
+    in_job_file = contents - {"source"} if is_table else contents | {"speaking", "boxes"}
     if job and (extra := _typed(context, *in_job_file)):
         raise InputError(f"{extra} cannot be given with --job, whose file sets that for each video.")
-    if text is not None and audio is not None and prompt is None and not _looks_like_a_file(audio):
+    if has_words and audio is not None and prompt is None and not _looks_like_a_file(audio):
         settings, audio = replace(settings, prompt=audio or settings.prompt), None  # the second argument is the prompt
 
     from app.cli.batch import folder_entries, run_batch, table_entries
     from app.cli.remote import Server
     from app.cli.running import run_preview, run_request
-    from warmtalk.media.write.mp4 import check_output
+    from warmtalk.media.write.mp4 import check_video_output
     from warmtalk.request.job_file import read_job_file
 
     remote, path = Server(server, detach) if server else None, None if output is None else Path(output)
@@ -83,22 +90,24 @@ def generate(
         raise InputError(f"The server speaks the text, and its voices are {', '.join(theirs)}: leave out --profile.")
     if job and path and is_batch:
         entries = table_entries(job, settings, source) if is_table else folder_entries(job, settings, profile)
-        run_batch(entries, path, profile, voice, remote)
+        run_batch(entries, path, profile, voice, remote, overwrite)
         return
     if output and output.endswith("/"):
         raise InputError(f"{output} is a folder, not a file.")
     if job:
         request = read_job_file(job, settings, profile)
-        if path:
-            check_output(path, [job])
-    elif source or text:
-        request = Request(given_files({**files, "source": source, "audio": audio}), text or "", settings)
+    elif source or text or script:
+        paths = given_files({**files, "source": source, "audio": audio})
+        request = Request(paths, text_to_speak(text, script), settings)
     else:
-        raise InputError("Give SOURCE and AUDIO, or SOURCE and --text, or --job.")
+        raise InputError("Give SOURCE and AUDIO, or SOURCE and --text or --script, or --job.")
+    outputs = take_paths(path, 1 if preview else request.settings.takes) if path else []
+    for each in outputs:
+        check_video_output(each, [*request.files.values(), *filter(None, (job, script))], overwrite=overwrite)
     if preview and path:
-        run_preview(request, path, profile, voice)
+        run_preview(request, path, profile, voice, overwrite)
     else:
-        run_request(request, path, profile, voice, remote)
+        run_request(request, outputs, profile, voice, remote, overwrite)
 
 
 def dub(**arguments: Any) -> None:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from app.cli.options import Overwrite
 from app.cli.terminal import console
+from warmtalk.errors import InputError
 
 if TYPE_CHECKING:
     from warmtalk.client import Client
@@ -41,25 +43,28 @@ def get(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Wait for the video, and write it here.")
     ] = None,
+    overwrite: Overwrite = False,
     url: Url = THIS_MACHINE,
 ) -> None:
     """Show a job as JSON, or with -o fetch its video. Ctrl-C leaves the job running."""
+    if overwrite and output is None:
+        raise InputError("--overwrite has no effect without -o.")
     with _client(url) as client:
         job = client.get(job_id)
         if output is None:
             print(json.dumps(job, indent=2))
             return
         from app.cli.remote import fetch
-        from warmtalk.media.write.mp4 import check_output
+        from warmtalk.media.write.mp4 import check_video_output
 
-        check_output(output)
+        check_video_output(output, overwrite=overwrite)
         if job["status"] == "cancelled":
-            client.download(job_id, output)
+            client.download(job_id, output, overwrite=overwrite)
             job = client.get(job_id)  # any windows that were damaged no longer count
             made = f"{job['windows_done']} of {job['windows']} windows"
             console.print(f"Wrote {output}, with the {made} that the job made before it was cancelled.", style="yellow")
         else:
-            fetch(client, job_id, output)
+            fetch(client, job_id, output, overwrite)
 
 
 @jobs.command()

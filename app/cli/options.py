@@ -26,6 +26,10 @@ _PROFILE_FILE = Option(
     name="profile", flag="--profile", annotation=Path, default=None, help="A YAML file with any of these, and more."
 )
 
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a file that warmtalk did not make, or that has been edited since.")
+]
+
 
 def with_profile(command: Callable[..., None]) -> Callable[..., None]:
     """Replace a command's `profile` parameter with the shared flags, and any `settings` parameter with its flags.

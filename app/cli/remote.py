@@ -6,11 +6,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from app.cli.terminal import console, progress_bar
 from warmtalk.client import Client, JobJson
-from warmtalk.errors import QueueFullError
+from warmtalk.errors import InputError, QueueFullError, UnavailableError
+from warmtalk.request.model_record import ModelRecord
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice
 
@@ -25,10 +26,18 @@ class Server(NamedTuple):
 
     def voice(self) -> Voice:
         """The server's voices, to tell whether a video was spoken in them. They are never asked to speak here."""
-        with Client(self.url) as client:
-            speech = client.status()["speech"]
+        speech = self._status()["speech"]
         url = "http://speech-server" if speech["engine"] == "server" else None
         return Voice(voice=speech["voice"], voices=tuple(speech["voices"]), model=speech["model"], url=url)
+
+    def model_record(self) -> ModelRecord:
+        return self._status()["model"]
+
+    def _status(self) -> dict[str, Any]:
+        with Client(self.url) as client:
+            if "model" not in (status := client.status()):
+                raise UnavailableError(f"The server at {self.url} is older than this client: upgrade it.")
+            return status
 
 
 class BatchVideo(NamedTuple):
@@ -40,7 +49,7 @@ class BatchVideo(NamedTuple):
     digest: str = ""  # the same whenever a batch asks a server for this video
 
 
-def run_request(server: Server, request: Request, outputs: list[Path]) -> None:
+def run_request(server: Server, request: Request, outputs: list[Path], overwrite: bool) -> None:
     """`outputs` has a path for each take, or none for a job that is detached."""
     with Client(server.url) as client:
         with progress_bar("Uploading"):
@@ -55,22 +64,28 @@ def run_request(server: Server, request: Request, outputs: list[Path]) -> None:
         with client.cancel_on_interrupt(job_ids):
             console.print(f"Queued {', '.join(job_ids)}.")
             for job_id, output in zip(job_ids, outputs, strict=True):
-                fetch(client, job_id, output)
+                fetch(client, job_id, output, overwrite)
 
 
-def fetch(client: Client, job_id: str, output: Path) -> None:
+def fetch(client: Client, job_id: str, output: Path, overwrite: bool) -> None:
     with progress_bar("") as show:
         job = client.wait(job_id, show)
         show(1, "Downloading")
-        client.download(job_id, output)
+        client.download(job_id, output, overwrite=overwrite)
     seed, seconds = job["settings"]["seed"], job["run_seconds"] or 0
     console.print(f"Wrote {output} with seed {seed}, in {seconds:.1f} s on {client.url}.")
 
 
-def run_batch(server: Server, videos: list[BatchVideo], reporting: Reporting) -> None:
+def run_batch(
+    server: Server,
+    videos: list[BatchVideo],
+    reporting: Reporting,
+    is_made: Callable[[BatchVideo], bool],
+    overwrite: bool,
+) -> None:
     """Keeps the server's queue as full as it may be. An error within `reporting(label)` fails only that video."""
     with Client(server.url) as client:
-        batch = _QueuedBatch(client, reporting)
+        batch = _QueuedBatch(client, reporting, is_made, overwrite)
         batch.adopt(videos)
         with client.cancel_on_interrupt(batch.submitted):
             batch.fill_queue()
@@ -90,9 +105,12 @@ def run_batch(server: Server, videos: list[BatchVideo], reporting: Reporting) ->
 class _QueuedBatch:
     client: Client
     reporting: Reporting
+    is_made: Callable[[BatchVideo], bool]
+    overwrite: bool
     waiting: deque[tuple[BatchVideo, str]] = field(default_factory=deque)  # each with its idempotency key
     queued: deque[tuple[BatchVideo, str]] = field(default_factory=deque)  # each with its job's id
     submitted: list[str] = field(default_factory=list)  # by this run
+    adopted: set[str] = field(default_factory=set)  # from an earlier one
 
     def adopt(self, videos: list[BatchVideo]) -> None:
         """Take over the jobs of an earlier run. One that failed or was cancelled is queued again, under a new key."""
@@ -103,6 +121,7 @@ class _QueuedBatch:
             if (earlier := newest.get(video.digest)) and earlier["status"] not in ("failed", "cancelled"):
                 console.print(f"{video.label} is on the server already, as {earlier['id']}.")
                 self.queued.append((video, earlier["id"]))
+                self.adopted.add(earlier["id"])
             else:
                 self.waiting.append((video, f"{video.digest}.{earlier['id'] if earlier else 'first'}"))
 
@@ -124,10 +143,26 @@ class _QueuedBatch:
             if self.queued:
                 video, job_id = self.queued.popleft()
                 with self.reporting(video.label):
-                    fetch(self.client, job_id, video.output)
+                    self._fetch(video, job_id)
                 self.fill_queue()
                 continue
             console.print("Waiting for room in the server's queue.")
             while self.waiting and not self.queued:
                 time.sleep(ROOM_POLL_SECONDS)
                 self.fill_queue()
+
+    def _fetch(self, video: BatchVideo, job_id: str) -> None:
+        """An earlier run's job is queued again if its video has been lost or damaged, or is another model's."""
+        is_adopted = job_id in self.adopted
+        try:
+            fetch(self.client, job_id, video.output, self.overwrite)
+        except (InputError, UnavailableError) as error:
+            if not is_adopted:
+                raise
+            cause = str(error)
+        else:
+            if not is_adopted or self.is_made(video):
+                return
+            cause = f"{job_id} was made before the server's model changed."
+        console.print(f"{video.label} is queued again. {cause}", style="yellow")
+        self.waiting.append((video, f"{video.digest}.{job_id}"))

@@ -16,8 +16,6 @@ from app.cli import remote
 from app.cli.terminal import console, progress_bar
 from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.config.residency import expected_budget
-from warmtalk.config.settings import take_paths
-from warmtalk.media.write.mp4 import check_output
 from warmtalk.request.inputs import Inputs, read_request
 from warmtalk.request.provenance import input_hashes
 from warmtalk.request.request import Request
@@ -32,14 +30,11 @@ _find_gpu = cache(find_gpu)  # once for a batch
 
 
 def run_request(
-    request: Request, output: Path | None, profile: Profile, voice: Voice, server: remote.Server | None
+    request: Request, outputs: list[Path], profile: Profile, voice: Voice, server: remote.Server | None, overwrite: bool
 ) -> None:
-    """Only a job that is detached has no `output`."""
-    outputs = take_paths(output, request.settings.takes) if output else []
-    for path in outputs:
-        check_output(path, list(request.files.values()))
+    """`outputs` has a checked path for each take, or none for a job that is detached."""
     if server:
-        remote.run_request(server, request, outputs)
+        remote.run_request(server, request, outputs, overwrite)
         return
     check_weights_folder(profile)
     with spoken(request, profile, voice) as request:
@@ -48,20 +43,21 @@ def run_request(
             log.warning(note)
         pipeline = load(profile)
         for take, path in zip(inputs.takes(), outputs, strict=True):
-            generate_locally(pipeline, take, path)
+            generate_locally(pipeline, take, path, overwrite)
 
 
-def run_preview(request: Request, output: Path, profile: Profile, voice: Voice) -> None:
+def run_preview(request: Request, output: Path, profile: Profile, voice: Voice, overwrite: bool) -> None:
     from warmtalk.dubbing.preview import write_preview
 
-    check_output(output, list(request.files.values()))
     with spoken(request, profile, voice) as request:
         inputs = read_inputs(request, profile, voice)
         assert inputs.dub
         for note in inputs.notes:
             log.warning(note)
         with progress_bar("") as show:
-            write_preview(inputs.dub, inputs.recordings, inputs.settings.crf, output, lambda at: show(at, "Drawing"))
+            write_preview(
+                inputs.dub, inputs.recordings, inputs.settings.crf, output, lambda at: show(at, "Drawing"), overwrite
+            )
     console.print(f"Wrote {output}: the model will see the square, and only the tinted part will change.")
 
 
@@ -100,11 +96,15 @@ def load(profile: Profile) -> warmtalk.Pipeline:
         return warmtalk.load(profile, on_block=lambda done, total: show(done / total, "Loading"))
 
 
-def generate_locally(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path) -> None:
+def generate_locally(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path, overwrite: bool) -> None:
     start, settings = time.perf_counter(), inputs.settings
     with progress_bar("") as show:
         windows = warmtalk.generate(
-            pipeline, inputs, output, lambda at: show(at.fraction, f"Window {at.window + 1} of {at.windows}")
+            pipeline,
+            inputs,
+            output,
+            lambda at: show(at.fraction, f"Window {at.window + 1} of {at.windows}"),
+            overwrite=overwrite,
         )
     took, (frames, seconds) = time.perf_counter() - start, inputs.video_length
     size = inputs.dub.plan.track.video_size if inputs.dub else settings.video_size

@@ -28,6 +28,7 @@ from warmtalk import speech
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS
 from warmtalk.errors import InputError, WarmtalkError
+from warmtalk.request.model_record import model_record
 from warmtalk.request.validate import Capacity
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Service:
     ) -> None:
         """With no `fleet`, the one worker is a process on this machine."""
         self.profile, self.serving, self.voice, self._restore, self._fleet = profile, serving, voice, restore, fleet
+        self.model_record = model_record(profile)  # now, since a file that is replaced later is not loaded
         self.status = ServerStatus("restoring" if restore else "starting")
         webhooks = [Webhook(serving.webhook, self.status)] if serving.webhook else []
         self.estimator, self.metrics = Estimator(), Metrics()

@@ -56,6 +56,7 @@ NOT_LIVE = [
     ({"voice": "en_US-john-medium"}, "voice", "no effect without a text"),
     ({"prompt_at": "60 She waves."}, "prompt_at", "past the end"),
     (TEXT | {"voice": "anna"}, "voice", "voice must be one of"),
+    (TEXT | {"text": "lesson.txt"}, "text", "--script FILE"),
     (TEXT | {"text": "..."}, "text", "no words"),
     (TEXT | {"text": "[sighs] Hello."}, "text", "cannot say '[sighs]'"),
     (TEXT | {"text": "(s1) Hi. (s3) Hello."}, "text", "only (s1) and (s2)"),

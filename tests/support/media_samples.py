@@ -132,6 +132,18 @@ def write_video(
     return path
 
 
+def remux(path):
+    """In place, as `ffmpeg -c copy` would with a small cut: the tags are kept."""
+    options = {"movflags": "+faststart"}
+    with av.open(io.BytesIO(path.read_bytes())) as source, av.open(str(path), "w", container_options=options) as output:
+        output.metadata.update(source.metadata)
+        streams = [output.add_stream_from_template(stream) for stream in source.streams]
+        for packet in [packet for packet in source.demux() if packet.size][:-1]:
+            packet.stream = streams[packet.stream.index]
+            output.mux(packet)
+    return path
+
+
 def write_mp4(path, recordings, frames, windows=None, in_turn=False, comment=""):
     """Our own output, of `frames` frames. `windows` are arrays of frames, by default of the picture."""
     if windows is None:

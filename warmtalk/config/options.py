@@ -85,8 +85,10 @@ class Option:
         """The value in its declared type. Only `from_text` may a number be a string."""
         from pydantic import ValidationError
 
-        if isinstance(value, str) and (word := value.strip().lower()) in self.words:
-            return word
+        if isinstance(value, str):
+            word = "-".join(value.lower().split())  # Draft, or In turn
+            if word in self.words or (from_text and word in self.choices):
+                return word
         is_number = self.value_type in (int, float) and not self.repeatable
         try:
             valid = self._adapter.validate_python(value, strict=is_number and not from_text)

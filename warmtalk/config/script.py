@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from warmtalk.errors import InputError
 
-_TIMED_PROMPT = re.compile(r"\s*(?:([0-9]{1,3}):)?([0-9]{1,6}(?:[.,][0-9]*)?)s?\s+(\S.*)", re.S)
+_TIME = re.compile(
+    r"(?:(?:([0-9]{1,2}):)?([0-9]{1,3}):)?([0-9]{1,6}(?:[.,][0-9]*)?|[.,][0-9]+)\s*(?:s|secs?|seconds?)?"
+)
+_TIMED_PROMPT = re.compile(r"\s*(\S+?)(?: s)?[:,]?(?: [-–—])?\s+(\S.*)", re.S)
 _SPEAKER_MARK = re.compile(  # (s1), (S1): and, in Markdown, - **(S1):**
     r"(?:^[-*>#]{1,6} )?(?P<bold>\*{1,3}|_{1,3})?[(（](?P<letter>[sS])(?P<number>[0-9]{1,3})[)）]"
     r"(?P<colon>[*_]{0,3} ?[:：])?(?(bold)[*_]{0,3})(?: [-–—] )?[ \t]*",
@@ -21,9 +24,16 @@ class TimedPrompt(NamedTuple):
 
     @classmethod
     def parse(cls, line: str) -> "TimedPrompt":
-        if not (match := _TIMED_PROMPT.fullmatch(line)):
+        if not (match := _TIMED_PROMPT.fullmatch(line)) or (seconds := parse_time(match[1])) is None:
             raise InputError(f"prompt_at must be a time and a prompt, such as 12.5 She waves, not {line!r:.80}.")
-        return cls(60 * int(match[1] or 0) + float(match[2].replace(",", ".")), match[3].strip())
+        return cls(seconds, match[2].strip())
+
+
+def parse_time(text: str) -> float | None:
+    """The seconds in 12.5, 12,5 s, 1:30 or 00:01:30. None for anything else."""
+    if not (match := _TIME.fullmatch(text)):
+        return None
+    return 3600 * int(match[1] or 0) + 60 * int(match[2] or 0) + float(match[3].replace(",", "."))
 
 
 class Turn(NamedTuple):

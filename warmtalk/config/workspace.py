@@ -34,6 +34,7 @@ class Workspace:
     job_database = _Entry("jobs/queue.sqlite")
     job_reserve = _Entry("jobs/reserve")
     job_scratch = _Entry("jobs/scratch")
+    prompts = _Entry("prompts")
     calibration_sample = _Entry("calibration-sample")
     server_token = _Entry(TOKEN_FILE_NAME)
 

@@ -20,7 +20,12 @@ _MASK_OPACITY = 0.4
 
 
 def write_preview(
-    dub: Dub, recordings: Sequence[Recording], crf: int, output: Path, on_progress: Callable[[float], None]
+    dub: Dub,
+    recordings: Sequence[Recording],
+    crf: int,
+    output: Path,
+    on_progress: Callable[[float], None],
+    overwrite: bool = False,
 ) -> None:
     """It has no record of a request, so that nothing can take it for the dub itself."""
     read, clock = dub.reader(), dub.plan.track.clock
@@ -33,7 +38,7 @@ def write_preview(
             _draw(dub.framing, frame, index)
         return frame
 
-    with mp4_writer(output, clock.frames, clock.seconds) as append:
+    with mp4_writer(output, clock.frames, clock.seconds, overwrite=overwrite) as append:
         for plan in dub.plan.fragments:
             sources = ((index, read(index), bool(plan.windows)) for index in plan.frames)
             append(encoder.encode_frames(map_ahead(draw, sources, thread_count(6)), len(plan.frames)))

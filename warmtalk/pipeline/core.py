@@ -28,6 +28,7 @@ from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning, Encoders
 from warmtalk.pipeline.memory import apply_residency
 from warmtalk.pipeline.sampler import Noise, denoise
 from warmtalk.request.inputs import Inputs
+from warmtalk.request.model_record import ModelRecord
 from warmtalk.system.threads import limit_threads
 from warmtalk.system.timing import Stopwatch, nvtx
 from warmtalk.weights.checkpoint import Checkpoint
@@ -90,6 +91,7 @@ class Pipeline(ABC):
 
     profile: Profile  # as it was asked for
     runtime: Runtime  # what was selected for it
+    model_record: ModelRecord | None = None  # of the files as they were loaded, for its videos
 
     @abstractmethod
     def describe(self) -> str:

@@ -1,5 +1,6 @@
 """A job from end to end: the pipeline's windows, encoded on a background thread as they finish."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,33 +11,51 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.settings import take_paths
 from warmtalk.dubbing.dub import DubEncoder
 from warmtalk.media.write.encoder import FragmentEncoder
-from warmtalk.media.write.mp4 import check_output, mp4_writer
+from warmtalk.media.write.mp4 import check_video_output, mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack
 from warmtalk.pipeline.core import Pipeline, Progress, Window, WindowState
 from warmtalk.pipeline.dubbing import dub_windows
 from warmtalk.request.files import StrPath
 from warmtalk.request.inputs import Inputs
+from warmtalk.request.model_record import ModelRecord, model_record
+from warmtalk.request.prompts import store_prompts
 from warmtalk.request.provenance import provenance
 from warmtalk.weights.origin import weights_origin
+
+log = logging.getLogger(__name__)
 
 MAX_PENDING_WINDOWS = 3  # not yet encoded, before the pipeline is made to wait: each is 80 MB
 
 
 def generate(
-    pipeline: Pipeline, inputs: Inputs, output: StrPath, on_progress: Callable[[Progress], None] = lambda _: None
+    pipeline: Pipeline,
+    inputs: Inputs,
+    output: StrPath,
+    on_progress: Callable[[Progress], None] = lambda _: None,
+    *,
+    overwrite: bool = False,
 ) -> list[dict[str, float]]:
     """Write the video to `output`, which appears only when it is whole. Returns each window's seconds by stage.
 
-    Several takes of talk.mp4 are written to talk-1.mp4, talk-2.mp4 and so on.
+    Several takes of talk.mp4 are written to talk-1.mp4, talk-2.mp4 and so on. Only with `overwrite` is a file
+    replaced that warmtalk did not make, or that has been edited since.
     """
     takes = dict(zip(take_paths(Path(output), inputs.settings.takes), inputs.takes(), strict=True))
     for path in takes:
-        check_output(path, inputs.files)
-    return [seconds for path, take in takes.items() for seconds in _generate_take(pipeline, take, path, on_progress)]
+        check_video_output(path, inputs.files, overwrite=overwrite)
+    folder = pipeline.profile.paths.prompts
+    try:
+        store_prompts(inputs.settings, folder)
+    except OSError as error:
+        log.warning("The prompts cannot be kept in %s (%s), so a retake will ask for them.", folder, error.strerror)
+    seconds = []
+    for path, take in takes.items():
+        seconds += _generate_take(pipeline, take, path, on_progress, overwrite)
+    return seconds
 
 
 def _generate_take(
-    pipeline: Pipeline, inputs: Inputs, output: Path, on_progress: Callable[[Progress], None]
+    pipeline: Pipeline, inputs: Inputs, output: Path, on_progress: Callable[[Progress], None], overwrite: bool
 ) -> list[dict[str, float]]:
     seconds: list[dict[str, float]] = []
 
@@ -44,8 +63,8 @@ def _generate_take(
         append(fragment)
         seconds.append(window.seconds)
 
-    encoder = fragment_encoder(inputs, pipeline.profile)
-    with mp4_writer(output, *inputs.video_length) as append:
+    encoder = fragment_encoder(inputs, pipeline.profile, model=pipeline.model_record)
+    with mp4_writer(output, *inputs.video_length, overwrite=overwrite) as append:
         encode_windows(fragment_windows(pipeline, inputs, None, on_progress), encoder, on_fragment)
     return seconds
 
@@ -60,12 +79,18 @@ def fragment_windows(
 
 
 def fragment_encoder(
-    inputs: Inputs, profile: Profile, windows_done: int = 0, after_audio_block: Callable[[], None] = lambda: None
+    inputs: Inputs,
+    profile: Profile,
+    windows_done: int = 0,
+    after_audio_block: Callable[[], None] = lambda: None,
+    *,
+    model: ModelRecord | None = None,
 ) -> FragmentEncoder | DubEncoder:
-    settings = inputs.settings
+    """`model` is what was loaded. By default it is what the profile's files are now."""
+    settings, record = inputs.settings, provenance(inputs, model or model_record(profile))
     if dub := inputs.dub:
         soundtrack = dub.soundtrack(inputs.recordings, after_audio_block)
-        tags = stand_in_notice(profile), provenance(inputs, profile)
+        tags = stand_in_notice(profile), record
         return DubEncoder(dub, dub.clip_encoder(soundtrack, settings.crf, *tags, windows_done), windows_done)
     window_spec = inputs.planned_windows()[windows_done]
     soundtrack = Soundtrack(inputs.recordings, inputs.frames, settings.speaking == "in-turn", after_audio_block)
@@ -75,7 +100,7 @@ def fragment_encoder(
         settings.crf,
         stand_in_notice(profile),
         first_frame=window_spec.start + window_spec.new.start if windows_done else 0,
-        provenance=provenance(inputs, profile),
+        provenance=record,
         crop=inputs.crop,
         kept=inputs.kept,
     )

@@ -43,6 +43,7 @@ class Inputs:
     model: ModelSpec = INFINITETALK
     crop: Box | None = None  # with an output size, the part of each frame that is resized to it
     kept: KeptPart | None = None  # of a video that is continued
+    continue_from: Path | None = None  # that video, also in a dub
     hashes: Mapping[str, str] = field(default_factory=dict)  # of the files, by role
     requested: Settings | None = None  # before the preset and the profile filled them in
     live_windows: Iterator[WindowSpec] | None = None  # a live session's, in place of frames and waveforms
@@ -128,6 +129,7 @@ def read_request(request: Request, profile: Profile, capacity: Capacity | None =
         model=profile.model_spec,
         crop=checked.crop if settings.output_size else None,
         kept=None if checked.dub else _kept_part(checked, request, profile),
+        continue_from=request.files.get("continue_from"),
         hashes={role: sha256_of(path) for role, path in request.files.items()},
         requested=request.settings,
     )

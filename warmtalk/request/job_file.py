@@ -3,23 +3,27 @@
 import json
 import logging
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from warmtalk.config.geometry import Box, Size
 from warmtalk.config.limits import DEFAULT_LIMITS
-from warmtalk.config.profile import Profile
+from warmtalk.config.profile import Profile, expand_home
 from warmtalk.config.script import dialogue_turns
 from warmtalk.config.settings import FORM_OPTIONS, Settings, Speaking, override_settings
 from warmtalk.errors import InputError
 from warmtalk.media.read.files import check_file, unreadable_error
 from warmtalk.media.read.source import read_source
+from warmtalk.request.cells import unquoted
 from warmtalk.request.files import FILES, SILENCE, StrPath, given_files
 from warmtalk.request.inputs import Inputs, read_request
 from warmtalk.request.request import Request
+from warmtalk.request.script import read_script, refuse_file_name
 from warmtalk.system.text import decode_text
 
 log = logging.getLogger(__name__)
@@ -111,6 +115,11 @@ def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile:
     files = {role: find_file(role, content.pop(role), path.parent) for role in further}
     files["source"] = find_file("cond_video", content.get("cond_video", content.get("cond_image")), path.parent)
     text = "" if content.get("cond_audio") else _parse_text(content.get("tts_audio"), path.name)
+    refuse_file_name(text, path.parent, Path())
+    if "script" in content:
+        if text or content.get("cond_audio"):
+            raise InputError("script takes the place of cond_audio and tts_audio: give only one of them.", "script")
+        text = read_script(find_file("script", content.pop("script"), path.parent))
     if not text:
         files |= _parse_recordings(content.get("cond_audio"), path.parent)
 
@@ -165,7 +174,9 @@ def find_file(key: str, value: object, folder: Path) -> Path:
     """Beside the job first, and then in the working folder, which is where upstream looks."""
     if not isinstance(value, str) or not value.strip():
         raise InputError(f"{key} is missing." if value is None else f"{key} must be the path of a file.")
-    spellings = value, value.strip().replace("\\", "/")
+    plain = unquoted(value.strip()).replace("\\", "/").replace("\0", "\ufffd")
+    plain = unquote(plain.removeprefix("file://")) if plain.startswith("file:///") else str(expand_home(plain))
+    spellings = value, plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)  # macOS's
     for path in (base / spelling for base in (folder, Path()) for spelling in spellings):
         if os.path.exists(path):  # noqa: PTH110  (pathlib's raises on a name that is too long)
             return path

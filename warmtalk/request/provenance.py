@@ -5,15 +5,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings, format_settings
 from warmtalk.media.read.earlier_video import PROVENANCE_FORMAT, read_provenance
 from warmtalk.media.read.kept_speech import SPEECH_LEVELS, speech_levels
 from warmtalk.request.inputs import Inputs
-from warmtalk.request.model_record import model_record
+from warmtalk.request.model_record import ModelRecord, is_same_model
+from warmtalk.request.prompts import hash_words
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice, with_text_hash
-from warmtalk.system.digests import sha256_of
+from warmtalk.system.digests import cached_sha256, sha256_of
 
 
 def input_hashes(request: Request, voice: Voice, sha256: Callable[[Path], str] = sha256_of) -> dict[str, str]:
@@ -21,24 +21,50 @@ def input_hashes(request: Request, voice: Voice, sha256: Callable[[Path], str] =
     hashes = {role: sha256(path) for role, path in request.files.items() if path.is_file()}
     if not request.text:
         return hashes
-    return with_text_hash(hashes, request.text, voice.choose(request.settings.voice, request.text))
+    voices = voice.choose(request.settings.voice, request.text)
+    voice_files = [cached_sha256(Path(each.voice)) for each in voices if each.voice and not each.url]
+    if any(voice_files):  # an .onnx file may be replaced under its name
+        hashes["voice"] = " ".join(filter(None, voice_files))
+    return with_text_hash(hashes, request.text, voices)
 
 
-def provenance(inputs: Inputs, profile: Profile) -> dict[str, Any]:
+def provenance(inputs: Inputs, model: ModelRecord) -> dict[str, Any]:
     # A video's own sound shows what its lips say, unless a soundtrack has taken its place.
     levels = {SPEECH_LEVELS: speech_levels(inputs.waveforms)} if "soundtrack" in inputs.hashes else {}
     return {
         "format": PROVENANCE_FORMAT,
-        "settings": {name: value for name, value in asdict(inputs.settings).items() if value is not None},
-        "requested": format_settings(inputs.requested or inputs.settings),
-        "model": model_record(profile),
+        "settings": hash_words({name: value for name, value in asdict(inputs.settings).items() if value is not None}),
+        "requested": hash_words(format_settings(inputs.requested or inputs.settings)),
+        "model": dict(model),
         "inputs": dict(inputs.hashes),
         **levels,
+        **_first_requested(inputs),
     }
 
 
-def was_made_from(video: Path, hashes: Mapping[str, str], requested: Settings, profile: Profile | None) -> bool:
-    """Whether that file is the video of this request. With no `profile`, as for a server's, any model will do."""
-    record = read_provenance(video) if video.is_file() else {}
-    same_request = (record.get("inputs"), record.get("requested")) == (hashes, format_settings(requested))
-    return same_request and (profile is None or record.get("model") == model_record(profile))
+def was_made_from(video: Path, hashes: Mapping[str, str], requested: Settings, model: ModelRecord) -> bool:
+    """Whether its record says that it is this request's video, or a retake of that. The file may still be damaged."""
+    if not (record := read_provenance(video)):
+        return False
+    inputs, settings = record["inputs"], record["requested"]
+    if "voice" not in hashes:  # only the machine that speaks a text can hash its voice's file
+        inputs.pop("voice", None)
+    if "continue_from" not in hashes and inputs.pop("continue_from", None):
+        settings = record.get("first_requested")
+    return (
+        inputs == hashes
+        and isinstance(settings, dict)
+        and hash_words(settings) == hash_words(format_settings(requested))
+        and is_same_model(record["model"], model)
+    )
+
+
+def is_retake(video: Path) -> bool:
+    return "continue_from" in read_provenance(video).get("inputs", {})
+
+
+def _first_requested(inputs: Inputs) -> dict[str, Any]:
+    """A retake records what was asked of the video that it descends from, so that a batch takes it for that one."""
+    earlier = read_provenance(inputs.continue_from) if inputs.continue_from else {}
+    requested = earlier.get("first_requested", earlier.get("requested"))
+    return {"first_requested": hash_words(requested)} if isinstance(requested, dict) else {}

@@ -30,7 +30,9 @@ from warmtalk.config.windows import WindowSpec, plan_windows, prompt_of
 from warmtalk.errors import InputError
 from warmtalk.request.files import FILES, SILENCE
 from warmtalk.request.model_record import model_change_notes
+from warmtalk.request.prompts import INHERITED, find_prompt, text_hash
 from warmtalk.request.request import Request
+from warmtalk.request.script import refuse_file_name
 from warmtalk.speech import Voice, check_text, estimate_seconds
 
 if TYPE_CHECKING:
@@ -197,18 +199,36 @@ class _Check:
         else:
             framing = {"output_size": str(size)}
         inherited = {key: value for key, value in framing.items() if not getattr(settings, key)}
-        if settings.prompt == DEFAULT_PROMPT:
-            inherited |= {
-                key: recorded[key]
-                for key in ("prompt", "prompt_at")
-                if key in recorded and not (key == "prompt_at" and settings.prompt_at)
-            }
+        inherited |= self._inherited_prompts(recorded, name)
         self.settings, self.has_own_prompts = override_settings(settings, inherited), "prompt_at" not in inherited
         self.note("continue_from", *model_change_notes(record.get("model", {}), self.profile, name))
         if "soundtrack" in record.get("inputs", {}) and "soundtrack" not in self.request.files:
             self.note(
                 "continue_from", f"{name} had a soundtrack of its own, which the result lacks unless it is given."
             )
+
+    def _inherited_prompts(self, recorded: dict[str, Any], name: str) -> dict[str, Any]:
+        """A new prompt replaces them all. The video has only their hashes, unless its record is of format 1."""
+        settings = self.settings
+        if settings.prompt != DEFAULT_PROMPT:
+            is_same_prompt = recorded.get("prompt_sha256") == text_hash(settings.prompt)
+            if is_same_prompt and "prompt_at_sha256" in recorded and not settings.prompt_at:
+                self.note("prompt_at", f"{name} had timed prompts too, which the result lacks unless they are given.")
+            return {}
+        prompts = {}
+        for key in ("prompt",) if settings.prompt_at else INHERITED:
+            if key in recorded:
+                prompts[key] = recorded[key]
+            elif sha256 := recorded.get(f"{key}_sha256"):
+                prompts[key] = find_prompt(sha256, self.profile.paths)
+                if prompts[key] is None:
+                    what = "a prompt that is" if key == "prompt" else "timed prompts (prompt_at) that are"
+                    raise InputError(
+                        f"{name} was made with {what} kept neither in the video nor in this workspace: "
+                        "give the prompt for the rest, the same or a new one.",
+                        "prompt",
+                    )
+        return prompts
 
     def live(self) -> None:
         if not self.request.live:
@@ -252,6 +272,8 @@ class _Check:
     def text(self) -> None:
         request, text, voice = self.request, self.request.unspoken_text, self.capacity.voice
         self.refuse("text", text and "audio" in request.files, "Give audio or text, not both.")
+        with self.about("text"):
+            refuse_file_name(text)
         if not (request.text or request.live):
             self.refuse("voice", self.settings.voice, "voice has no effect without a text to speak.")
         elif voice:

@@ -6,7 +6,7 @@ import errno
 import logging
 import wave
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import chain, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +17,8 @@ from warmtalk.speech.markup import Pause
 from warmtalk.speech.server import SpeechServer
 from warmtalk.speech.text import Sentence, find_emoji, has_words, prepare_text, quote_some
 from warmtalk.speech.voice import DEFAULT_PIPER_VOICE, Voice
-from warmtalk.system.atomic import AtomicFile
+from warmtalk.speech.wav import is_our_speech, wav_writer
+from warmtalk.system.outputs import check_output
 
 if TYPE_CHECKING:
     from warmtalk.media.read.audio import Samples
@@ -31,13 +32,15 @@ CHARACTERS_PER_SECOND = 15
 TURN_PAUSE_SECONDS = 0.3
 
 
-def speak(text: str, output: Path, voice: Voice) -> None:
+def speak(text: str, output: Path, voice: Voice, *, overwrite: bool = False) -> None:
     """Write `text`, spoken, as a mono WAV that appears only when whole. Raises `InputError` or `UnavailableError`."""
-    speak_turns(text, {Path(output): voice})
+    speak_turns(text, {Path(output): voice}, overwrite=overwrite)
 
 
-def speak_turns(text: str, speakers: dict[Path, Voice]) -> None:
+def speak_turns(text: str, speakers: dict[Path, Voice], *, overwrite: bool = False) -> None:
     """As `speak`. A dialogue has two `speakers`: their WAVs are of one length, each silent during the other's turns."""
+    for path in speakers:
+        check_output(Path(path), is_our_speech, overwrite=overwrite)
     try:
         notes = write_speech(text, speakers)
     except OSError as error:
@@ -92,7 +95,7 @@ def write_speech(text: str, speakers: dict[Path, Voice]) -> list[str]:
     with ExitStack() as stack:
         wavs: list[wave.Wave_write] = []
         for speaker, rate, samples in _sound(parts, engines):
-            wavs = wavs or [stack.enter_context(_wav_writer(path, rate)) for path in speakers]
+            wavs = wavs or [stack.enter_context(wav_writer(path, rate)) for path in speakers]
             pcm = (samples.clip(-1, 1) * 32767).round().astype("int16").tobytes()
             for index, wav in enumerate(wavs):
                 wav.writeframes(pcm if index == speaker else bytes(len(pcm)))
@@ -144,10 +147,3 @@ def _sound(
                 yield speaker, rate, samples
             pause = 0
     yield from ((0, rate, samples) for samples in silence(round(pause * rate), 1))
-
-
-@contextmanager
-def _wav_writer(output: Path, rate: int) -> Iterator[wave.Wave_write]:
-    with AtomicFile(output) as path, path.open("wb") as file, wave.open(file, "wb") as wav:
-        wav.setparams((1, 2, rate, 0, "NONE", ""))
-        yield wav

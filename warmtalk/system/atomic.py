@@ -18,7 +18,7 @@ class AtomicFile:
     """
 
     def __init__(self, target: Path, *, private: bool = False) -> None:
-        self._target, self._mode = target, 0o600 if private else 0o666
+        self.target, self._mode = target, 0o600 if private else 0o666
         self._named = self._path = target.with_name(f".warmtalk-{secrets.token_hex(8)}.partial")
         self._descriptor: int | None = None
         if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
@@ -47,7 +47,7 @@ class AtomicFile:
             except OSError:
                 self._named.touch(self._mode)
                 shutil.copyfile(self._path, self._named)
-        rename_durably(self._named, self._target)
+        rename_durably(self._named, self.target)
 
 
 def write_atomically(target: Path, content: bytes | memoryview | str) -> None:

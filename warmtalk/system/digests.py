@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 
 from warmtalk.system.records import read_record, write_record
@@ -20,6 +21,31 @@ OnProgress = Callable[[Path, int, int], None]
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cached_sha256(path: Path) -> str | None:
+    """Read once in this process, for as long as the file stays the same. None if it cannot be read."""
+    try:
+        return _sha256_at(path.absolute(), *_stamp(path)) if path.is_file() else None
+    except OSError:
+        return None
+
+
+@lru_cache(64)
+def _sha256_at(path: Path, *_stamp: int) -> str:
+    return sha256_of(path)
+
+
+def sampled_hash(path: Path) -> str | None:
+    """Tells one set of weights from another, from a large file's size and 1 MB spread over it. None if unreadable."""
+    try:
+        if (size := path.stat().st_size) <= CHUNK:
+            return sha256_of(path)[:16]
+        with path.open("rb") as file:
+            samples = [os.pread(file.fileno(), 4096, size * index // 256) for index in range(256)]
+    except OSError:
+        return None
+    return hashlib.sha256(b"".join([str(size).encode(), *samples])).hexdigest()[:16]
 
 
 class Digests:

@@ -1,6 +1,7 @@
 """A text file as editors and spreadsheets save it."""
 
 import logging
+from collections.abc import Callable
 
 import chardet
 
@@ -15,7 +16,7 @@ ENCODINGS = (
 )
 
 
-def decode_text(data: bytes, name: str) -> str:
+def decode_text(data: bytes, name: str, note: Callable[[str], object] = log.warning) -> str:
     """Any encoding but Unicode is a guess, so a note names it. `name` is the file's, for that note."""
     encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"] or "utf-8"
     try:
@@ -23,5 +24,5 @@ def decode_text(data: bytes, name: str) -> str:
     except UnicodeDecodeError as error:
         raise InputError("the content is not text in a known encoding: save it as UTF-8.") from error
     if not (text.isascii() or encoding.lower().startswith("utf")):
-        log.warning("%s is not Unicode, and was read as %s. If its text looks wrong, save it as UTF-8.", name, encoding)
+        note(f"{name} is not Unicode, and was read as {encoding}. If its text looks wrong, save it as UTF-8.")
     return text.translate({0xFEFF: None, 0x1A: None})  # BOMs, and the Ctrl-Z that ends a DOS file

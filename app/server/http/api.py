@@ -170,6 +170,7 @@ def status(service: ServiceDep) -> Status:
     profile, unfinished = service.profile, len(service.queue.store.unfinished())
     return Status(
         **service.status.as_json(),
+        model=dict(service.model_record),
         stand_in=profile.tiny or profile.stand_in,
         sizes=[str(size) for size in profile.default_sizes],
         voices=list(service.voice.listed),
@@ -244,6 +245,7 @@ def _queue_form(
     if model in MODELS and model != service.profile.model:
         raise InputError(f"model is {model}, and this server runs {service.profile.model}.", "model")
     notes = ["seconds is not used: the video is as long as its audio."] if fields.pop("seconds", "") else []
+    notes += form.notes
     if not isinstance(text := fields.pop("text", None) or "", str):
         raise InputError("text must be a string.", "text")
     request = Request({role: form.folder / role for role in form.names}, text, names=form.names)

@@ -132,6 +132,8 @@ class Status(_Model):
     workers: int
     notes: list[str]
     """The server's warnings."""
+    model: dict[str, Any]
+    """As its videos record it."""
     stand_in: bool
     """Whether every video is coloured noise."""
     sizes: list[str]

@@ -12,11 +12,12 @@ from app.server.http.models import ErrorResponse
 from warmtalk.config.options import Option
 from warmtalk.config.settings import FORM_OPTIONS
 from warmtalk.request.files import FILES
+from warmtalk.request.script import SCRIPT_HELP
 
 Schema = dict[str, Any]
 
 _TYPES = {int: "integer", float: "number", bool: "boolean"}
-_FILES = {file.http_field: file.help for file in FILES.values()}
+_FILES = {file.http_field: file.help for file in FILES.values()} | {"script": SCRIPT_HELP}
 _TEXTS = {
     "text": "Words to speak, in place of audio. A dialogue is marked with (s1) and (s2).",
     "model": "Accepted for OpenAI's clients, and not used: a server has one model.",

@@ -17,9 +17,10 @@ from starlette.requests import Request
 from warmtalk.config.settings import FORM_OPTIONS
 from warmtalk.errors import InputError
 from warmtalk.request.files import FILE_FIELDS
+from warmtalk.request.script import parse_script
 from warmtalk.system.digests import sha256_of
 
-TEXT_FIELDS = {"text", "model", "seconds", *FORM_OPTIONS}  # which a client may send from a file
+TEXT_FIELDS = {"text", "script", "model", "seconds", *FORM_OPTIONS}  # which a client may send from a file
 MAX_TEXT_BYTES = 2**20  # of all that is not a file
 TEXT_TOO_LARGE = "The form's text is too large: the limit is 1 MB."
 
@@ -28,9 +29,10 @@ class UploadForm:
     def __init__(self, folder: Path, max_file_bytes: float) -> None:
         self.fields: dict[str, Any] = {}
         self.names: dict[str, str] = {}  # of the files, by role
+        self.notes: list[str] = []
         self.folder, self._max_file_bytes = folder, max_file_bytes
         self._open = ExitStack()
-        self._header, self._disposition = b"", b""
+        self._header, self._disposition, self._content_type = b"", b"", b""
         self._file_bytes = 0
         self._ended = False
 
@@ -64,6 +66,10 @@ class UploadForm:
             raise InputError("The request is not well-formed multipart/form-data.") from error
         if not self._ended:
             raise InputError("The upload was cut short.")
+        if script := self.fields.pop("script", None):
+            if self.fields.get("text"):
+                raise InputError("Give text or a script, not both.", "script")
+            self.fields["text"] = script
 
     async def receive_changes(self, request: Request) -> None:
         """As `receive`, for a request that needs no file, and so may also be JSON, or empty."""
@@ -74,7 +80,7 @@ class UploadForm:
             fields = json.loads(body or b"{}")
         if not isinstance(fields, dict):
             raise InputError("Send a JSON object, or multipart/form-data.")
-        for field in fields.keys() & FILE_FIELDS:
+        for field in fields.keys() & {*FILE_FIELDS, "script"}:
             raise _not_a_file(field)
         self.fields = fields
         return None
@@ -91,22 +97,32 @@ class UploadForm:
     def _on_header_end(self) -> None:
         if self._header.lower().startswith(name := b"content-disposition"):
             self._disposition = self._header[len(name) :]
+        elif self._header.lower().startswith(name := b"content-type"):
+            self._content_type = self._header[len(name) :].strip().lower()
         self._header = b""
 
     def _on_start(self) -> None:
         _, options = parse_options_header(self._disposition)
-        self._disposition = b""
+        content_type, self._disposition, self._content_type = self._content_type, b"", b""
         self._field = field = display_name(options.get(b"name", b"").decode(errors="replace"))
+        self._filename = display_name(options.get(b"filename", b"").decode(errors="replace")) or field
+        self._is_file = b"filename" in options
+        if content_type.startswith(b"multipart/"):  # the value has not been sent at all
+            raise InputError(
+                f"{field} arrived as a nested multipart, which curl's -F makes of a value that starts with a bracket: "
+                "send it with --form-string.",
+                field,
+            )
         repeatable = field in FORM_OPTIONS and FORM_OPTIONS[field].repeatable
         if (field in self.fields and not repeatable) or FILE_FIELDS.get(field) in self.names:
             raise InputError(f"{field} is given twice.", field)
         self._sink: BinaryIO = BytesIO()
         if field.partition("[")[0] in FILE_FIELDS:
-            if field not in FILE_FIELDS or b"filename" not in options:
+            if field not in FILE_FIELDS or not self._is_file:
                 raise _not_a_file(field)
-            self.names[FILE_FIELDS[field]] = display_name(options[b"filename"].decode(errors="replace")) or field
+            self.names[FILE_FIELDS[field]] = self._filename
             self._sink = self._open.enter_context((self.folder / FILE_FIELDS[field]).open("wb"))
-        elif b"filename" in options and field not in TEXT_FIELDS:
+        elif self._is_file and field not in TEXT_FIELDS:
             raise InputError(f"{field!r} is not a field for a file. Those are {', '.join(FILE_FIELDS)}.", field)
 
     def _on_data(self, data: bytes, start: int, end: int) -> None:
@@ -119,8 +135,15 @@ class UploadForm:
     def _on_end(self) -> None:
         if isinstance(self._sink, BytesIO):
             earlier = f"{self.fields[self._field]}\n" if self._field in self.fields else ""  # a line for each item
-            self.fields[self._field] = earlier + _decode_field(self._sink.getvalue(), self._field)
+            self.fields[self._field] = earlier + self._decode(self._sink.getvalue())
         self._sink.close()  # so that an upload holds one file at a time
+
+    def _decode(self, data: bytes) -> str:
+        if self._field != "script":
+            return _decode_field(data, self._field)
+        if data and not self._is_file:
+            raise _not_a_file("script")
+        return parse_script(data, self._filename, self.notes.append) if self._is_file else ""
 
     def _too_large(self, name: str) -> HTTPException:
         return HTTPException(413, f"{name} is too large: the limit is {self._max_file_bytes / 1e9:g} GB a file.")

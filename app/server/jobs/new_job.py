@@ -20,6 +20,7 @@ from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
 from warmtalk.media.read.clip import fit_within
+from warmtalk.request.prompts import store_prompts
 from warmtalk.request.request import Request
 from warmtalk.request.validate import Capacity, validate
 from warmtalk.system.atomic import write_atomically
@@ -59,10 +60,11 @@ def _new_id() -> str:
 
 
 def record_fields(request: Request, folder: JobFolder, profile: Profile, capacity: Capacity) -> dict[str, Any]:
-    """The fields of a job's record that follow from its files. Writes the thumbnail, if there is none yet."""
+    """The fields of a job's record that follow from its files. Writes its prompts and thumbnail, if need be."""
     with _reading:
         checked = validate(request, profile, capacity).or_raise()
         assert checked.source and checked.settings
+        store_prompts(checked.settings, folder.path)
         if not folder.thumbnail.exists():
             size, focus = Size.parse(checked.settings.size), checked.settings.focus_point
             size = fit_within(checked.source.size, THUMBNAIL_SIDE) if checked.dub else size

@@ -49,7 +49,8 @@ def _render(pipeline: Pipeline, task: RenderTask, emit: Emit, stopped: Callable[
         window_state = window.window_state.to_bytes() if window.window_state else None
         emit(EncodedWindow(window.index, fragment, window_state, window.seconds | {"compress": encode_seconds}))
 
-    encoder = fragment_encoder(inputs, pipeline.profile, resume.windows_done if resume else 0, raise_if_cancelled)
+    windows_done = resume.windows_done if resume else 0
+    encoder = fragment_encoder(inputs, pipeline.profile, windows_done, raise_if_cancelled, model=pipeline.model_record)
     encode_windows(fragment_windows(pipeline, inputs, resume, on_progress), encoder, on_fragment)
 
 

@@ -5,6 +5,7 @@ The list comes first so that a reader of a pipe can refuse early, and can tell a
 
 import hashlib
 import json
+import tarfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -61,6 +62,21 @@ def parse_index(content: bytes, label: str) -> BackupIndex:
         raise InputError(f"{label} is damaged: in its list of files, {cause}.") from error
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
         raise InputError(f"{label} is damaged: its list of files cannot be read.") from error
+
+
+def is_our_backup(path: Path) -> bool:
+    """True for a backup, even one that is cut short, unless files have been added to it or replaced."""
+    index = None
+    try:
+        with tarfile.open(path, "r:") as archive:
+            first = archive.next()
+            if not first or first.name != INDEX or not (content := archive.extractfile(first)):
+                return False
+            index = parse_index(content.read(), path.name)
+            unseen = {name: entry.size for name, entry in index.files.items()}
+            return all(member is first or unseen.pop(member.name, None) == member.size for member in archive)
+    except (tarfile.TarError, InputError):
+        return index is not None
 
 
 class HashingReader:

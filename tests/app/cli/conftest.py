@@ -9,6 +9,7 @@ from app.cli import main
 from app.cli.terminal import Announcer
 from tests.support.cli import JOB
 from tests.support.media_samples import picture, voice, write_audio
+from warmtalk.request.model_record import model_record
 
 
 @pytest.fixture
@@ -43,5 +44,11 @@ def generate(home, capsys, monkeypatch):
 def loads(monkeypatch, tiny_pipeline):
     """The profiles that were loaded. They share one real pipeline, to save the loading time."""
     profiles, pipeline = [], tiny_pipeline()
-    monkeypatch.setattr("warmtalk.load", lambda profile, **_: profiles.append(profile) or pipeline)
+
+    def load(profile, **_):
+        profiles.append(profile)
+        monkeypatch.setattr(pipeline, "model_record", model_record(profile))
+        return pipeline
+
+    monkeypatch.setattr("warmtalk.load", load)
     return profiles

@@ -60,7 +60,7 @@ def test_sigterm_leaves_no_partial_file_and_keeps_the_old_one(home):
     write_audio("long.wav", voice(120))
     Path("talk.mp4").write_text("an earlier video")
     before = contents(home)
-    with start("-m", "app", "generate", "face.png", "long.wav", "-o", "talk.mp4", *QUICK) as process:
+    with start("-m", "app", "generate", "face.png", "long.wav", "-o", "talk.mp4", "--overwrite", *QUICK) as process:
         assert any(line.startswith("Window 3 of") for line in process.stderr)
         process.send_signal(signal.SIGTERM)
         assert "Traceback" not in process.stderr.read()
@@ -282,10 +282,10 @@ def test_a_batch_checks_first_loads_once_and_outlives_its_failures(generate, loa
         held.add(inputs := read(*arguments))
         return inputs
 
-    def make_or_run_out(pipeline, inputs, *rest):
+    def make_or_run_out(pipeline, inputs, *rest, **options):
         if inputs.settings.prompt == "too big":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-        return make(pipeline, inputs, *rest)
+        return make(pipeline, inputs, *rest, **options)
 
     monkeypatch.setattr(running, "read_request", read_alone)
     monkeypatch.setattr(warmtalk, "generate", make_or_run_out, raising=False)

@@ -23,6 +23,7 @@ from tests.support.server import PICTURE, Server, pixels, speech, speech_server
 from warmtalk import GenerationError, InputError, QueueFullError, Settings
 from warmtalk.client import Client
 from warmtalk.media.read.earlier_video import read_provenance
+from warmtalk.request.prompts import text_hash
 
 QUICK = Settings(steps=1)
 QUEUE = 3
@@ -149,7 +150,7 @@ def test_a_cancelled_job_keeps_its_windows_and_is_finished_by_a_remix(server, cl
     assert (rescue["windows"], len(pixels(whole)), sound_seconds(whole)) == (8 - job["windows_done"], 101, 4.04)
     assert np.array_equal(pixels(whole)[:frames], pixels(start))
     kept = sorted(path.name for path in (server.jobs / job_id).iterdir())
-    assert kept == ["audio", "job.json", "source", "thumbnail.jpg", "video.mp4"]
+    assert kept == ["audio", "job.json", f"prompt-{text_hash('0.5 Old.')}", "source", "thumbnail.jpg", "video.mp4"]
 
 
 def test_a_detached_job_is_listed_fetched_and_deleted(server, client, command):
@@ -184,6 +185,21 @@ def test_a_batch_is_queued_as_far_as_there_is_room_and_never_twice(server, clien
     Path("out/c.mp4").unlink()
     assert "3 of 4 videos are in out already" in command(batch).err
     assert (len(list(Path("out").iterdir())), len(list(client.list()))) == (4, 4)
+
+    Path("mine.mp4").write_text("mine")
+    assert "--overwrite" in command(f"jobs get {queued[2]} -o mine.mp4 --server {server.url}", status=2).err
+    with pytest.raises(InputError, match="overwrite=True"):
+        client.download(queued[2], "mine.mp4")
+    assert Path("mine.mp4").read_text() == "mine"
+    command(f"jobs get {queued[2]} -o mine.mp4 --overwrite --server {server.url}")
+    assert Path("mine.mp4").read_bytes() == Path("out/c.mp4").read_bytes()
+
+    (stored,) = server.folder.rglob(f"{queued[2]}/video.mp4")
+    stored.write_bytes(stored.read_bytes()[:-500])
+    for name in "cd":
+        Path(f"out/{name}.mp4").unlink()
+    assert "jobs.csv, row 4 is queued again. The job's video.mp4 has been damaged" in command(batch).err
+    assert "4 of 4 videos are in out already" in command(batch).err
 
 
 @pytest.mark.soak

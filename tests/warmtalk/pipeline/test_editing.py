@@ -33,8 +33,8 @@ def decoded(path):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
-def retake(speech, video, **settings):
-    return read_inputs(PORTRAIT, speech, replace(QUICK, size=None, seed=1, **settings), continue_from=video)
+def retake(speech, video, profile=None, **settings):
+    return read_inputs(PORTRAIT, speech, replace(QUICK, size=None, seed=1, **settings), profile, continue_from=video)
 
 
 @pytest.mark.parametrize(("at", "copied"), [(1.16, 29), (0.96, 21), (0.2, 1)])
@@ -80,7 +80,10 @@ def test_a_retake_by_another_model_has_a_note(speech, original, changes, expecte
 def test_a_retake_has_the_earlier_prompts_unless_it_gives_its_own(tiny_pipeline, speech, tmp_path):
     settings = replace(QUICK, prompt="A man sings.", prompt_at=("1 He bows.",))
     generate(tiny_pipeline(), read_inputs(PORTRAIT, speech, settings, soundtrack=speech), song := tmp_path / "song.mp4")
-    same, other = retake(speech, song, at=0.5), retake(speech, song, at=0.5, prompt="A man talks.")
+    same, other = (
+        retake(speech, song, tiny_pipeline().profile, at=0.5),
+        retake(speech, song, at=0.5, prompt="A man talks."),
+    )
     assert (same.settings.prompt, same.settings.prompt_at) == ("A man sings.", ("1 He bows.",))
     assert (other.settings.prompt, other.settings.prompt_at) == ("A man talks.", ())
     assert any("song.mp4 had a soundtrack" in note for note in same.notes)
@@ -133,7 +136,8 @@ def test_each_take_records_what_makes_it_again(tiny_pipeline, speech, tmp_path):
     first, second = (read_provenance(tmp_path / f"talk-{take}.mp4") for take in (1, 2))
     assert second["settings"]["seed"] == first["settings"]["seed"] + 1 != 43
     assert (second["model"]["name"], second["inputs"].keys()) == ("infinitetalk", {"source", "audio"})
-    generate(pipeline, read_inputs(PORTRAIT, speech, Settings(**second["settings"])), tmp_path / "again.mp4")
+    settings = {name: value for name, value in second["settings"].items() if name != "prompt_sha256"}
+    generate(pipeline, read_inputs(PORTRAIT, speech, Settings(**settings, prompt=QUICK.prompt)), tmp_path / "again.mp4")
     assert np.array_equal(decoded(tmp_path / "again.mp4"), decoded(tmp_path / "talk-2.mp4"))
 
 

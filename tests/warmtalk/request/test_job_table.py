@@ -44,8 +44,9 @@ def saved(rows=ROWS, **dialect):
         saved(delimiter="\t").encode("utf-16"),
         saved([["Lessons, week 1"], [], *([*row, "", ""] for row in ROWS), [""] * 9], quoting=csv.QUOTE_ALL),
         saved([*ROWS[:2], ROWS[0], ROWS[2]], lineterminator="\n"),
+        f"```csv\n{saved().replace('0.5', '０．５')}```\n",
     ],
-    ids=["plain", "German Excel", "sep=", "Unicode text", "title and blanks", "joined"],
+    ids=["plain", "German Excel", "sep=", "Unicode text", "title and blanks", "joined", "from a chat"],
 )
 def test_as_spreadsheets_save_it(jobs, tmp_path, caplog, content):
     settings = Settings(
@@ -58,6 +59,47 @@ def test_as_spreadsheets_save_it(jobs, tmp_path, caplog, content):
         ),
     }
     assert "nothing uses the column 'Colour'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("heading", "cell", "meant"),
+    [
+        ("preset", "Draft", {"preset": "draft"}),
+        ("Speaking", "In turn", {"speaking": "in-turn"}),
+        ("Colour correction", "50%", {"color_correction": 0.5}),
+        ("keepMotion", "12,5 %", {"keep_motion": 0.125}),
+        *[("At (s)", cell, {"at": 1}) for cell in ("00:00:01", "0:01", "1 s", "12:00:01 AM", "00:00:01,000")],
+        ("at", "1:02:03.5", {"at": 3723.5}),
+        ("prompt at", "00:01:02 - She waves.", {"prompt_at": ("00:01:02 - She waves.",)}),
+        *[("size", cell, {"size": "16:9"}) for cell in ("16:09", "16:09:00", "4:09 PM", "'16:9", '="16:9"', "16/9")],
+        *[("Aspect ratio", cell, {"size": "9:16"}) for cell in ("09:16", "9:16:00 AM")],
+        ("size", "01:01", {"size": "1:1"}),
+        *[("seed", cell, {"seed": 1234}) for cell in ("1,234", "1.234", "1 234", "1234,0", "1234.00")],
+        *[("focus", cell, {"focus": "0.5,0.3"}) for cell in ("50%, 30%", "0,5;0,3", "0.5, 0.3", "50 % 30 %")],
+        ("split channels", "WAHR", {"split_channels": True}),
+    ],
+)
+def test_cells_as_people_and_spreadsheets_write_them(jobs, heading, cell, meant):
+    (job,) = jobs(saved([["text", heading], ["Hello.", cell]])).values()
+    assert job.settings == Settings(**{"seed": 7} | meant)
+    assert job.settings.timed_prompts in ([], [(62, "She waves.")])
+
+
+@pytest.mark.parametrize("heading", ["Audio file", "AudioPath", "audio_filename", "Audio (WAV):", "Recording"])
+@pytest.mark.parametrize("path", ['"sounds\\a.wav"', "'sounds/a.wav'", "“sounds/a.wav”", "file://{}/sounds/a.wav"])
+def test_a_recording_by_any_usual_heading_and_path(jobs, tmp_path, heading, path):
+    table = [["Audio files"], ["File name", heading], ["one", path.format(tmp_path)]]
+    assert jobs(saved(table))["one.mp4"].files["audio"] == tmp_path / "sounds/a.wav"
+
+
+def test_a_script_is_a_file_or_the_words(jobs, tmp_path):
+    (tmp_path / "part one.md").write_text("From a file.\n")
+    assert [job.text for job in jobs("Script\npart one.md\nIn the cell.").values()] == ["From a file.", "In the cell."]
+
+
+def test_a_column_by_its_own_name_comes_before_another_word_for_it(jobs, caplog):
+    assert [job.text for job in jobs("Text (old),Text\nOld.,New.").values()] == ["New."]
+    assert "nothing uses the column 'Text (old)'" in caplog.text
 
 
 def test_a_text_with_commas_is_not_taken_for_the_headings(jobs):
@@ -77,6 +119,11 @@ def test_a_text_with_commas_is_not_taken_for_the_headings(jobs):
         ("text,name\nHello,../up", "must be a plain file name"),
         ("text\nHello, world", "'world' is under no heading"),
         ('text,seed\n"Hello,1\nGoodbye,2\n', "quote"),
+        ("script\ngone.txt", "gone.txt"),
+        ("text\nsounds/a.wav", "is a file's name"),
+        ("text\n#REF!", "a spreadsheet's error"),
+        ("text,at\nHello,50%", "at must be a number"),
+        ("text,seed\nHello,1.000", "two ways"),
         ("audio\ngone.wav", "gone.wav"),
         ("text,seed\nHello,1.23E+18", "seed must be a whole number"),
         (b"PK\3\4\0\0", "save it as CSV"),

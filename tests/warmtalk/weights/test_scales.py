@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.reference import CPU, PORTRAIT, SPEECH
-from warmtalk import Profile, WeightsError, read_inputs
-from warmtalk.request.provenance import provenance
+from tests.support.reference import CPU
+from warmtalk import Profile, WeightsError
+from warmtalk.request.model_record import model_record
 from warmtalk.runtime.load import load_encoders, load_vae, open_profile_checkpoint
 from warmtalk.system.digests import Digests
 from warmtalk.weights import layout, manifest
@@ -98,7 +98,7 @@ def test_a_lora_applies_its_scales(tmp_path):
 
 
 def test_only_verified_weights_are_recorded_as_published(tmp_path, monkeypatch):
-    content, profile, inputs = b"published", Profile(workspace=tmp_path), read_inputs(PORTRAIT, SPEECH)
+    content, profile = b"published", Profile(workspace=tmp_path)
     vae = next(file for file in manifest.FILES if file.path == layout.VAE)
     vae = replace(vae, size=len(content), sha256=hashlib.sha256(content).hexdigest())
     monkeypatch.setattr(manifest, "FILES", (vae,))
@@ -108,7 +108,7 @@ def test_only_verified_weights_are_recorded_as_published(tmp_path, monkeypatch):
         path.write_bytes(written)
         if hashed:
             Digests(tmp_path, remember=True).of([path], lambda *_: None)
-        return provenance(inputs, profile)["model"]["weights"]
+        return model_record(profile)["weights"]
 
     assert recorded(content, hashed=True) == "published"
     assert recorded(b"finetuned") == "unverified"

@@ -16,7 +16,7 @@ from warmtalk.errors import InputError
 from warmtalk.media.read.files import main_stream, open_media, packets
 from warmtalk.media.read.segments import Segment
 
-PROVENANCE_TAG, PROVENANCE_FORMAT = "description", 1
+PROVENANCE_TAG, PROVENANCE_FORMAT = "description", 2  # format 1 has the prompts themselves, and the LoRAs' names
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +55,8 @@ class KeptPart:
 def read_provenance(path: Path) -> dict[str, Any]:
     """What one of our videos records of how it was made. Empty for any other file."""
     with suppress(InputError, OSError, KeyError, TypeError, ValueError), _open(path, path.name) as container:
-        if (record := json.loads(container.metadata[PROVENANCE_TAG]))["format"] == PROVENANCE_FORMAT:
-            return dict(record) | {key: dict(record[key]) for key in ("settings", "inputs")}
+        if (record := json.loads(container.metadata[PROVENANCE_TAG]))["format"] in (1, PROVENANCE_FORMAT):
+            return dict(record) | {key: dict(record[key]) for key in ("settings", "requested", "model", "inputs")}
     return {}
 
 

@@ -1,8 +1,6 @@
 """The finished file: a stream's packets, copied into an ordinary MP4 that appears only when it is whole and checked."""
 
 import io
-import stat
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
@@ -15,33 +13,25 @@ from warmtalk.config.settings import FPS
 from warmtalk.errors import GenerationError, InputError
 from warmtalk.media.read.earlier_video import PROVENANCE_TAG
 from warmtalk.media.write.encoder import LEAD_FRAMES, TIMECODE_TAG, split_header
+from warmtalk.media.write.seal import is_our_video, seal_video
 from warmtalk.media.write.soundtrack import BLOCK
-from warmtalk.system.atomic import AtomicFile
+from warmtalk.system.outputs import check_output, output_file
 
 _HELD_SECONDS = 3 * BLOCK / 8000  # the most sound that the codec holds back, which a live stream that is cut lacks
 _OTHER_FORMATS = (".avi", ".gif", ".mkv", ".webm")
 
 
-def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse a path that a video could not be written to, before any work is spent on the video."""
-    try:
-        with suppress(FileNotFoundError):
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise InputError(f"{path} is {'a folder' if path.is_dir() else 'a pipe or a device'}, not a file.")
-        with tempfile.TemporaryFile(dir=path.resolve().parent):
-            pass
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{path} cannot be written: the folder {path.parent} does not exist.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from error
-    if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
-        raise InputError(f"{path} is one of the inputs, and would be overwritten.")
+def check_video_output(path: Path, inputs: Iterable[Path] = (), *, overwrite: bool = False) -> None:
+    """Refuse a path that a video cannot or must not be written to, before any work is spent on the video."""
+    check_output(path, is_our_video, inputs, overwrite=overwrite)
     if path.suffix.lower() in _OTHER_FORMATS:
         raise InputError(f"{path} would be an MP4, whatever its name: end it in .mp4.")
 
 
 @contextmanager
-def mp4_writer(path: Path, frames: int, seconds: float | None = None) -> Iterator[Callable[[bytes], None]]:
+def mp4_writer(
+    path: Path, frames: int, seconds: float | None = None, *, overwrite: bool = True
+) -> Iterator[Callable[[bytes], None]]:
     """Gives a function to call with each fragment in order. Copying them as they come leaves little for the end.
 
     `seconds` is the length of a video whose rate is not the model's.
@@ -56,7 +46,7 @@ def mp4_writer(path: Path, frames: int, seconds: float | None = None) -> Iterato
 
     with ExitStack() as stack:
         with _as_write_error(path):
-            output = stack.enter_context(_checked_mp4(path.resolve(), frames, seconds))
+            output = stack.enter_context(_checked_mp4(path, frames, seconds, overwrite=overwrite))
         yield append  # the caller's own errors are not write errors
         with _as_write_error(path):
             stack.close()
@@ -80,8 +70,10 @@ def cut_stream_to_mp4(stream: Path, path: Path) -> None:
 
 
 @contextmanager
-def _checked_mp4(path: Path, frames: int, seconds: float | None, missing_sound: float = 0) -> Iterator[OutputContainer]:
-    with AtomicFile(path) as partial:
+def _checked_mp4(
+    path: Path, frames: int, seconds: float | None, missing_sound: float = 0, overwrite: bool = True
+) -> Iterator[OutputContainer]:
+    with output_file(path, is_our_video, overwrite=overwrite) as partial:
         output = av.open(f"file:{partial}", "w", "mp4", container_options={"movflags": "+faststart"})
         try:
             yield output
@@ -91,6 +83,7 @@ def _checked_mp4(path: Path, frames: int, seconds: float | None, missing_sound: 
             raise
         output.close()
         _check_length(partial, frames, seconds or frames / FPS, missing_sound)
+        seal_video(partial)
 
 
 def _copy_packets(source: InputContainer, output: OutputContainer, cut_at: float | None = None) -> None:

@@ -234,6 +234,12 @@ def test_the_example_runs(server, tmp_path):
     assert len(pixels(output.read_bytes())) >= 40
 
 
+def test_the_example_keeps_a_file_that_it_did_not_make(server, tmp_path):
+    speech = write_wav(tmp_path / "speech.wav", speech_for(0.25), 16_000)
+    before = speech.read_bytes()
+    assert "--overwrite" in run_example(server, speech, speech).stderr and speech.read_bytes() == before
+
+
 def test_the_example_sends_stereo_as_mono(server, tmp_path):
     both = np.frombuffer(speech_for(0.25), "<i2").repeat(2).tobytes()
     result = run_example(server, write_wav(tmp_path / "stereo.wav", both, 16_000, channels=2), tmp_path / "live.mp4")

@@ -14,7 +14,7 @@ import pytest
 from tests.support.media_samples import likeness, picture, sound_of, voice, write_audio, write_mp4
 from warmtalk.errors import GenerationError, InputError
 from warmtalk.media.read.recording import read_recording
-from warmtalk.media.write.mp4 import check_output, mp4_writer
+from warmtalk.media.write.mp4 import check_video_output, mp4_writer
 
 STILL = np.asarray(picture())[None]
 NOISE = np.random.default_rng(0).integers(0, 256, (25, 128, 96, 3), np.uint8)
@@ -194,7 +194,7 @@ def test_a_killed_process_leaves_nothing(out, record):
 
 
 def test_check_output(out):
-    check_output(out)
+    check_video_output(out)
     os.mkfifo(out)
     for path, cause in [
         (out, "a pipe"),
@@ -203,7 +203,7 @@ def test_check_output(out):
         (out.with_name("x" * 300), "too long"),
     ]:
         with pytest.raises(InputError, match=cause):
-            check_output(path)
+            check_video_output(path)
     assert list(out.parent.iterdir()) == [out]
 
 
@@ -211,4 +211,4 @@ def test_check_output(out):
 def test_check_output_in_an_unwritable_folder(out):
     out.parent.chmod(0o555)
     with pytest.raises(InputError, match="Permission denied"):
-        check_output(out)
+        check_video_output(out)
