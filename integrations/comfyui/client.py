@@ -1,0 +1,92 @@
+"""One job on a warmtalk server, from its upload to its MP4."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import requests
+
+log = logging.getLogger(__name__)
+
+DEFAULT_URL = "http://127.0.0.1:7860"
+POLL_SECONDS = 0.25
+RESTART_SECONDS = 120  # jobs survive a restart of the server, so one is waited for
+TIMEOUT = (5, 30)  # to connect, and for an answer
+SUBMIT_TIMEOUT = (30, 600)  # the server reads the files through before it answers
+
+Upload = tuple[str, IO[bytes]]  # a file's name and contents
+
+
+class WarmtalkError(Exception):
+    """Its message is what ComfyUI shows."""
+
+
+class ServerAwayError(WarmtalkError):
+    """The server, or the way to it, is down for now."""
+
+
+class Client:
+    """The address, like the token, comes from the environment: a shared workflow must not choose who gets the token."""
+
+    def __init__(self) -> None:
+        url = os.environ.get("WARMTALK_SERVER", "").strip() or DEFAULT_URL
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self._token = os.environ.get("WARMTALK_TOKEN", "").strip()
+
+    def make_video(
+        self, files: Mapping[str, Upload], settings: Mapping[str, object], on_progress: Callable[[int], None], to: Path
+    ) -> None:
+        """If `on_progress` raises, as it does on Cancel, the job is cancelled."""
+        job = self._request("POST", "/v1/videos", files=files, data=settings, timeout=SUBMIT_TIMEOUT).json()
+        try:
+            job = self._wait(job, on_progress)
+        except BaseException:
+            self._cancel(job["id"])
+            raise
+        for note in job["notes"]:
+            log.warning("warmtalk: %s", note)
+        if job["status"] != "completed":
+            raise WarmtalkError(job["error"]["message"] if job["error"] else "The job was cancelled on the server.")
+        with self._request("GET", f"/v1/videos/{job['id']}/content", stream=True) as response, to.open("wb") as file:
+            file.writelines(response.iter_content(2**20))
+
+    def _wait(self, job: dict[str, Any], on_progress: Callable[[int], None]) -> dict[str, Any]:
+        last_answer = time.monotonic()
+        while job["completed_at"] is None:
+            on_progress(job["progress"])
+            time.sleep(POLL_SECONDS)
+            try:
+                job = self._request("GET", f"/v1/videos/{job['id']}").json()
+                last_answer = time.monotonic()
+            except ServerAwayError:
+                if time.monotonic() - last_answer > RESTART_SECONDS:
+                    raise
+        on_progress(job["progress"])
+        return job
+
+    def _cancel(self, job_id: str) -> None:
+        try:
+            self._request("POST", f"/v1/videos/{job_id}/cancel")
+        except WarmtalkError as error:
+            log.warning("warmtalk: %s could not be cancelled, and may still run. %s", job_id, error)
+
+    def _request(self, method: str, path: str, timeout: tuple[int, int] = TIMEOUT, **options: Any) -> requests.Response:
+        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        try:
+            response = requests.request(method, self.url + path, headers=headers, timeout=timeout, **options)
+        except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError) as error:
+            raise ServerAwayError(
+                f"No warmtalk server answers at {self.url}. Start one, or set WARMTALK_SERVER and restart ComfyUI."
+            ) from error
+        if response.ok:
+            return response
+        try:
+            message = response.json()["error"]["message"]
+        except (ValueError, KeyError, TypeError):  # a proxy's page, or another program's
+            message = f"{self.url} answered {response.status_code} {response.reason}. Is it a warmtalk server?"
+        if response.status_code == 401:
+            message += " Set WARMTALK_TOKEN in ComfyUI's environment, and restart ComfyUI."
+        raise (ServerAwayError if response.status_code >= 500 else WarmtalkError)(message)
