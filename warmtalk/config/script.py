@@ -1,4 +1,4 @@
-"""What a request says over time: prompts that start later, and the turns of a dialogue."""
+"""What a request says over time: prompts that start later, subtitles, and the turns of a dialogue."""
 
 import re
 from typing import NamedTuple
@@ -34,6 +34,20 @@ def parse_time(text: str) -> float | None:
     if not (match := _TIME.fullmatch(text)):
         return None
     return 3600 * int(match[1] or 0) + 60 * int(match[2] or 0) + float(match[3].replace(",", "."))
+
+
+class Cue(NamedTuple):
+    """A subtitle. It is stored as a list, so the order of the fields is fixed."""
+
+    start: float  # seconds
+    end: float
+    text: str
+
+
+def format_timestamp(seconds: float) -> str:
+    """As in SRT: 00:01:02,500."""
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02},{milliseconds:03}"
 
 
 class Turn(NamedTuple):

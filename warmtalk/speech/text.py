@@ -30,6 +30,11 @@ class Sentence(NamedTuple):
     text: str  # as written, without its markup
     ends_item: bool = False  # a heading, list item or line that its writer ended with no full stop
 
+    @property
+    def written(self) -> str:
+        """Without the full stop that an item is given for the voice's sake."""
+        return self.text[:-1] if self.ends_item and self.text.endswith((".", "。")) else self.text
+
 
 def prepare_text(text: str, language: str = "en") -> list[Sentence | Pause]:
     """`language` only says which abbreviations do not end a sentence. Raises `InputError`."""

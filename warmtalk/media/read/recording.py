@@ -31,10 +31,15 @@ class Recording:
     peak: float
     start: float | None = None  # the time of its first sample
     delay: int = 0  # samples of silence that `speech` has before that one
+    lufs: float | None = None  # its loudness, before `speech` was normalised. None for silence
 
     @property
     def frames(self) -> int:
         return len(self.speech) // SAMPLES_PER_FRAME
+
+    def without_samples(self) -> Recording:
+        """With silence of the same length, which takes no memory. An hour of speech takes 230 MB."""
+        return replace(self, speech=np.broadcast_to(np.float32(0), self.speech.shape))
 
     def delayed(self, samples: int) -> Recording:
         return replace(self, speech=np.pad(self.speech, (samples, 0)), delay=self.delay + samples) if samples else self
@@ -75,9 +80,10 @@ def read_recording(
     if mix.peak > MAX_PEAK:
         notes.append(f"{name} goes far beyond full scale, and is turned down.")
         speech /= mix.peak
-    if (normalize_loudness(speech) if normalize else loudness(speech)) is None:
+    if (lufs := normalize_loudness(speech) if normalize else loudness(speech)) is None:
         notes.append(f"{name} is silent, so it will move no lips.")
-    return Recording(path.absolute(), name, speech, tuple(notes), mix.rate, mix.channels, mix.peak, mix.start)
+    facts = mix.rate, mix.channels, mix.peak, mix.start
+    return Recording(path.absolute(), name, speech, tuple(notes), *facts, lufs=lufs)
 
 
 def place_speakers(waveforms: Sequence[Samples], in_turn: bool) -> tuple[Samples, ...]:
