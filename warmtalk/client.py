@@ -145,13 +145,18 @@ class Client:
     def download(self, job_id: str, output: StrPath, *, overwrite: bool = False) -> None:
         """The video, or as much as a cancelled job had made. `output` appears only when it is whole.
 
+        Any subtitles are also written beside it, as an .srt file.
         Only with `overwrite` is a file replaced that warmtalk did not make, or that has been edited since.
         """
         from warmtalk.media.write.seal import is_our_video, video_condition  # not at the top: it imports PyAV
+        from warmtalk.media.write.subtitles import check_srt_output, srt_beside
 
         check_output(Path(output), is_our_video, overwrite=overwrite)
+        if self.get(job_id)["settings"].get("subtitles"):
+            check_srt_output(Path(output), overwrite=overwrite)
         try:
             with (
+                srt_beside(Path(output), overwrite=overwrite),
                 self._http.stream("GET", _route(job_id, "/content")) as response,
                 output_file(Path(output), is_our_video, overwrite=overwrite) as path,
             ):
@@ -241,11 +246,14 @@ def generate_on_server(
 ) -> None:
     """Submit, wait and download. `output` appears only when it is whole, and Ctrl-C cancels the job."""
     from warmtalk.media.write.seal import is_our_video
+    from warmtalk.media.write.subtitles import check_srt_output
 
     request = Request(given_files({"source": source, "audio": audio} | files), settings=settings)
     outputs = take_paths(Path(output), settings.takes)
     for path in outputs:
         check_output(path, is_our_video, request.files.values(), overwrite=overwrite)
+        if settings.subtitles:
+            check_srt_output(path, request.files.values(), overwrite=overwrite)
     with Client(url) as client:
         on_progress(0, "Uploading")
         job_ids = client.submit_request(request)["takes"]

@@ -20,6 +20,7 @@ from warmtalk.config.settings import Settings, format_settings, take_paths
 from warmtalk.errors import GenerationError, InputError, UnavailableError, WarmtalkError, abbreviate
 from warmtalk.media.write.mp4 import check_video_output
 from warmtalk.media.write.seal import video_condition
+from warmtalk.media.write.subtitles import srt_path, write_srt
 from warmtalk.request.job_file import read_job_file
 from warmtalk.request.job_table import read_table
 from warmtalk.request.model_record import model_record
@@ -112,16 +113,20 @@ class _Batch:
 
     def check(self, videos: list[BatchVideo]) -> list[BatchVideo]:
         """Those that are not there yet, and are not refused."""
-        paths = {path for video in videos for path in video.request.files.values()}
+        paths = {path for video in videos for path in video.request.input_paths}
         inputs = {file_identity(path): [path] for path in paths}  # so that no output is compared with every input
         missing = []
         for video in videos:
             with self._reporting(video.label):
                 if video.output.parent.exists():
                     same_file = inputs.get(file_identity(video.output), [])
+                    srt, subtitles = srt_path(video.output), video.request.settings.subtitles
                     if not same_file and self._is_made(video):
+                        if subtitles and not srt.exists():
+                            write_srt(video.output)
                         continue
-                    check_video_output(video.output, same_file, overwrite=self.overwrite)
+                    at_risk = [*same_file, *inputs.get(file_identity(srt), [])]
+                    check_video_output(video.output, at_risk, overwrite=self.overwrite, subtitles=subtitles)
                     self._protect_retake(video)
                 if video.label not in self.failed:
                     missing.append(self._with_digest(video) if self.server else self._read_ahead(video))

@@ -98,12 +98,13 @@ def generate(
         request = read_job_file(job, settings, profile)
     elif source or text or script:
         paths = given_files({**files, "source": source, "audio": audio})
-        request = Request(paths, text_to_speak(text, script), settings)
+        request = Request(paths, text_to_speak(text, script), settings, script=script)
     else:
         raise InputError("Give SOURCE and AUDIO, or SOURCE and --text or --script, or --job.")
     outputs = take_paths(path, 1 if preview else request.settings.takes) if path else []
+    inputs = [*request.input_paths, *filter(None, [job])]
     for each in outputs:
-        check_video_output(each, [*request.files.values(), *filter(None, (job, script))], overwrite=overwrite)
+        check_video_output(each, inputs, overwrite=overwrite, subtitles=request.settings.subtitles)
     if preview and path:
         run_preview(request, path, profile, voice, overwrite)
     else:
@@ -116,6 +117,7 @@ def dub(**arguments: Any) -> None:
     \b
     warmtalk dub clip.mp4 spanish.wav -o check.mp4 --preview
     warmtalk dub clip.mp4 spanish.wav -o clip-es.mp4
+    warmtalk dub clip.mp4 --script spanish.srt --music theme.mp3 --subtitles -o clip-es.mp4
     warmtalk dub slide.png --text "Good morning." -o talk.mp4
     """
     generate(**arguments, region="face")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from app.cli.terminal import console, progress_bar
+from app.cli.terminal import console, progress_bar, written_files
 from warmtalk.client import Client, JobJson
 from warmtalk.errors import InputError, QueueFullError, UnavailableError
 from warmtalk.request.model_record import ModelRecord
@@ -73,7 +73,9 @@ def fetch(client: Client, job_id: str, output: Path, overwrite: bool) -> None:
         show(1, "Downloading")
         client.download(job_id, output, overwrite=overwrite)
     seed, seconds = job["settings"]["seed"], job["run_seconds"] or 0
-    console.print(f"Wrote {output} with seed {seed}, in {seconds:.1f} s on {client.url}.")
+    console.print(
+        f"Wrote {written_files(output, job['settings'].get('subtitles'))} with seed {seed}, in {seconds:.1f} s on {client.url}."
+    )
 
 
 def run_batch(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import warmtalk
 from app.cli import remote
-from app.cli.terminal import console, progress_bar
+from app.cli.terminal import console, progress_bar, written_files
 from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.config.residency import expected_budget
 from warmtalk.request.inputs import Inputs, read_request
@@ -21,7 +21,7 @@ from warmtalk.request.provenance import input_hashes
 from warmtalk.request.request import Request
 from warmtalk.request.speak import speak_request
 from warmtalk.request.validate import Capacity, validate
-from warmtalk.speech import Voice
+from warmtalk.speech import Voice, as_speech_error
 from warmtalk.system.machine import Gpu, find_gpu
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,14 @@ def run_preview(request: Request, output: Path, profile: Profile, voice: Voice, 
             log.warning(note)
         with progress_bar("") as show:
             write_preview(
-                inputs.dub, inputs.recordings, inputs.settings.crf, output, lambda at: show(at, "Drawing"), overwrite
+                inputs.dub,
+                inputs.recordings,
+                inputs.settings.crf,
+                output,
+                lambda at: show(at, "Drawing"),
+                overwrite,
+                music=inputs.music,
+                subtitles=inputs.subtitles,
             )
     console.print(f"Wrote {output}: the model will see the square, and only the tinted part will change.")
 
@@ -76,7 +83,9 @@ def spoken(request: Request, profile: Profile, voice: Voice) -> Iterator[Request
     with _finding_faces(request):
         request = replace(request, track=validate(request, profile, local_capacity(profile, voice)).or_raise().track)
     with tempfile.TemporaryDirectory() as folder:
-        yield speak_request(request, voice, Path(folder))
+        with as_speech_error(Path(folder)):
+            request = speak_request(request, voice, Path(folder))
+        yield request
 
 
 def read_inputs(request: Request, profile: Profile, voice: Voice) -> Inputs:
@@ -109,7 +118,7 @@ def generate_locally(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path, 
     took, (frames, seconds) = time.perf_counter() - start, inputs.video_length
     size = inputs.dub.plan.track.video_size if inputs.dub else settings.video_size
     console.print(
-        f"Wrote {output}: {frames} frames ({seconds:.1f} s) at {size} "
+        f"Wrote {written_files(output, settings.subtitles)}: {frames} frames ({seconds:.1f} s) at {size} "
         f"with seed {settings.seed}, in {took:.1f} s on {pipeline.describe()}."
     )
     if inputs.dub:

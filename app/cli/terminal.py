@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
@@ -56,3 +57,7 @@ def memory_explained() -> Iterator[None]:
             "The GPU ran out of memory: stop what else is using it (if that is a warmtalk server, use --server), "
             "or choose a smaller --size or --window."
         ) from error
+
+
+def written_files(video: Path, has_subtitles: bool) -> str:
+    return f"{video} and {video.with_suffix('.srt').name}" if has_subtitles else str(video)

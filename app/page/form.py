@@ -25,7 +25,7 @@ THEME = gr.themes.Default(
 )
 
 _FIRST_VIEW = ("prompt", "preset")  # every other setting is in a closed section
-_FINISHING = ("focus", "output_size", "takes", "keep_motion", "prompt_at")
+_FINISHING = ("focus", "output_size", "takes", "keep_motion", "prompt_at", "subtitles")
 _NO_FIELD = ("at",)  # "Retake from here" takes it from the player
 _SHORT_TEXTS = ("focus", "output_size")
 FORM_ROLES = [role for role in FILES if role != "continue_from"]  # "Retake from here" continues a video

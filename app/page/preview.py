@@ -117,9 +117,7 @@ def _result_or_refusal(read: Callable[..., Any], path: Path, modified: int, *arg
 
 
 def _read_without_samples(path: Path, limits: Limits, name: str, **options: Any) -> Recording:
-    """With silence of the same length, which takes no memory. An hour of speech would take 230 MB."""
-    recording = read_recording(path, limits, name, **options)
-    return replace(recording, speech=np.broadcast_to(np.float32(0), recording.speech.shape))
+    return read_recording(path, limits, name, **options).without_samples()
 
 
 @dataclass

@@ -48,6 +48,10 @@ NOT_LIVE = [
     ({"text": "Hello."}, "text", "not both"),
     ({"audio": "half.wav"}, "audio", "half.wav is truncated"),
     ({"soundtrack": "face.png"}, "soundtrack", "face.png"),
+    ({"music": "half.wav"}, "music", "half.wav is truncated"),
+    ({"subtitles": "true"}, "subtitles", "need a text or a script"),
+    (TEXT | {"text": "00:00:02,000 --> 00:00:01,000\nHello."}, "text", "must end after it starts"),
+    (TEXT | {"text": "00:00:02,000 --> 11:00:01,000\nHello."}, "text", "past the limit of 60 minutes"),
     ({"second_audio": "speech.wav"}, "second_audio", "`warmtalk restore --two-speakers --tiny`"),
     ({"boxes": "0,0,9,9"}, "boxes", "A box around a speaker needs an adapter"),
     ({"region": "face"}, "region", "There is no face detector here"),
@@ -103,7 +107,7 @@ def command_line(server, files, fields, where="--tiny"):
     if "source" not in files:  # the first argument would be taken for it
         files, fields = {}, fields | {"text": "Hello."}
     arguments = [f"{FILES[role].flag}={name}" if FILES[role].flag else name for role, name in files.items()]
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in fields.items()]
+    flags = [f"--{name.replace('_', '-')}={value}".removesuffix("=true") for name, value in fields.items()]
     return refusal_of_command(main, *arguments, *flags, "-o", "x.mp4", where)
 
 

@@ -87,6 +87,7 @@ class Settings(Validated):
         when_unset="the first",
         metavar="NAME",
     )
+    subtitles: bool = _video(False, "Add the text as a subtitle track, and as an .srt file beside the video.")
 
     region: Region = _framing(
         "frame", "Generate the whole frame, or only the face, which is then blended into the source at its own size."

@@ -55,11 +55,13 @@ class Dub:
 
         return read_ahead(read_window, list(zip(window_specs, shots, strict=True)))
 
-    def soundtrack(self, recordings: Sequence[Recording], after_block: Callable[[], None] = lambda: None) -> Soundtrack:
+    def soundtrack(
+        self, recordings: Sequence[Recording], music: Recording | None, after_block: Callable[[], None] = lambda: None
+    ) -> Soundtrack:
         """A picture lasts as long as its audio, and a video's audio as long as the video."""
         clock = self.plan.track.clock
         seconds = None if isinstance(self.framing.clip, StillClip) else clock.seconds
-        return Soundtrack(recordings, clock.frames, after_block=after_block, seconds=seconds)
+        return Soundtrack(recordings, clock.frames, after_block=after_block, seconds=seconds, music=music)
 
     def clip_encoder(
         self, soundtrack: Soundtrack, crf: int, comment: str, provenance: dict[str, Any] | None = None, first: int = 0

@@ -6,6 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 
+from warmtalk.config.script import Cue
 from warmtalk.dubbing.dub import Dub
 from warmtalk.dubbing.framing import FaceFraming
 from warmtalk.dubbing.mask import mask_alpha
@@ -13,6 +14,7 @@ from warmtalk.media.planes import copy_frame
 from warmtalk.media.read.clip import LazyFrame
 from warmtalk.media.read.recording import Recording
 from warmtalk.media.write.mp4 import mp4_writer
+from warmtalk.media.write.subtitles import srt_beside
 from warmtalk.system.prefetch import map_ahead, thread_count
 
 _GREEN = np.array([[(0, 255, 80)]], np.uint8)
@@ -26,10 +28,13 @@ def write_preview(
     output: Path,
     on_progress: Callable[[float], None],
     overwrite: bool = False,
+    *,
+    music: Recording | None = None,
+    subtitles: Sequence[Cue] = (),
 ) -> None:
     """It has no record of a request, so that nothing can take it for the dub itself."""
     read, clock = dub.reader(), dub.plan.track.clock
-    encoder = dub.clip_encoder(dub.soundtrack(recordings), crf, "This is a preview of a dub.")
+    encoder = dub.clip_encoder(dub.soundtrack(recordings, music), crf, "This is a preview of a dub.")
 
     def draw(item: tuple[int, LazyFrame, bool]) -> av.VideoFrame:
         index, source, is_dubbed = item
@@ -38,7 +43,10 @@ def write_preview(
             _draw(dub.framing, frame, index)
         return frame
 
-    with mp4_writer(output, clock.frames, clock.seconds, overwrite=overwrite) as append:
+    with (
+        srt_beside(output, overwrite=overwrite),
+        mp4_writer(output, clock.frames, clock.seconds, overwrite=overwrite, subtitles=subtitles) as append,
+    ):
         for plan in dub.plan.fragments:
             sources = ((index, read(index), bool(plan.windows)) for index in plan.frames)
             append(encoder.encode_frames(map_ahead(draw, sources, thread_count(6)), len(plan.frames)))

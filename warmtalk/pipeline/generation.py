@@ -13,6 +13,7 @@ from warmtalk.dubbing.dub import DubEncoder
 from warmtalk.media.write.encoder import FragmentEncoder
 from warmtalk.media.write.mp4 import check_video_output, mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack
+from warmtalk.media.write.subtitles import srt_beside
 from warmtalk.pipeline.core import Pipeline, Progress, Window, WindowState
 from warmtalk.pipeline.dubbing import dub_windows
 from warmtalk.request.files import StrPath
@@ -42,7 +43,7 @@ def generate(
     """
     takes = dict(zip(take_paths(Path(output), inputs.settings.takes), inputs.takes(), strict=True))
     for path in takes:
-        check_video_output(path, inputs.files, overwrite=overwrite)
+        check_video_output(path, inputs.files, overwrite=overwrite, subtitles=inputs.settings.subtitles)
     folder = pipeline.profile.paths.prompts
     try:
         store_prompts(inputs.settings, folder)
@@ -64,7 +65,10 @@ def _generate_take(
         seconds.append(window.seconds)
 
     encoder = fragment_encoder(inputs, pipeline.profile, model=pipeline.model_record)
-    with mp4_writer(output, *inputs.video_length, overwrite=overwrite) as append:
+    with (
+        srt_beside(output, overwrite=overwrite),
+        mp4_writer(output, *inputs.video_length, overwrite=overwrite, subtitles=inputs.subtitles) as append,
+    ):
         encode_windows(fragment_windows(pipeline, inputs, None, on_progress), encoder, on_fragment)
     return seconds
 
@@ -89,11 +93,12 @@ def fragment_encoder(
     """`model` is what was loaded. By default it is what the profile's files are now."""
     settings, record = inputs.settings, provenance(inputs, model or model_record(profile))
     if dub := inputs.dub:
-        soundtrack = dub.soundtrack(inputs.recordings, after_audio_block)
+        soundtrack = dub.soundtrack(inputs.recordings, inputs.music, after_audio_block)
         tags = stand_in_notice(profile), record
         return DubEncoder(dub, dub.clip_encoder(soundtrack, settings.crf, *tags, windows_done), windows_done)
     window_spec = inputs.planned_windows()[windows_done]
-    soundtrack = Soundtrack(inputs.recordings, inputs.frames, settings.speaking == "in-turn", after_audio_block)
+    in_turn = settings.speaking == "in-turn"
+    soundtrack = Soundtrack(inputs.recordings, inputs.frames, in_turn, after_audio_block, music=inputs.music)
     return FragmentEncoder(
         settings.video_size,
         soundtrack,

@@ -32,6 +32,10 @@ _TABLE = (
         "The video's sound, such as a full mix, while the lips follow the speech.",
     ),
     InputFile(
+        "music", "music", "--music", "Music",
+        "Mixed under the voice, and turned down while it speaks. It is looped or cut to length, and fades out.",
+    ),
+    InputFile(
         "continue_from", "continue_from", "--continue-from", "Video to continue",
         "Keep this video, up to `at`, and make the rest anew. The audio is that of the whole result.",
         kind="video", group="Editing",

@@ -14,6 +14,7 @@ from warmtalk.config.geometry import Box, Size
 from warmtalk.config.models import INFINITETALK, ModelSpec
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import Workload
+from warmtalk.config.script import Cue
 from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, ResolvedSettings, Settings
 from warmtalk.config.windows import WindowSpec, plan_windows
 from warmtalk.media.footage import SourceWindow
@@ -49,6 +50,8 @@ class Inputs:
     live_windows: Iterator[WindowSpec] | None = None  # a live session's, in place of frames and waveforms
     dub: Dub | None = None  # with region face, the source that the generated frames are blended into
     dub_windows: tuple[WindowSpec, ...] | None = None  # and the windows of its shots
+    music: Recording | None = None  # to mix under the recordings
+    subtitles: tuple[Cue, ...] = ()
 
     @property
     def still(self) -> bool:
@@ -125,13 +128,15 @@ def read_request(request: Request, profile: Profile, capacity: Capacity | None =
         masks=checked.masks,
         recordings=(checked.soundtrack,) if checked.soundtrack else tuple(checked.speech),
         notes=tuple(text for _, text in checked.notes),
-        files=tuple(path.absolute() for path in request.files.values()),
+        files=tuple(path.absolute() for path in request.input_paths),
         model=profile.model_spec,
         crop=checked.crop if settings.output_size else None,
         kept=None if checked.dub else _kept_part(checked, request, profile),
         continue_from=request.files.get("continue_from"),
         hashes={role: sha256_of(path) for role, path in request.files.items()},
         requested=request.settings,
+        music=checked.recordings.get("music"),
+        subtitles=tuple(checked.subtitles),
     )
     return _with_dub(inputs, checked, request) if checked.dub else inputs
 

@@ -116,10 +116,11 @@ def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile:
     files["source"] = find_file("cond_video", content.get("cond_video", content.get("cond_image")), path.parent)
     text = "" if content.get("cond_audio") else _parse_text(content.get("tts_audio"), path.name)
     refuse_file_name(text, path.parent, Path())
+    script = None
     if "script" in content:
         if text or content.get("cond_audio"):
             raise InputError("script takes the place of cond_audio and tts_audio: give only one of them.", "script")
-        text = read_script(find_file("script", content.pop("script"), path.parent))
+        text = read_script(script := find_file("script", content.pop("script"), path.parent))
     if not text:
         files |= _parse_recordings(content.get("cond_audio"), path.parent)
 
@@ -143,7 +144,7 @@ def _parse_job(content: dict[str, Any], path: Path, settings: Settings, profile:
     if two_voices and "bbox" in content:
         boxes = _parse_boxes(content["bbox"], read_source(files["source"], profile.limits).size, path.name)
         settings = replace(settings, boxes=";".join(",".join(map(str, box)) for box in boxes))
-    return Request(given_files(files), text, settings)
+    return Request(given_files(files), text, settings, script=script)
 
 
 def _parse_text(tts_audio: object, name: str) -> str:

@@ -48,17 +48,18 @@ class Row(NamedTuple):
             refuse_formula_error(column, cell)
         files = {role: find_file(role, cells[role], folder) for role in FILES if role in cells}
         own = {name: setting_text(name, cells[name]) for name in FORM_OPTIONS if name in cells}
-        return Request(given_files({"source": source} | files), self._text(folder), override_settings(settings, own))
+        text, script = self._text(folder)
+        return Request(given_files({"source": source} | files), text, override_settings(settings, own), script=script)
 
-    def _text(self, folder: Path) -> str:
+    def _text(self, folder: Path) -> tuple[str, Path | None]:
         """Under the heading Script, people put either a file's name or the words themselves."""
         text, script = self.cells.get("text", ""), self.cells.get("script", "")
         refuse_file_name(text, folder, Path())
         if text and script:
             raise InputError("Give text or a script, not both.", "script")
         if names_a_file(script, folder, Path()):
-            return read_script(find_file("script", script, folder))
-        return text or script
+            return read_script(path := find_file("script", script, folder)), path
+        return text or script, None
 
 
 def read_table(path: Path) -> list[Row]:

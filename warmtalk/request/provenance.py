@@ -29,8 +29,8 @@ def input_hashes(request: Request, voice: Voice, sha256: Callable[[Path], str] =
 
 
 def provenance(inputs: Inputs, model: ModelRecord) -> dict[str, Any]:
-    # A video's own sound shows what its lips say, unless a soundtrack has taken its place.
-    levels = {SPEECH_LEVELS: speech_levels(inputs.waveforms)} if "soundtrack" in inputs.hashes else {}
+    # A video's own sound shows what its lips say, unless a soundtrack has taken its place, or music covers it.
+    levels = {SPEECH_LEVELS: speech_levels(inputs.waveforms)} if inputs.hashes.keys() & {"soundtrack", "music"} else {}
     return {
         "format": PROVENANCE_FORMAT,
         "settings": hash_words({name: value for name, value in asdict(inputs.settings).items() if value is not None}),

@@ -24,12 +24,17 @@ class Request:
     spoken: bool = False  # the text's recordings are among the files
     live: bool = False  # the speech arrives later, as a stream
     track: "FaceTrack | None" = None  # for region face, once `validate` has found it
+    script: Path | None = None  # the file that `text` was read from, which no output may replace
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", self.text.encode(errors="replace").decode())  # UTF-8 has no lone surrogates
 
     def name(self, role: str) -> str:
         return self.names.get(role) or self.files[role].name or str(self.files[role])
+
+    @property
+    def input_paths(self) -> list[Path]:
+        return [*self.files.values(), *filter(None, [self.script])]
 
     @property
     def unspoken_text(self) -> str:

@@ -8,16 +8,17 @@ from pathlib import Path
 
 from warmtalk.errors import InputError
 from warmtalk.request.files import StrPath
+from warmtalk.speech.cues import is_timed
 from warmtalk.system.text import decode_text
 
 log = logging.getLogger(__name__)
 
-SCRIPT_HELP = "A file with the words to speak, in place of the audio: plain text or Markdown."
+SCRIPT_HELP = "A file with the words to speak, in place of the audio: plain text, Markdown, SRT or WebVTT."
 MAX_SCRIPT_BYTES = 10**6
 
 _DOCUMENTS = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"%PDF-", b"{\\rtf")
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
-_CUE_TIMES = re.compile(r"^[0-9:]+[.,][0-9]{3} +--> +[0-9:]+", re.M)
+_SUBSTATION = re.compile(r"\s*\[Script Info\]")
 _FRONT_MATTER = re.compile(r"\A---\n[\w-]+:.*?\n---\n", re.S)
 _FILE_NAME = re.compile(
     r"(?:[^\s/\\]+|(?:[~.]*|[a-z]:|[^\s/\\]+)[/\\].*)"  # one word, or a path
@@ -49,7 +50,7 @@ def read_script(path: Path) -> str:
 
 
 def parse_script(data: bytes, name: str, note: Callable[[str], object] = log.warning) -> str:
-    """The words in the file `name`. Markdown stays, since the voice reads it as such in any text."""
+    """The words in the file `name`. Markdown and subtitles' times stay, since any text is read for them."""
     if data.startswith(_DOCUMENTS):
         raise InputError(f"{name} is a formatted document: save it as plain text.", "script")
     if len(data) > MAX_SCRIPT_BYTES:
@@ -60,10 +61,12 @@ def parse_script(data: bytes, name: str, note: Callable[[str], object] = log.war
         raise InputError(f"In {name}, {error}", "script") from error
     if _CONTROL.search(text):
         raise InputError(f"{name} is not a text file.", "script")
-    if _CUE_TIMES.search(text):
-        raise InputError(f"{name} holds subtitles, whose times would be spoken: give only the words.", "script")
+    if _SUBSTATION.match(text):
+        raise InputError(f"{name} holds SubStation subtitles: save them as SRT or WebVTT.", "script")
     if not (text := _FRONT_MATTER.sub("", text).strip()):
         raise InputError(f"{name} has no words to speak.", "script")
+    if name.lower().endswith((".srt", ".vtt")) and not is_timed(text):
+        raise InputError(f"{name} has no cues, each with a line such as 00:01:02,500 --> 00:01:04,000.", "script")
     return text
 
 

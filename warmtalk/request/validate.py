@@ -15,7 +15,7 @@ from warmtalk.config.geometry import Box, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import MemoryBudget, Workload
-from warmtalk.config.script import dialogue_turns
+from warmtalk.config.script import Cue, dialogue_turns
 from warmtalk.config.settings import (
     DEFAULT_PROMPT,
     FPS,
@@ -34,6 +34,8 @@ from warmtalk.request.prompts import INHERITED, find_prompt, text_hash
 from warmtalk.request.request import Request
 from warmtalk.request.script import refuse_file_name
 from warmtalk.speech import Voice, check_text, estimate_seconds
+from warmtalk.speech.cues import is_timed, read_timed_script
+from warmtalk.speech.wav import read_transcript
 
 if TYPE_CHECKING:
     import numpy as np
@@ -79,6 +81,7 @@ class CheckedRequest:
     recordings: dict[str, Recording] = field(default_factory=dict)  # every audio file, by role
     speech: list[Recording] = field(default_factory=list)  # one for each speaker who is heard
     soundtrack: Recording | None = None  # if it is not their sum
+    subtitles: list[Cue] = field(default_factory=list)  # if they are asked for, once the text has been spoken
     earlier: Source | None = None  # the video that is continued
     kept_frames: int = 0  # of that video
     frames: int = 0
@@ -108,8 +111,8 @@ def validate(request: Request, profile: Profile, capacity: Capacity, draft: Read
     check.pictures()
     if not draft:
         check.found.problems += request.missing_inputs()
-    steps = check.live, check.speakers, check.text, check.framing, check.recordings, check.faces, check.timeline
-    for step in (*steps, check.room):
+    steps = check.live, check.speakers, check.text, check.cues, check.framing, check.recordings, check.transcript
+    for step in (*steps, check.faces, check.timeline, check.room):
         if draft or not check.found.problems:
             step()
     return check.found
@@ -206,6 +209,10 @@ class _Check:
             self.note(
                 "continue_from", f"{name} had a soundtrack of its own, which the result lacks unless it is given."
             )
+        if "music" in record.get("inputs", {}) and "music" not in self.request.files:
+            self.note("continue_from", f"{name} had music, which the result lacks unless it is given.")
+        if recorded.get("subtitles") and not settings.subtitles:
+            self.note("continue_from", f"{name} had subtitles, which the result lacks unless they are asked for.")
 
     def _inherited_prompts(self, recorded: dict[str, Any], name: str) -> dict[str, Any]:
         """A new prompt replaces them all. The video has only their hashes, unless its record is of format 1."""
@@ -238,6 +245,7 @@ class _Check:
         self.refuse("boxes", settings.boxes, f"boxes {unsupported}")
         self.refuse("region", settings.region == "face", "region face is not supported in a live session.")
         self.refuse("split_channels", settings.split_channels, f"split_channels {unsupported}")
+        self.refuse("subtitles", settings.subtitles, "subtitles are not supported in a live session.")
         differs = settings.first_window not in (None, settings.window or self.profile.window)
         self.refuse("first_window", differs, "first_window has no effect in a live session, whose windows are alike.")
 
@@ -282,6 +290,22 @@ class _Check:
                 if text:
                     self.note("text", *check_text(text, *voices))
 
+    def cues(self) -> None:
+        """A mistyped hour would otherwise be found only after its silence had been written."""
+        if not is_timed(text := self.request.unspoken_text):
+            return
+        with self.about("text"):
+            script, source, minutes = read_timed_script(text), self.found.source, self.profile.limits.audio_minutes
+            if late := next((cue for cue in script.cues if cue.shown.end > 60 * minutes), None):
+                raise InputError(f"The subtitles' {script.label(late)} ends past the limit of {minutes:g} minutes.")
+            if source and source.seconds and self.settings.region == "face":
+                seconds = source.seconds
+                if late := next((cue for cue in script.cues if cue.turns and cue.shown.start >= seconds), None):
+                    raise InputError(
+                        f"The subtitles' {script.label(late)} starts after the end of {self.request.name('source')}, "
+                        f"which lasts {seconds:.2f} s."
+                    )
+
     def framing(self) -> None:
         from warmtalk.media.read.framing import framing_notes, output_crop
         from warmtalk.media.read.masks import check_boxes_are_shown, speaker_boxes, token_masks
@@ -324,7 +348,9 @@ class _Check:
         for role in [role for role in FILES if role in request.files and FILES[role].kind == "audio"]:
             with self.about(role):
                 path, name = request.files[role], request.name(role)
-                found.recordings[role] = recording = read(path, limits, name)
+                found.recordings[role] = recording = read(path, limits, name, is_speech=role != "music")
+                if role == "music":  # only its level and length are needed until it is mixed
+                    found.recordings[role] = recording.without_samples()
                 if path != SILENCE:
                     self.note(role, *recording.notes)
                 if role == "audio" and self.settings.split_channels:
@@ -370,6 +396,22 @@ class _Check:
         found.soundtrack = found.soundtrack and found.soundtrack.delayed(delay)
         self.note("source", *notes)
 
+    def transcript(self) -> None:
+        """What a recording that we spoke says of itself: its notes, and its subtitles."""
+        found, request, is_wanted = self.found, self.request, self.settings.subtitles
+        if request.live or not (found.speech and (request.text or is_wanted)):
+            return
+        transcript, delay = read_transcript(found.speech[0].path), found.speech[0].delay / SAMPLE_RATE
+        self.note("text", *transcript.notes)
+        if not is_wanted:
+            return
+        found.subtitles = [Cue(start + delay, end + delay, text) for start, end, text in transcript.subtitles]
+        if request.text:
+            message = "The text was spoken without the times that subtitles need: give it again, to be spoken anew."
+        else:
+            message = "subtitles need a text or a script to speak: a recording is not transcribed."
+        self.refuse("subtitles", not found.subtitles, message)
+
     def faces(self) -> None:
         """For region face. Finding the track reads the whole video, so what can be refused without it comes first."""
         from warmtalk.dubbing.plan import model_length
@@ -381,7 +423,11 @@ class _Check:
         with self.about("source"):
             if source.seconds is not None:
                 name = self.request.name("source")
-                self.note("audio", *check_length(source.seconds, name, found.speech, self.profile.limits))
+                try:
+                    self.note("audio", *check_length(source.seconds, name, found.speech, self.profile.limits))
+                except InputError as error:  # with the notes that say which cues are to blame
+                    notes = [text for about, text in found.notes if about == "text" and is_timed(self.request.text)]
+                    raise InputError(" ".join([str(error), *notes]), error.field) from error
             found.track = find_track(self.request, found.settings, source, self.profile, self.read.track)
             found.frames = found.frames if source.still else model_length(found.track.clock)
             self.note("source", *found.track.notes)

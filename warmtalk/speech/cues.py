@@ -123,7 +123,9 @@ def _without_rolled_lines(cues: list[Cue]) -> Iterator[Cue]:
     last_line = ""
     for cue in cues:
         lines = _plain(cue.text).splitlines()
-        new = lines[1:] if lines[:1] == [last_line] and not _WORD_TIME.search(cue.text.strip().split("\n")[0]) else lines
+        new = (
+            lines[1:] if lines[:1] == [last_line] and not _WORD_TIME.search(cue.text.strip().split("\n")[0]) else lines
+        )
         last_line = lines[-1] if lines else last_line
         yield cue._replace(text="\n".join(new))
 

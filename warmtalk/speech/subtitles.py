@@ -28,7 +28,9 @@ def sentence_subtitles(sentences: Sequence[Cue]) -> Iterator[Cue]:
 
 def without_overlaps(cues: Sequence[Cue]) -> list[Cue]:
     """An MP4 shows one subtitle at a time, so cues that overlap share one for as long as they do."""
-    waiting = sorted((Cue(round(start, 3), round(end, 3), text) for start, end, text in cues), key=lambda cue: cue.start)
+    waiting = sorted(
+        (Cue(round(start, 3), round(end, 3), text) for start, end, text in cues), key=lambda cue: cue.start
+    )
     times = sorted({time for cue in waiting for time in (cue.start, cue.end)})
     shown: list[Cue] = []
     subtitles = []

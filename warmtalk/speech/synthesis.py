@@ -129,7 +129,9 @@ def write_speech(text: str, speakers: dict[Path, Voice], subtitles: bool = False
     return transcript.notes
 
 
-def _speak_in_order(parts: Parts, engines: list[Piper | SpeechServer], writer: SpeechWriter, by_sentence: bool) -> list[Cue]:
+def _speak_in_order(
+    parts: Parts, engines: list[Piper | SpeechServer], writer: SpeechWriter, by_sentence: bool
+) -> list[Cue]:
     """Returns each sentence as it was written, from its first sound to its last."""
     sentences: dict[int, Cue] = {}
     for speaker, rate, samples, index in _sound(parts, engines, by_sentence):

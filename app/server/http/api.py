@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
+from urllib.parse import quote
 
 from anyio import from_thread, to_thread
 from fastapi import APIRouter, Depends, Header, HTTPException, Query
@@ -38,11 +39,13 @@ from app.server.service import Service
 from warmtalk.config.models import MODELS
 from warmtalk.config.settings import parse_settings
 from warmtalk.errors import InputError
+from warmtalk.media.write.subtitles import format_srt, read_subtitle_track
 from warmtalk.request.files import FILES
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice
 
-Download = Literal["video", "thumbnail", *FILES]  # type: ignore[valid-type]
+SRT_TYPE = "application/x-subrip"
+Download = Literal["video", "thumbnail", "subtitles", *FILES]  # type: ignore[valid-type]
 IdempotencyKey = Annotated[
     str | None, Header(max_length=255, description="A request that is sent again with the same key is queued once.")
 ]
@@ -106,9 +109,14 @@ def get_video(service: ServiceDep, video_id: str) -> Video:
 
 
 @_also_head("/v1/videos/{video_id}/content")
-@router.get("/v1/videos/{video_id}/content", **sends("video/mp4", "image/jpeg", "application/octet-stream"))
+@router.get("/v1/videos/{video_id}/content", **sends("video/mp4", "image/jpeg", SRT_TYPE, "application/octet-stream"))
 def download_video(service: ServiceDep, job: JobDep, variant: Download = "video") -> Response:
-    """The MP4, or as much as a cancelled job had made, with ranges. A variant is the thumbnail, or an input."""
+    """The MP4, or as much as a cancelled job had made, with ranges.
+
+    A variant is the thumbnail, the subtitles as SRT, or an input.
+    """
+    if variant == "subtitles":
+        return _subtitles(service, job)
     try:
         path = _intact_file(service, job, variant)
     except DISK_ERRORS as error:
@@ -263,6 +271,14 @@ def _describe_speech(voice: Voice) -> Speech:
         return Speech(engine="server", voice=voice.voice, voices=list(voice.voices), model=voice.model)
     first, others = voice.voice and Path(voice.voice).name, [Path(name).name for name in voice.voices]
     return Speech(engine="piper", voice=first, voices=others, model=None)
+
+
+def _subtitles(service: Service, job: JobRecord) -> Response:
+    if not job.settings.subtitles:
+        raise HTTPException(404, "The job has no subtitles: remix it with subtitles=true.")
+    srt = format_srt(read_subtitle_track(_intact_file(service, job, "video")))
+    disposition = f"attachment; filename*=utf-8''{quote(_stem(job))}.srt"
+    return Response(srt, media_type=f"{SRT_TYPE}; charset=utf-8", headers={"Content-Disposition": disposition})
 
 
 def _stored_windows(service: Service, job: JobRecord) -> Response:

@@ -123,7 +123,7 @@ class JobFolder:
                 windows = point.windows_done
             intact.flush()
             if windows:
-                cut_stream_to_mp4(Path(intact.name), self.video)
+                cut_stream_to_mp4(Path(intact.name), self.video, job.subtitles)
         return windows
 
     def remove_partial_files(self, job: JobRecord) -> None:

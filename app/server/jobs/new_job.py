@@ -78,6 +78,7 @@ def record_fields(request: Request, folder: JobFolder, profile: Profile, capacit
         "frames": max(checked.frames, checked.kept_frames + 1),
         "kept_frames": checked.kept_frames,
         "windows": len(checked.windows),
+        "subtitles": checked.subtitles,
         "notes": [text for _, text in checked.notes],
         "checksums": {path.name: file_checksum(path) for path in request.files.values()},
     }

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from app.server.workers.messages import MODEL_NAME
 from warmtalk.config.models import INFINITETALK
+from warmtalk.config.script import Cue
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
 from warmtalk.request.request import spoken_roles
 
@@ -65,6 +66,7 @@ class JobRecord:
     idempotency_key: str | None = None  # of its request
     webhook_due: bool = False  # it has ended, and the webhook has yet to be told
     dub: DubVideo | None = None  # with region face
+    subtitles: list[Cue] = field(default_factory=list)  # for its video, once its text has been spoken
 
     # Since format 3.
     form_hash: str | None = None  # of what was sent with its idempotency key
@@ -117,6 +119,7 @@ class JobRecord:
             fields["requested"] = fields.get("requested") and Settings(**fields["requested"])
             fields["resume_points"] = [ResumePoint(*point) for point in fields.get("resume_points", [])]
             fields["dub"] = fields.get("dub") and DubVideo(*fields["dub"])
+            fields["subtitles"] = [Cue(*cue) for cue in fields.get("subtitles", [])]
             return cls(**fields)
         except (ValueError, TypeError, KeyError):
             return None

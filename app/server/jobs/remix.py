@@ -40,6 +40,7 @@ def remix(
     continues = "at" in given or "continue_from" in changes.files or job.is_cut_short
     before = replace(requested_settings(job, profile), seed=job.settings.seed)  # a random one has been drawn
     before = replace(before, voice=before.voice if text else None, at=None if continues else before.at)
+    before = replace(before, subtitles=before.subtitles and "audio" not in changes.files)
     settings = override_settings(before, fields)
     if settings.at == 0 and "continue_from" not in changes.files:
         settings = replace(settings, at=None)

@@ -122,7 +122,7 @@ def _check_inputs(job: JobRecord, folder: JobFolder) -> None:
 def _assemble(job: JobRecord, folder: JobFolder) -> bool:
     """Write the video, unless its windows are damaged. They are checked last, so that no damage can slip in between."""
     try:
-        stream_to_mp4(folder.stream, folder.video, *job.video_length)
+        stream_to_mp4(folder.stream, folder.video, *job.video_length, job.subtitles)
     except Exception:
         if folder.intact_points(job) == job.resume_points:
             raise

@@ -11,7 +11,7 @@ from warmtalk.errors import UnavailableError, WarmtalkError, describe
 from warmtalk.media.read.audio import resample
 from warmtalk.request.request import Request
 from warmtalk.request.speak import speak_request
-from warmtalk.speech import Voice, synthesizer, write_speech
+from warmtalk.speech import Voice, synthesizer
 from warmtalk.system.process import Child, ChildError, Parent
 
 POLL_SECONDS = 0.02  # between checks for an interruption; sound does not wait for this
@@ -20,7 +20,7 @@ POLL_SECONDS = 0.02  # between checks for an interruption; sound does not wait f
 def speak_job(parent: Parent, request: Request, voice: Voice, folder: Path) -> None:
     """Sends the spoken request, or a disk's `OSError`: the server reports those in one way, and without paths."""
     try:
-        spoken = speak_request(request, voice, folder, write_speech)
+        spoken = speak_request(request, voice, folder)
     except OSError as error:
         parent.send(error)
     else:

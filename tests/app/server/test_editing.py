@@ -264,3 +264,31 @@ def test_the_server_speaks_a_commands_texts_and_a_batch_knows_their_videos(serve
 
     Path("mine.yaml").write_text("speech: {voice: en_US-john-medium}")
     assert main.run([*batch, "--profile", "mine.yaml"]) == 2 and "its voices are anna, ben" in capsys.readouterr().err
+
+
+@pytest.mark.soak
+def test_a_timed_script_with_music_and_subtitles_outlasts_a_crash_and_a_remix(server, client, command, voices):
+    Path("es.srt").write_text("1\n00:00:00,200 --> 00:00:00,500\nHola.\n\n2\n00:00:03,000 --> 00:00:09,000\nAdiós.\n")
+    write_audio("music.wav", voice(0.5, pitch=900))
+    shown = command(
+        f"generate {PICTURE} --script es.srt --music music.wav --subtitles --steps 1 -o a.mp4 --server {server.url}"
+    )
+    srt = Path("a.srt").read_bytes()
+    assert srt.endswith("2\n00:00:03,000 --> 00:00:09,000\nAdiós.\n\n".encode()) and "a.mp4 and a.srt" in shown.err
+
+    job_id = client.submit(PICTURE, None, replace(QUICK, subtitles=True), script="es.srt", music="music.wav")["id"]
+    server.reaches(job_id, lambda job: job["windows_done"] >= 2)
+    kill_worker(server, job_id)
+    assert server.video(job_id) == Path("a.mp4").read_bytes()
+    assert all(part in str(client.get(job_id)["notes"]) for part in ("overran their time: cue 1", "Resumed"))
+    assert server.http.get(f"/v1/videos/{job_id}/content?variant=subtitles").content == srt
+
+    voices.asked.clear()
+    client.wait(retake_id := client.remix(job_id, at=8, seed=7)["id"])
+    Path("b.srt").write_text("Someone else's.")
+    with pytest.raises(InputError, match=r"b\.srt exists"):
+        client.download(retake_id, "b.mp4")
+    client.download(retake_id, "b.mp4", overwrite=True)
+    assert Path("b.srt").read_bytes() == srt and not voices.asked
+    recorded_id = client.remix(job_id, audio="speech.wav")["id"]
+    assert server.http.get(f"/v1/videos/{recorded_id}/content?variant=subtitles").status_code == 404

@@ -20,7 +20,7 @@ from warmtalk.media.read.recording import Recording, normalize_loudness
 from warmtalk.media.read.sync import sound_offset
 from warmtalk.media.read.video import VideoFile
 
-SPEECH_LEVELS = "speech_levels"  # in the record of a video whose sound is a soundtrack, and so not its speech
+SPEECH_LEVELS = "speech_levels"  # in the record of a video whose sound is not its speech alone
 HOW_TO_EXTEND = (
     "The audio is that of the whole result. To extend the video, give the earlier speech followed by the new, as one "
     "recording or text. To replace some speech, set `at` to a time before it."

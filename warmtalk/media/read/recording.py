@@ -52,6 +52,7 @@ def read_recording(
     *,
     normalize: bool = True,
     channel: int | None = None,
+    is_speech: bool = True,
 ) -> Recording:
     """Read the sound of an audio or video file. `name` is what messages call the file.
 
@@ -65,7 +66,8 @@ def read_recording(
     notes = []
     mix = _Downmix(path, name, limits, None if channel is None else 2 * np.eye(2)[channel])
     if channel is None and (signs := _phase_correction(mix.gram)) is not None:
-        notes.append(f"{name} has channels out of phase: the lips follow the speech, but it may be silent in mono.")
+        lips = "the lips follow the speech, but " if is_speech else ""
+        notes.append(f"{name} has channels out of phase: {lips}it may be silent in mono.")
         del mix
         mix = _Downmix(path, name, limits, signs)
     if mix.lost_packets:
@@ -81,7 +83,7 @@ def read_recording(
         notes.append(f"{name} goes far beyond full scale, and is turned down.")
         speech /= mix.peak
     if (lufs := normalize_loudness(speech) if normalize else loudness(speech)) is None:
-        notes.append(f"{name} is silent, so it will move no lips.")
+        notes.append(f"{name} is silent, so it will {'move no lips' if is_speech else 'not be heard'}.")
     facts = mix.rate, mix.channels, mix.peak, mix.start
     return Recording(path.absolute(), name, speech, tuple(notes), *facts, lufs=lufs)
 

@@ -1,7 +1,7 @@
 """The finished file: a stream's packets, copied into an ordinary MP4 that appears only when it is whole and checked."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
@@ -9,39 +9,45 @@ from pathlib import Path
 import av
 from av.container import InputContainer, OutputContainer
 
+from warmtalk.config.script import Cue
 from warmtalk.config.settings import FPS
 from warmtalk.errors import GenerationError, InputError
 from warmtalk.media.read.earlier_video import PROVENANCE_TAG
 from warmtalk.media.write.encoder import LEAD_FRAMES, TIMECODE_TAG, split_header
 from warmtalk.media.write.seal import is_our_video, seal_video
 from warmtalk.media.write.soundtrack import BLOCK
+from warmtalk.media.write.subtitles import add_subtitle_track, check_srt_output, cut_subtitles
 from warmtalk.system.outputs import check_output, output_file
 
 _HELD_SECONDS = 3 * BLOCK / 8000  # the most sound that the codec holds back, which a live stream that is cut lacks
 _OTHER_FORMATS = (".avi", ".gif", ".mkv", ".webm")
 
 
-def check_video_output(path: Path, inputs: Iterable[Path] = (), *, overwrite: bool = False) -> None:
+def check_video_output(
+    path: Path, inputs: Collection[Path] = (), *, overwrite: bool = False, subtitles: bool = False
+) -> None:
     """Refuse a path that a video cannot or must not be written to, before any work is spent on the video."""
     check_output(path, is_our_video, inputs, overwrite=overwrite)
     if path.suffix.lower() in _OTHER_FORMATS:
         raise InputError(f"{path} would be an MP4, whatever its name: end it in .mp4.")
+    if subtitles:
+        check_srt_output(path, inputs, overwrite=overwrite)
 
 
 @contextmanager
 def mp4_writer(
-    path: Path, frames: int, seconds: float | None = None, *, overwrite: bool = True
+    path: Path, frames: int, seconds: float | None = None, *, overwrite: bool = True, subtitles: Sequence[Cue] = ()
 ) -> Iterator[Callable[[bytes], None]]:
     """Gives a function to call with each fragment in order. Copying them as they come leaves little for the end.
 
     `seconds` is the length of a video whose rate is not the model's.
     """
-    header = b""
+    header, subtitles = b"", cut_subtitles(subtitles, seconds or frames / FPS)
 
     def append(fragment: bytes) -> None:
         nonlocal header
         with _as_write_error(path), av.open(io.BytesIO(header + fragment), "r", "mp4") as source:
-            _copy_packets(source, output)
+            _copy_packets(source, output, subtitles)
         header = header or split_header(fragment)[0]
 
     with ExitStack() as stack:
@@ -52,13 +58,15 @@ def mp4_writer(
             stack.close()
 
 
-def stream_to_mp4(stream: Path, path: Path, frames: int, seconds: float | None = None) -> None:
+def stream_to_mp4(
+    stream: Path, path: Path, frames: int, seconds: float | None = None, subtitles: Sequence[Cue] = ()
+) -> None:
     """The same file, from fragments that were stored end to end. A failing disk's own error is raised."""
     with av.open(f"file:{stream}", format="mp4") as source, _checked_mp4(path, frames, seconds) as output:
-        _copy_packets(source, output)
+        _copy_packets(source, output, cut_subtitles(subtitles, seconds or frames / FPS))
 
 
-def cut_stream_to_mp4(stream: Path, path: Path) -> None:
+def cut_stream_to_mp4(stream: Path, path: Path, subtitles: Sequence[Cue] = ()) -> None:
     """The same, of a stream's first fragments alone. Sound that runs past their frames is cut to them."""
     with av.open(f"file:{stream}", format="mp4") as source:
         lengths = [(packet.duration or 0) * packet.time_base for packet in source.demux(video=0) if packet.size]
@@ -66,7 +74,7 @@ def cut_stream_to_mp4(stream: Path, path: Path) -> None:
         av.open(f"file:{stream}", format="mp4") as source,
         _checked_mp4(path, len(lengths), seconds := float(sum(lengths)), _HELD_SECONDS) as output,
     ):
-        _copy_packets(source, output, seconds)
+        _copy_packets(source, output, cut_subtitles(subtitles, seconds), seconds)
 
 
 @contextmanager
@@ -86,7 +94,9 @@ def _checked_mp4(
         seal_video(partial)
 
 
-def _copy_packets(source: InputContainer, output: OutputContainer, cut_at: float | None = None) -> None:
+def _copy_packets(
+    source: InputContainer, output: OutputContainer, subtitles: Sequence[Cue], cut_at: float | None = None
+) -> None:
     if not output.streams:
         # The movie counts time in samples, so that the edit list trims the encoder's padding exactly.
         output.container_options["movie_timescale"] = str(source.streams.audio[0].rate)
@@ -98,6 +108,8 @@ def _copy_packets(source: InputContainer, output: OutputContainer, cut_at: float
         if TIMECODE_TAG in source.metadata:
             output.metadata["timecode"], _, rate = source.metadata[TIMECODE_TAG].rpartition(" ")
             output.streams.video[0].codec_context.framerate = Fraction(rate)
+        if subtitles:
+            add_subtitle_track(output, subtitles)
     for packet in source.demux():
         if packet.pts is not None and packet.dts is not None and not packet.is_corrupt:
             lead = round(LEAD_FRAMES / (FPS * packet.time_base))

@@ -83,10 +83,7 @@ def _has_our_header(path: Path, data: mmap.mmap, boxes: list[_Box]) -> bool:
     try:
         with av.open(f"file:{path}", format="mp4") as container:
             streams, is_stream = container.streams, boxes[2].kind == b"moof"
-            if (len(streams) - len(streams.data), len(streams.audio)) != (
-                2,
-                1,
-            ) or container.metadata.keys() - _OUR_TAGS:
+            if (len(streams.video), len(streams.audio)) != (1, 1) or container.metadata.keys() - _OUR_TAGS:
                 return False
             return is_stream or timescale == streams.audio[0].rate
     except (av.FFmpegError, UnicodeError):

@@ -10,6 +10,7 @@ from warmtalk.config.settings import FPS, SAMPLE_RATE
 from warmtalk.errors import GenerationError, InputError
 from warmtalk.media.read.audio import Samples, open_audio, resample, silence
 from warmtalk.media.read.recording import MAX_PEAK, Recording
+from warmtalk.media.write.music import music_blocks, music_gains
 
 BLOCK = 1024  # samples: one AAC frame
 
@@ -38,30 +39,38 @@ class Soundtrack:
         in_turn: bool = False,
         after_block: Callable[[], None] = lambda: None,
         seconds: float | None = None,  # the exact length, if the video's rate is not the model's
+        music: Recording | None = None,
     ) -> None:
         """`after_block` may raise to stop the work: a resumed job reads up to an hour before its first fragment."""
         self._recordings, self._in_turn, self._after_block = recordings, in_turn, after_block
-        rate = max(recording.rate for recording in recordings)
+        self._music = music
+        rate = max(*(recording.rate for recording in recordings), min(music.rate, 48_000) if music else 0)
         self.rate = rate if rate in _AAC_RATES else 48_000
         layouts = {_aac_layout(recording) for recording in recordings}
         self.layout = (layouts.pop() if len(layouts) == 1 else None) or "stereo"
+        if music and self.layout == "mono" and len(music.channels) > 1:
+            self.layout = "stereo"
         self.channels = 2 if self.layout == "stereo" else len(recordings[0].channels)
 
         # Timed by the 16 kHz signals, as the lips are.
         lengths = [len(recording.speech) for recording in recordings]
         starts = [0, *accumulate(lengths[:-1])] if in_turn else [0] * len(lengths)
-        starts = [start + recording.delay for start, recording in zip(starts, recordings, strict=True)]
-        self._starts = [round(start * self.rate / SAMPLE_RATE) for start in starts]
+        delayed = [start + recording.delay for start, recording in zip(starts, recordings, strict=True)]
+        self._starts = [round(start * self.rate / SAMPLE_RATE) for start in delayed]
         recorded = round((sum(lengths) if in_turn else max(lengths)) * self.rate / SAMPLE_RATE)
         per_frame = self.rate // FPS
         self.samples = recorded if recorded // per_frame == frames else frames * per_frame
         if seconds:
             self.samples = round(seconds * self.rate)
+        self._music_gains = music_gains(music, recordings, starts, self.samples / self.rate) if music else np.zeros(1)
 
     def __iter__(self) -> Iterator[Samples]:
         gain = 1.0
-        overlap = len(self._recordings) > 1 and not self._in_turn
-        if overlap and sum(recording.peak for recording in self._recordings) > _CEILING:
+        peaks = [recording.peak for recording in self._recordings]
+        peaks = [max(peaks)] if self._in_turn else peaks
+        if self._music:
+            peaks.append(self._music.peak * self._music_gains.max())
+        if len(peaks) > 1 and sum(peaks) > _CEILING:  # the sum may clip, so its true peak is measured
             gain = _CEILING / max(_CEILING, *(float(np.abs(block).max()) for block in self._mix()))
         for block in self._mix():
             yield block * gain
@@ -71,6 +80,8 @@ class Soundtrack:
             _fixed_size_blocks(chain(silence(start, self.channels), self._read(recording)))
             for recording, start in zip(self._recordings, self._starts, strict=True)
         ]
+        if self._music:
+            tracks.append(_fixed_size_blocks(music_blocks(self._music, self._read, self._music_gains, self.rate)))
         for start in range(0, self.samples, BLOCK):
             mixed = np.zeros((BLOCK, self.channels), np.float32)
             for track in tracks:
@@ -80,7 +91,9 @@ class Soundtrack:
             self._after_block()
 
     def _read(self, recording: Recording) -> Iterator[Samples]:
-        matrix = np.eye(self.channels) if _aac_layout(recording) == self.layout else _to_stereo(recording.channels)
+        matrix = np.eye(self.channels)
+        if _aac_layout(recording) != self.layout:  # under a surround mix, stereo music takes the front pair
+            matrix = _to_stereo(recording.channels) @ matrix[:2]
         matrix = (matrix / (recording.peak if recording.peak > MAX_PEAK else 1)).astype(np.float32)
         try:
             with open_audio(recording.path, recording.name) as audio:

@@ -53,7 +53,7 @@ def format_srt(subtitles: Iterable[Cue]) -> bytes:
 
 
 def read_subtitle_track(video: Path) -> list[Cue]:
-    """None unless the video has a track that warmtalk wrote."""
+    """Empty unless the video has a track that warmtalk wrote."""
     with suppress(av.FFmpegError, OSError, UnicodeError), av.open(f"file:{video}", format="mp4") as container:
         if container.streams.subtitles and container.metadata.get("comment", "").startswith(AI_NOTICE):
             return [
