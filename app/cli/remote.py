@@ -73,9 +73,8 @@ def fetch(client: Client, job_id: str, output: Path, overwrite: bool) -> None:
         show(1, "Downloading")
         client.download(job_id, output, overwrite=overwrite)
     seed, seconds = job["settings"]["seed"], job["run_seconds"] or 0
-    console.print(
-        f"Wrote {written_files(output, job['settings'].get('subtitles'))} with seed {seed}, in {seconds:.1f} s on {client.url}."
-    )
+    written = written_files(output, job["settings"].get("subtitles", False))
+    console.print(f"Wrote {written} with seed {seed}, in {seconds:.1f} s on {client.url}.")
 
 
 def run_batch(

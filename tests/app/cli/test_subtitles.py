@@ -33,6 +33,7 @@ def track(path):
         return [each.dialogue.decode() for each in container.decode(subtitles=0)]
 
 
+@pytest.mark.soak
 def test_the_srt_is_replaced_only_while_it_is_ours(generate, loads):
     status, lines = generate(*TALK, "-o", "talk.mp4")
     assert status == 0 and lines[-1].startswith("Wrote talk.mp4 and talk.srt: 35 frames")
@@ -81,14 +82,14 @@ def test_a_batch_makes_what_is_missing_and_a_retake_keeps_the_music(generate, lo
 @pytest.mark.soak
 @pytest.mark.parametrize("preview", [(), ("--preview",)])
 def test_a_dub_has_them_on_the_sources_clock(home, loads, capsys, preview):
-    clip = write_clip(home / "clip.mp4", [draw((96, 64))] * 36)  # 1.2 s, so the cue outlasts it
+    clip = write_clip(home / "clip.mp4", [draw((96, 64))] * 41)  # the cue outlasts it, and its speech does not
     command = ["dub", "clip.mp4", *TALK[1:], "--music", "music.wav", "--boxes", "30,10,60,46", "-o", "es-ES.mp4"]
     assert main.run([*command, *preview]) == 0
     assert decode("es-ES.mp4")[0] == decode(clip)[0]
-    assert Path("es-ES.srt").read_text() == SRT.replace("01,400", "01,201")
+    assert Path("es-ES.srt").read_text() == SRT.replace("01,400", "01,368")
     sound, rate = sound_of("es-ES.mp4")
     assert np.abs(sound[:, : rate // 6]).max() > 0.002  # the music, before the first cue
 
-    for start, cause in (("01,300", "starts after the end of clip.mp4"), ("01,100", "overran their time: cue 1")):
+    for start, cause in (("01,380", "starts after the end of clip.mp4"), ("01,100", "overran their time: cue 1")):
         Path("es.srt").write_text(SRT.replace("00,200", start))
         assert main.run(command) == 2 and cause in " ".join(capsys.readouterr().err.split())

@@ -91,7 +91,7 @@ class Soundtrack:
             self._after_block()
 
     def _read(self, recording: Recording) -> Iterator[Samples]:
-        matrix = np.eye(self.channels)
+        matrix = np.eye(self.channels, dtype=np.float32)
         if _aac_layout(recording) != self.layout:  # under a surround mix, stereo music takes the front pair
             matrix = _to_stereo(recording.channels) @ matrix[:2]
         matrix = (matrix / (recording.peak if recording.peak > MAX_PEAK else 1)).astype(np.float32)

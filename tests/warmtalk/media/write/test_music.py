@@ -57,10 +57,14 @@ def test_a_voice_at_full_scale_does_not_clip(mix):
     assert max(np.abs(block).max() for block in mix(voice_peak=0.999)) == pytest.approx(0.89)
 
 
-def test_the_mix_is_never_held_whole(mix):
-    soundtrack = mix(music_seconds=14, frames=1500)
-    tracemalloc.start()
-    mixed_bytes = sum(block.nbytes for block in soundtrack)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < mixed_bytes / 3
+def test_memory_does_not_grow_with_the_video(mix):
+    def peak_bytes(seconds):
+        soundtrack = mix(music_seconds=14, frames=25 * seconds)
+        tracemalloc.start()
+        try:
+            assert sum(map(len, soundtrack)) == 24_000 * seconds
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak_bytes(120) < 1.2 * peak_bytes(30)
