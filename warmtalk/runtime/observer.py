@@ -5,7 +5,6 @@ The host waits for the GPU only once a forward, so that queueing the many small 
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -17,17 +16,18 @@ from torch import Tensor, nn
 from warmtalk.backends.attention import ATTENTIONS
 from warmtalk.backends.dit import Dit
 from warmtalk.backends.tensorrt import quantisation
-from warmtalk.config.precision import BF16, CONTEXT_LINEARS, EIGHT_BIT_KERNEL, LINEARS
-from warmtalk.kernels.formats import FORMATS, Quantised, plain_quantise, plain_quantise_by
+from warmtalk.config.precision import BF16, EIGHT_BIT_KERNEL, LINEARS
+from warmtalk.kernels.formats import FORMATS, Quantised, format_of, plain_quantise, plain_quantise_by
 from warmtalk.kernels.fused.rows import row_norms
 from warmtalk.kernels.gemm.plain import emulated_linear, output_scale_terms
 from warmtalk.model.block import Block
-from warmtalk.model.layers import EPS, HEAD_WIDTH, apply_rope, relative_error, rms_norm, split_heads
+from warmtalk.model.layers import EPS, HEAD_WIDTH, apply_rope, relative_error, split_heads
 from warmtalk.weights.offload import streamed
 
 SAMPLED_TOKENS = 512  # a linear's error is measured on about this many of its tokens, and its range on all
+SAMPLED_OUTPUTS = 1024  # and on about this many of its output channels, other ones in each forward
 SAMPLED_QUERIES = 256  # an attention's on about this many queries, against all keys
-SAMPLED_HEADS = 10  # of a self-attention in one forward. The next forward takes the next ten
+SAMPLED_HEADS = 10  # of an attention in one forward. The next forward takes the next ten
 KEPT_TOKENS = 32  # of each forward, until a layer's range is known and a static scale can be tried on them
 
 
@@ -53,6 +53,13 @@ class _Forward(NamedTuple):
     block: Block
     rope: Tensor
     earlier: int  # how many forwards it has had
+
+    @property
+    def heads(self) -> slice:
+        """The channels of the heads that this forward measures."""
+        width, sampled = self.block.sizes.width, SAMPLED_HEADS * HEAD_WIDTH
+        first = self.earlier % math.ceil(width / sampled) * sampled
+        return slice(first, min(first + sampled, width))
 
 
 def centred_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -126,50 +133,48 @@ class Observer:
 
     def _on_linear(self, name: str, linear: nn.Linear, arguments: tuple[Tensor], output: Tensor) -> None:
         (x,) = arguments
-        weights, sample = _quantised_weights(linear), _sampled(x, SAMPLED_TOKENS)
-        for format, weight in weights.items():
+        _, kept = self._kept.setdefault(name, (linear, []))
+        channels = _sampled_rows(output.shape[-1], SAMPLED_OUTPUTS, offset=len(kept))
+        sample, expected = _sampled(x, SAMPLED_TOKENS), _sampled(output, SAMPLED_TOKENS)[:, channels]
+        for format in FORMATS:
             if format == "fp8" and name.endswith("ffn.2"):
                 quantised = plain_quantise_by(sample, self._gelu_scale)
             else:
                 quantised = plain_quantise(sample, FORMATS[format])
-            error = relative_error(emulated_linear(quantised, weight, linear.bias), _sampled(output, SAMPLED_TOKENS))
+            error = relative_error(_rounded_output(linear, quantised, channels), expected)
             self._record(error, "linear_errors", name, format)
         self._record(torch.linalg.vector_norm(x, torch.inf), "ranges", name)
-        self._kept.setdefault(name, (linear, []))[1].append(_sampled(x, KEPT_TOKENS).clone())
+        kept.append(_sampled(x, KEPT_TOKENS).clone())
 
         if name.endswith("ffn.0"):  # its epilogue quantises the next layer's input to FP8 by a bound, maybe a loose one
-            slope, offset = output_scale_terms(weights["fp8"], linear.bias)
+            slope, offset = output_scale_terms(Quantised(linear.weight, x.new_ones(())), linear.bias)
             self._gelu_scale = slope * row_norms(sample) + offset
         elif name.endswith("self_attn.qkv"):
-            self._measure_self_attention(x, weights, output)
+            self._measure_self_attention(x, output)
         elif name.endswith("cross_attn.q"):
-            self._measure_cross_attention(x, weights)
+            self._measure_cross_attention(x)
 
-    def _measure_self_attention(self, x: Tensor, weights: Mapping[str, Quantised], output: Tensor) -> None:
-        name, block, rope, earlier = self._forward
-        attn, width = block.self_attn, block.sizes.width
-        group = earlier % math.ceil(width / (SAMPLED_HEADS * HEAD_WIDTH))
-        heads = slice(group * SAMPLED_HEADS * HEAD_WIDTH, (group + 1) * SAMPLED_HEADS * HEAD_WIDTH)
-        queries = _sampled_rows(len(x), SAMPLED_QUERIES, earlier)
-
-        def as_attended(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            q = apply_rope(_normed_channels(q, attn.norm_q.weight, heads), rope[queries])
-            return q, apply_rope(_normed_channels(k, attn.norm_k.weight, heads), rope), split_heads(v)
+    def _measure_self_attention(self, x: Tensor, output: Tensor) -> None:
+        (name, block, rope, earlier), heads = self._forward, self._forward.heads
+        attn, width, queries = block.self_attn, block.sizes.width, _sampled_rows(len(x), SAMPLED_QUERIES, earlier)
+        exact_q, exact_k, exact_v = output.chunk(3, dim=-1)
+        q_norm, k_norm = (
+            _norm_of_heads(exact_q[queries], attn.norm_q, heads),
+            _norm_of_heads(exact_k, attn.norm_k, heads),
+        )
 
         def through(format: str) -> tuple[Tensor, Tensor, Tensor]:
             if format == BF16:
-                q, k, v = output.chunk(3, dim=-1)
-                return as_attended(q[queries], k, v[:, heads])
-            rounded = plain_quantise(x, FORMATS[format])
-            q_weight, k_weight, v_weight = (_rows(weights[format], slice(i * width, (i + 1) * width)) for i in range(3))
-            q_bias, k_bias, v_bias = attn.qkv.bias.chunk(3)
-            return as_attended(
-                emulated_linear(_rows(rounded, queries), q_weight, q_bias),
-                emulated_linear(rounded, k_weight, k_bias),
-                emulated_linear(rounded, _rows(v_weight, heads), v_bias[heads]),
-            )
+                q, k, v = exact_q[queries, heads], exact_k[:, heads], exact_v[:, heads]
+            else:
+                rounded = plain_quantise(x, FORMATS[format])
+                q, k, v = (
+                    _rounded_output(attn.qkv, inputs, slice(first + heads.start, first + heads.stop))
+                    for inputs, first in ((_rows(rounded, queries), 0), (rounded, width), (rounded, 2 * width))
+                )
+            return apply_rope(q * q_norm, rope[queries]), apply_rope(k * k_norm, rope), split_heads(v)
 
-        for format in (BF16, *weights):
+        for format in (BF16, *FORMATS):
             q, k, v = through(format)
             attended = centred_attention(q, k, v)
             if format == BF16:
@@ -179,23 +184,18 @@ class Observer:
             for simulate in {kernel.simulate for kernel in ATTENTIONS.values() if kernel.bits == 8}:
                 self._record(worst_head_error(simulate(q, k, centred(v)), exact), *path, EIGHT_BIT_KERNEL)
 
-    def _measure_cross_attention(self, x: Tensor, weights: Mapping[str, Quantised]) -> None:
-        name, block, _, earlier = self._forward
+    def _measure_cross_attention(self, x: Tensor) -> None:
+        (name, block, _, earlier), heads = self._forward, self._forward.heads
         cross, x = block.cross_attn, x[_sampled_rows(len(x), SAMPLED_QUERIES, earlier)]
-        queries = _outputs_by_format(cross.q, weights, x)
-        all_queries = split_heads(rms_norm(torch.cat([*queries.values()]), cross.norm_q.weight))
-        linears = [block.get_submodule(each) for each in CONTEXT_LINEARS]
-        k, v, k_img, v_img = (
-            _outputs_by_format(linear, _quantised_weights(linear), tokens)
-            for linear, tokens in zip(linears, (self._text, self._text, self._image, self._image), strict=True)
-        )
-
-        def attend(k: Tensor, norm: nn.RMSNorm, v: Tensor, bias: Tensor | None = None) -> Tensor:
-            return centred_attention(all_queries, split_heads(rms_norm(k, norm.weight)), split_heads(v), bias)
+        queries = _heads_by_format(cross.q, x, heads, cross.norm_q)
+        all_queries = torch.cat([*queries.values()])
+        k, v = _heads_by_format(cross.k, self._text, heads, cross.norm_k), _heads_by_format(cross.v, self._text, heads)
+        k_img = _heads_by_format(cross.k_img, self._image, heads, cross.norm_k_img)
+        v_img = _heads_by_format(cross.v_img, self._image, heads)
 
         for context_format in queries:  # BF16 comes first
-            to_text = attend(k[context_format], cross.norm_k, v[context_format], self._text_bias)
-            to_image = attend(k_img[context_format], cross.norm_k_img, v_img[context_format])
+            to_text = centred_attention(all_queries, k[context_format], v[context_format], self._text_bias)
+            to_image = centred_attention(all_queries, k_img[context_format], v_img[context_format])
             by_format = dict(zip(queries, (to_text + to_image).split(len(x)), strict=True))
             if context_format == BF16:
                 exact = by_format[BF16]
@@ -204,22 +204,24 @@ class Observer:
                 self._record(worst_head_error(attended, exact), *path)
 
 
-def _quantised_weights(linear: Any) -> dict[str, Quantised]:
-    return {name: plain_quantise(linear.weight, format) for name, format in FORMATS.items()}
+def _rounded_output(linear: Any, x: Quantised, channels: slice) -> Tensor:
+    """Those output channels alone, with the weight in the format of `x`."""
+    format = format_of(x.values)
+    assert format
+    return emulated_linear(x, plain_quantise(linear.weight[channels], format), linear.bias[channels])
 
 
-def _outputs_by_format(linear: Any, weights: Mapping[str, Quantised], x: Tensor) -> dict[str, Tensor]:
+def _heads_by_format(linear: Any, x: Tensor, heads: slice, norm: nn.RMSNorm | None = None) -> dict[str, Tensor]:
     exact = F.linear(x, linear.weight, linear.bias)  # calling `linear` would run its hook
-    return {BF16: exact} | {
-        format: emulated_linear(plain_quantise(x, FORMATS[format]), weight, linear.bias)
-        for format, weight in weights.items()
-    }
+    outputs = {BF16: exact[:, heads]}
+    outputs |= {name: _rounded_output(linear, plain_quantise(x, format), heads) for name, format in FORMATS.items()}
+    factor = _norm_of_heads(exact, norm, heads) if norm else 1
+    return {name: split_heads(output * factor) for name, output in outputs.items()}
 
 
-def _normed_channels(x: Tensor, weight: Tensor, channels: slice) -> Tensor:
-    """`rms_norm(x, weight)[:, channels]` in fp32, without computing the others."""
-    norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return x[:, channels] * (norms.square() / x.shape[-1] + EPS).rsqrt() * weight[channels]
+def _norm_of_heads(x: Tensor, norm: nn.RMSNorm, heads: slice) -> Tensor:
+    """What the norm multiplies those channels of `x` by, in fp32. Rounding hardly moves a mean over all the heads."""
+    return (row_norms(x).square() / x.shape[-1] + EPS).rsqrt() * norm.weight[heads]
 
 
 def _static_error(linear: nn.Linear, x: Tensor, lengths: list[int], scale: float, per_channel: bool) -> Tensor:

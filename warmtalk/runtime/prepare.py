@@ -60,17 +60,23 @@ def write_prepared(
 
 def apply_plan(folder: Path, checkpoint: Checkpoint, plan: PrecisionPlan, device: torch.device) -> None:
     """Promote the plan's linears in a folder that was written with none promoted. Only they are read again."""
-    prepared = open_prepared(folder)
-    for index in range(prepared.blocks):
+    prepared, one_on_the_gpu = open_prepared(folder), threading.Lock()
+
+    def promote(index: int) -> None:
         formats = plan.formats(index)
         if promoted := [name for name in LINEARS if formats.get(name) != plan.format]:
             state = prepared.read_block(index, torch.device("cpu"))
             for name in promoted:
                 del state[f"{name}.weight_scale"]
-                merged = {f"{name}.weight": checkpoint.read(f"blocks.{index}.{name}.weight", device)}
-                stored = quantise_block(merged, {name: formats[name]} if name in formats else {})
-                state |= {key: value.cpu() for key, value in stored.items()}
+                with one_on_the_gpu:
+                    merged = {f"{name}.weight": checkpoint.read(f"blocks.{index}.{name}.weight", device)}
+                    stored = quantise_block(merged, {name: formats[name]} if name in formats else {})
+                    state |= {key: value.cpu() for key, value in stored.items()}
+                    del merged, stored
             save_file(state, block_path(folder, index))
+
+    with ThreadPoolExecutor(WRITERS) as pool:
+        list(pool.map(promote, range(prepared.blocks)))
     write_description(folder, checkpoint, plan)
 
 

@@ -190,7 +190,8 @@ def _require_backend(
             f"The restore is out of date ({artifacts.why_proof_stale}), and the 16-bit model is not here to run "
             "in its place: run `warmtalk restore`."
         )
-    if profile.attention != "auto" and ATTENTION_SPECS[profile.attention].bits == 8 and not capabilities.planned:
+    names_eight_bit_attention = profile.attention != "auto" and ATTENTION_SPECS[profile.attention].bits == 8
+    if names_eight_bit_attention and capabilities.gpu and not capabilities.planned:
         raise UnavailableError(
             f"The {profile.attention} attention cannot run, because {_why_unplanned('auto', artifacts)}."
         )
