@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 from app.server.config import ServerConfig
 from warmtalk import Limits, Profile, Settings
 from warmtalk.config.options import options_of
+from warmtalk.config.weight_files import WeightFiles
 from warmtalk.speech import Voice
 
 ROOT = Path(__file__).parents[1]
@@ -51,7 +52,7 @@ def test_the_reference_has_the_flag_of_every_setting():
     assert {each.flag for each in options_of(Settings).values() if each.has_flag} <= documented
 
 
-@pytest.mark.parametrize("section", [Profile, Limits, ServerConfig, Voice])
+@pytest.mark.parametrize("section", [Profile, WeightFiles, Limits, ServerConfig, Voice])
 def test_the_reference_has_every_key_of_the_profile(section):
     page = (ROOT / "docs/reference/server.md").read_text()
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))

@@ -38,7 +38,7 @@ def bench(
         raise InputError("--shares takes neither the tensorrt backend nor cuda_graphs, as --gpus does not.")
     if profile.two_speakers:
         console.print("bench times one speaker, whatever two_speakers says.")
-    if not profile.tiny and profile.weights is None:
+    if not profile.tiny and profile.weights is None and not profile.files.named:
         profile = replace(profile, stand_in=True)
     settings.resolved(profile, profile.default_sizes[0])  # refuses a bad window before torch's slow import
     check_weights_folder(profile)

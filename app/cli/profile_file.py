@@ -11,11 +11,12 @@ from app.server.config import ServerConfig
 from warmtalk.config.limits import Limits
 from warmtalk.config.options import options_of
 from warmtalk.config.profile import Profile, expand_home
+from warmtalk.config.weight_files import WeightFiles
 from warmtalk.errors import InputError
 from warmtalk.speech import Voice
 from warmtalk.system.text import decode_text
 
-SECTIONS = {"": Profile, "limits": Limits, "server": ServerConfig, "speech": Voice}
+SECTIONS = {"": Profile, "files": WeightFiles, "limits": Limits, "server": ServerConfig, "speech": Voice}
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -34,6 +35,7 @@ def read_profile(path: Path, overrides: dict[str, Any]) -> ProfileFile:
         content = _read_section(root, "") if root else {}
         _make_paths_absolute(content, path.absolute().parent)
         serving, voice = ServerConfig.from_text(content.pop("server", {})), Voice.from_text(content.pop("speech", {}))
+        content["files"] = WeightFiles.from_text(content["files"])
         content["limits"] = Limits.from_text(content.get("limits", {}))
         profile = Profile.from_text({key: value for key, value in content.items() if key not in overrides})
     except OSError as error:
@@ -91,6 +93,7 @@ def _make_paths_absolute(content: dict[str, Any], folder: Path) -> None:
     for key, declared in options_of(Profile).items():
         if key in content and declared.value_type is Path:
             content[key] = absolute(content[key])
+    content["files"] = {part: absolute(path) for part, path in content.get("files", {}).items()}
     content["loras"] = [absolute(lora) for lora in content.get("loras", ())]
     if "url" not in (speech := content.get("speech", {})):
         speech["voices"] = [absolute(each) if each.endswith(".onnx") else each for each in speech.get("voices", ())]

@@ -16,6 +16,7 @@ from bootstrap.install.pins import LOCK, ROOT
 from bootstrap.restore.runner import restore
 from bootstrap.restore.step import Event
 from warmtalk.config.profile import Profile
+from warmtalk.config.weight_files import NO_FILES
 from warmtalk.system import machine
 from warmtalk.system.machine import gigabytes
 from warmtalk.system.process import Child, ChildError, Parent
@@ -46,7 +47,7 @@ def examine(profile: Profile, on_event: Callable[[Event], None] = lambda event: 
         "profile": " ".join(f"{name}={value}" for name, value in chosen.items()) or "the defaults",
         "variables": " ".join(f"{k}={'(set)' if SECRETS.search(k) else v}" for k, v in variables.items()) or "none",
     }
-    tiny = replace(profile, tiny=True, stand_in=False, weights=None)
+    tiny = replace(profile, tiny=True, stand_in=False, weights=None, files=NO_FILES)
     if not profile.tiny and tiny.weights_folder.is_dir():
         facts["tiny"] = f"{tiny.home.resolve()} contains a tiny restore, which these steps ignore: --tiny shows it"
     steps = [

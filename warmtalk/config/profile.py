@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from warmtalk.config.attention import ATTENTION_SPECS, AttentionName
 from warmtalk.config.geometry import MAX_WINDOW, Size
@@ -14,8 +14,10 @@ from warmtalk.config.limits import DEFAULT_LIMITS, Limits
 from warmtalk.config.models import MODELS, LayoutName, ModelName, ModelSpec
 from warmtalk.config.options import Validated, option
 from warmtalk.config.precision import EightBitFormat
+from warmtalk.config.weight_files import FOUND_FORMAT, NO_FILES, WeightFiles
 from warmtalk.config.workspace import Workspace
 from warmtalk.errors import InputError, WeightsError
+from warmtalk.system.records import read_record
 
 WeightsKind = Literal["published", "stand-in", "tiny"]
 BackendName = Literal["auto", "reference", "int8", "fp8", "tensorrt"]
@@ -57,7 +59,10 @@ class Profile(Validated):
 
     model: ModelName = option("infinitetalk", "Which model to run; flashtalk was trained for live video.")
     workspace: Path = option(Path("workspace"), "The folder for weights, prepared files and jobs.")
-    weights: Path | None = option(None, "A folder of the published weight files.", when_unset="the workspace's")
+    weights: Path | None = option(
+        None, "A folder of weights: the published files, or ComfyUI's models.", when_unset="the workspace's"
+    )
+    files: WeightFiles = _file_only(NO_FILES, "A file of your own for any part of the model.")
     tiny: bool = option(False, "Small stand-in weights that run on any CPU. The video is coloured noise.")
     stand_in: bool = option(False, "Full-size stand-in weights, for timing a GPU. The video is coloured noise.")
     lora_scale: float = option(1.0, "The step-distillation LoRA's strength; 0 leaves it out.", minimum=0, maximum=4)
@@ -117,6 +122,8 @@ class Profile(Validated):
         model.check_windows(self.window, self.first_window, self.motion_frames)
         if self.two_speakers:
             model.check_two_speakers("two_speakers")
+        if not model.adapter and (self.files.adapter or self.files.two_speaker_adapter):
+            raise InputError(f"files names an adapter, and {model.name} takes none.", "files")
         if not model.distillation_lora and self.lora_scale not in (0, 1):
             raise InputError(f"lora_scale has no effect on {model.name}, which needs no LoRA.", "lora_scale")
         if self.tiny and self.stand_in:
@@ -171,11 +178,37 @@ class Profile(Validated):
         return self.weights or self.paths.weights
 
     @property
+    def found_weights(self) -> dict[str, Any]:
+        """A restore's record of the user's own files. Empty for the published layout, and before a restore."""
+        record = read_record(self.paths.found_weights, FOUND_FORMAT)
+        is_whole = {"folder", "is_searched", "named", "sought", "parts"} <= record.keys()
+        return record if is_whole and record["folder"] == str(self.weights_folder.resolve()) else {}
+
+    @property
+    def own_files(self) -> dict[str, Path]:
+        """By part: those that `files` names, and those that a restore found in the weights folder."""
+        record = self.found_weights
+        found = {part: Path(it["path"]) for part, it in record.get("parts", {}).items() if part not in record["named"]}
+        return found | self.files.named
+
+    @property
+    def download_folder(self) -> Path:
+        """Where the published files are kept. Another program's folder is never written to."""
+        return self.paths.weights if self.found_weights.get("is_searched") else self.weights_folder
+
+    @property
+    def draws_weights(self) -> bool:
+        """Whether stand-ins can be drawn as they are read, with no files."""
+        return self.uses_stand_ins and self.weights is None and not self.files.named
+
+    @property
     def has_two_speakers(self) -> bool:
         """Whether the adapter for two speakers can be loaded."""
         adapter = self.model_spec.two_speaker_adapter
-        generated = self.weights is None and (self.tiny or self.stand_in) and not self.weights_folder.exists()
-        return adapter is not None and (generated or (self.weights_folder / adapter).is_file())
+        if adapter is None:
+            return False
+        is_drawn = self.draws_weights and not self.weights_folder.exists()
+        return is_drawn or self.own_files.get("two_speaker_adapter", self.download_folder / adapter).is_file()
 
     @property
     def distillation_strength(self) -> float:

@@ -20,7 +20,7 @@ class _ModelEntry(_Entry):
 
     def __get__(self, workspace: "Workspace", _: type) -> Path:
         suffix = "" if workspace.model == INFINITETALK.name else f"-{workspace.model}"
-        return workspace.root / f"{self.name}{suffix}"
+        return (workspace.root / self.name).with_stem(Path(self.name).stem + suffix)
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Workspace:
 
     # What a restore remembers.
     accepted_weights = _Entry("weights.json")
+    found_weights = _ModelEntry("found-weights.json")
     stack_record = _Entry("stack.json")
     restore_lock = _Entry("restore.lock")
 

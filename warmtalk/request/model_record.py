@@ -7,18 +7,21 @@ from typing import Any
 from warmtalk.config.profile import Profile
 from warmtalk.system.digests import cached_sha256, sampled_hash
 from warmtalk.weights import manifest
-from warmtalk.weights.origin import weights_origin
+from warmtalk.weights.origin import unpublished_files, weights_origin
+from warmtalk.weights.parts import WeightPaths
 
 ModelRecord = Mapping[str, Any]
 
 
 def model_record(profile: Profile) -> ModelRecord:
     """All of the profile that decides what a request looks like. A LoRA that is not on this machine has no hash."""
-    files = {file.path: sampled_hash(profile.weights_folder / file.path) for file in manifest.files_for(profile)}
+    paths, own_files = WeightPaths.of(profile), unpublished_files(profile)
+    files = {file.path: sampled_hash(paths[file.path]) for file in manifest.files_for(profile)}
     return {
         "name": profile.model,
         "weights": weights_origin(profile),
         "files": {name: found for name, found in files.items() if found},
+        **({"own_files": own_files} if own_files else {}),
         "lora_scale": profile.distillation_strength,
         "loras": [[cached_sha256(path), strength] for path, strength in profile.extra_loras],
         "defaults": hashlib.sha256(
@@ -32,6 +35,7 @@ def is_same_model(recorded: ModelRecord, model: ModelRecord) -> bool:
     files, origins = recorded.get("files", {}), {recorded.get("weights"), model["weights"]}
     return (
         all(recorded.get(key) == model[key] for key in ("name", "lora_scale", "defaults"))
+        and recorded.get("own_files") == model.get("own_files")
         and (len(origins) == 1 or origins in ({"unverified", "published"}, {"unverified", "custom"}))
         and all(files.get(name, found) == found for name, found in model["files"].items())
         and _has_same_loras(recorded.get("loras", []), model["loras"])
@@ -47,6 +51,8 @@ def model_change_notes(recorded: ModelRecord, profile: Profile, name: str) -> li
         cause = f"{name} was made by {recorded['name']}, and is continued by {profile.model}"
     elif scale != profile.distillation_strength or not (loras == names or _has_same_loras(loras, hashes)):
         cause = f"{name} was made with other LoRAs or strengths than those that continue it"
+    elif recorded and recorded.get("own_files", {}) != unpublished_files(profile):
+        cause = f"{name} was made with other files of weights than those that continue it"
     else:
         return []
     return [f"{cause}, so the look may change at the join."]

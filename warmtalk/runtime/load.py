@@ -47,7 +47,7 @@ def load_on_device(
     """
     device, artifacts = choose_device(profile), artifacts or Artifacts()
     restored = artifacts.is_calibrated and profile.weights_folder.exists()
-    weights = WeightsFolder(profile.weights_folder) if restored else open_weights(profile, device)
+    weights = WeightsFolder.of(profile) if restored else open_weights(profile, device)
     if profile.tiny or profile.stand_in or (profile.weights_folder / layout.STAND_IN_MARKER).exists():
         log.warning("These are stand-in weights: the video will be coloured noise.")
 
@@ -119,9 +119,9 @@ def load_pipeline(
 
 
 def open_weights(profile: Profile, device: torch.device) -> Weights:
-    if profile.weights is None and (profile.tiny or profile.stand_in):
+    if profile.draws_weights:
         return StandIn(profile.layout_name, device)
-    return WeightsFolder(profile.weights_folder)
+    return WeightsFolder.of(profile)
 
 
 def open_profile_checkpoint(weights: Weights, profile: Profile, speakers: int = 1) -> Checkpoint:

@@ -8,6 +8,7 @@ from warmtalk.weights.derived.artifacts import valid_artifacts
 from warmtalk.weights.derived.folder import RECORD
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 from warmtalk.weights.manifest import PublishedFile
+from warmtalk.weights.parts import WeightPaths
 
 
 def required_files(workspace: WorkspaceState) -> list[PublishedFile]:
@@ -15,7 +16,8 @@ def required_files(workspace: WorkspaceState) -> list[PublishedFile]:
 
     The answer can change once they have been fetched, since another encoder makes the calibration stale.
     """
-    files = manifest.files_for(workspace.profile)
+    own = WeightPaths.of(workspace.profile).own
+    files = [file for file in manifest.files_for(workspace.profile) if file.path not in own]
     missing = workspace.missing_checkpoint_files()
     if not missing or _needs_checkpoint(_AfterFetching(**vars(workspace))):
         return files
@@ -34,12 +36,12 @@ class _AfterFetching(WorkspaceState):
     def fingerprints(self, *names: str) -> dict[str, str | None]:
         expected = {file.path: file.sha256 for file in manifest.FILES}
         if self.profile.tiny or self.profile.stand_in:
-            expected = read_record(self.profile.weights_folder / layout.STAND_IN_MARKER, 1).get("files", {})
+            expected = read_record(self.profile.download_folder / layout.STAND_IN_MARKER, 1).get("files", {})
         else:
             accepted = read_record(self.profile.paths.accepted_weights, 1).get("accepted", {})
             expected |= {file.path: accepted[file.origin] for file in manifest.FILES if file.origin in accepted}
-        found = super().fingerprints(*names)
-        return {name: sha256 if sha256 == expected.get(name) else None for name, sha256 in found.items()}
+        found, own = super().fingerprints(*names), WeightPaths.of(self.profile).own
+        return {name: sha256 if name in own or sha256 == expected.get(name) else None for name, sha256 in found.items()}
 
 
 def _needs_checkpoint(workspace: WorkspaceState) -> bool:

@@ -14,41 +14,12 @@ from warmtalk.model.text import TextEncoder
 from warmtalk.model.vae import Vae
 from warmtalk.weights import layout
 from warmtalk.weights.offload import stream_when_called
-from warmtalk.weights.tensors import Weights, assign, fill, respell
+from warmtalk.weights.parts import UNUSED_BY_CLIP, UNUSED_BY_WAV2VEC2
+from warmtalk.weights.spellings import CLIP, UMT5, WAV2VEC2, respell
+from warmtalk.weights.tensors import Weights, assign, fill
 
 CLIP_HEAD_WIDTH = 80
 TOKEN_EMBEDDING = "token_embedding.weight"
-
-# From transformers' parameter names to those in the published files.
-_UMT5_NAMES = {
-    r"^encoder\.final_layer_norm": "norm",
-    r"^encoder\.block": "blocks",
-    r"layer\.0\.layer_norm": "norm1",
-    r"layer\.0\.SelfAttention\.relative_attention_bias": "pos_embedding.embedding",
-    r"layer\.0\.SelfAttention": "attn",
-    r"layer\.1\.layer_norm": "norm2",
-    r"layer\.1\.DenseReluDense": "ffn",
-    r"\.wi_0\.": ".gate.0.",
-    r"\.wi_1\.": ".fc1.",
-    r"\.wo\.": ".fc2.",
-}
-_CLIP_NAMES = {
-    r"^(vision_model\.)?": "visual.",  # transformers 5 has dropped the prefix
-    r"embeddings\.class_embedding": "cls_embedding",
-    r"embeddings\.position_embedding\.weight": "pos_embedding",
-    r"embeddings\.patch_embedding": "patch_embedding",
-    r"pre_layrnorm": "pre_norm",
-    r"encoder\.layers": "transformer",
-    r"layer_norm": "norm",
-    r"self_attn\.[qkv]_proj": "attn.to_qkv",
-    r"self_attn\.out_proj": "attn.proj",
-    r"mlp\.fc1": "mlp.0",
-    r"mlp\.fc2": "mlp.2",
-}
-_WAV2VEC2_OLD_NAMES = {
-    r"parametrizations\.weight\.original0": "weight_g",
-    r"parametrizations\.weight\.original1": "weight_v",
-}
 
 
 def load_text_encoder(weights: Weights, device: torch.device, dtype: torch.dtype) -> TextEncoder:
@@ -73,7 +44,7 @@ def load_text_encoder(weights: Weights, device: torch.device, dtype: torch.dtype
     tokenizer = weights.tokenizer()
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    fill(model, tensors, device, dtype, _UMT5_NAMES, unused=f"{TOKEN_EMBEDDING}$")
+    fill(model, tensors, device, dtype, UMT5, unused=f"{TOKEN_EMBEDDING}$")
     encoder = TextEncoder(tokenizer, embeddings, model)
     stream_when_called(model, encoder.layers, device)
     return encoder
@@ -99,10 +70,10 @@ def load_image_encoder(weights: Weights, device: torch.device, dtype: torch.dtyp
     tower = getattr(model, "vision_model", model)
     tower.post_layernorm = nn.Identity()  # it serves only the pooled output
 
-    wanted = {name: (respell(name, _CLIP_NAMES), value.shape) for name, value in model.state_dict().items()}
+    wanted = {name: (respell(name, CLIP), value.shape) for name, value in model.state_dict().items()}
     tensors.require(
         {source: _published_shape(source, shape) for source, shape in wanted.values()},
-        unused=rf"textual\.|log_scale|visual\.(head|post_norm|transformer\.{layers}\.)",
+        unused=rf"{UNUSED_BY_CLIP}|visual\.transformer\.{layers}\.",
     )
     state = {}
     for name, (source, shape) in wanted.items():
@@ -134,11 +105,7 @@ def load_audio_encoder(weights: Weights, device: torch.device) -> AudioEncoder:
     with torch.device("meta"):
         model = Wav2Vec2Model(config)
     tensors = weights.tensors(layout.AUDIO_ENCODER)
-    renames = dict(_WAV2VEC2_OLD_NAMES) if any(name.endswith("weight_g") for name in tensors.shapes) else {}
-    if any(name.startswith("wav2vec2.") for name in tensors.shapes):
-        renames["^"] = "wav2vec2."
-    unused = r"quantizer\.|project_|(wav2vec2\.)?masked_spec_embed"
-    return AudioEncoder(fill(model, tensors, device, torch.float32, renames, unused))
+    return AudioEncoder(fill(model, tensors, device, torch.float32, WAV2VEC2, UNUSED_BY_WAV2VEC2))
 
 
 def load_vae(weights: Weights, device: torch.device) -> Vae:

@@ -11,8 +11,9 @@ from torch import Tensor
 from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.weights.layout import Shapes
 from warmtalk.weights.scales import apply_scales
+from warmtalk.weights.spellings import respell
 from warmtalk.weights.tensor_file import Tensors
-from warmtalk.weights.tensors import open_tensors, respell
+from warmtalk.weights.tensors import open_tensors
 
 # What a key's ending makes it: the parameter that it changes, and its role in that change.
 _ENDINGS = {

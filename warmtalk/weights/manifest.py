@@ -100,7 +100,7 @@ FILES = (
 def files_for(profile: "Profile") -> list[PublishedFile]:
     """The files that this profile reads."""
     pickled, safe = layout.AUDIO_ENCODER, layout.AUDIO_ENCODER_SAFETENSORS
-    folder = profile.weights_folder
+    folder = profile.download_folder
     # The loader takes either form of wav2vec2, and prefers safetensors. Stand-ins come only pickled.
     reads_pickled = not (folder / safe).exists() and (profile.tiny or profile.stand_in or (folder / pickled).exists())
     unread = {path for model in models.MODELS.values() for path in model.files()}

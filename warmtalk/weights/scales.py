@@ -62,13 +62,17 @@ def apply_scales(stored: Tensors) -> Tensors:
     return replace(stored, shapes=shapes, read=partial(load, device=torch.device("cpu")), read_onto=load)
 
 
+def has_scales(stored: Tensors) -> bool:
+    return any(name.endswith(f".{ending}") for name in stored.shapes for ending in _WEIGHT_SCALES)
+
+
 def _dequantise(stored: Tensors, values_name: str, scale_name: str, device: torch.device) -> Tensor:
     values, scale = stored.load(values_name, device), stored.read(scale_name)
     if not (scale.is_floating_point() and scale.float().isfinite().all() and scale.float().any()):
         raise WeightsError(f"The scale {scale_name} in {stored.file} is zero, or not a finite floating-point number.")
     if not values.dtype.is_signed:  # such values are packed, or have a zero point
         raise WeightsError(f"{values_name} in {stored.file} is quantised to {values.dtype}, which is not supported.")
-    return values.float() * scale.float().to(device).view(-1, *[1] * (values.ndim - 1))
+    return values.to(torch.float32, copy=True).mul_(scale.float().to(device).view(-1, *[1] * (values.ndim - 1)))
 
 
 def _check_scale(stored: Tensors, name: str, values: str) -> None:

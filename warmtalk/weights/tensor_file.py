@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 # Under any prefix, such a name belongs to a quantisation or an unmerged LoRA.
 _MODIFIER = re.compile(r"scale|zero|quant|lora|\.(alpha|diff(_[bm])?|set_weight)$")
-_HARMLESS_BUFFERS = (".position_ids", ".num_batches_tracked")
+HARMLESS_BUFFERS = (".position_ids", ".num_batches_tracked")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Tensors:
     read: Callable[[str], Tensor]
     read_onto: Callable[[str, torch.device], Tensor] | None = None  # where that is faster than by way of `read`
     metadata: Mapping[str, str] = field(default_factory=dict)  # of a safetensors header
+    dtypes: Mapping[str, str] = field(default_factory=dict)  # by stored name, in such a header's words
 
     def load(self, name: str, device: torch.device) -> Tensor:
         return self.read_onto(name, device) if self.read_onto else upload(self.read(name), device)
@@ -55,7 +56,7 @@ class Tensors:
         unknown = [
             name
             for name in self.shapes
-            if not (name in expected or name.endswith(_HARMLESS_BUFFERS) or (unused and re.match(unused, name)))
+            if not (name in expected or name.endswith(HARMLESS_BUFFERS) or (unused and re.match(unused, name)))
         ]
         modules = {name.partition(".")[0] for name in expected}
         if unapplied := [name for name in unknown if name.partition(".")[0] in modules or _MODIFIER.search(name)]:

@@ -2,12 +2,11 @@
 
 import json
 import pickle
-import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -20,7 +19,9 @@ from torch import Tensor, nn
 from warmtalk.errors import WeightsError
 from warmtalk.weights import layout
 from warmtalk.weights.layout import Shapes
+from warmtalk.weights.parts import SHARD_INDEX, WeightPaths
 from warmtalk.weights.scales import apply_scales
+from warmtalk.weights.spellings import published_shapes, respell, stored_names
 from warmtalk.weights.tensor_file import Tensors
 from warmtalk.weights.transfer import read_bytes
 
@@ -34,6 +35,7 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
 }
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -46,37 +48,50 @@ class Weights(Protocol):
     def tokenizer(self) -> Tokenizer: ...
 
 
-@dataclass(frozen=True)
-class WeightsFolder:
-    """A folder of published files."""
-
-    root: Path
+class WeightsFolder(WeightPaths):
+    """A folder of published files, and any of the user's own in their place."""
 
     def tensors(self, path: str) -> Tensors:
-        if path == layout.AUDIO_ENCODER and (self.root / layout.AUDIO_ENCODER_SAFETENSORS).exists():
-            path = layout.AUDIO_ENCODER_SAFETENSORS
-        return apply_scales(open_tensors(self.root / path))
+        is_safe = path == layout.AUDIO_ENCODER and self[layout.AUDIO_ENCODER_SAFETENSORS].exists()
+        file = self[layout.AUDIO_ENCODER_SAFETENSORS if is_safe else path]
+        return as_published(apply_scales(open_tensors(file)), path)
 
     def config(self, path: str) -> dict[str, Any]:
-        with _reading(self.root / path) as file:
+        with _reading(self[path]) as file:
             return json.loads(file.read_bytes())
 
     def tokenizer(self) -> Tokenizer:
-        with _reading(self.root / layout.TOKENIZER) as file:
+        with _reading(self[layout.TOKENIZER]) as file:
             return Tokenizer.from_file(str(file))
+
+
+def as_published(stored: Tensors, path: str) -> Tensors:
+    """Under the names and shapes of the published file `path`."""
+    sources = stored_names(path, stored.shapes)
+    shapes = published_shapes(sources, stored.shapes)
+    if shapes == stored.shapes:
+        return stored
+
+    def load(name: str, device: torch.device) -> Tensor:
+        parts = [stored.load(source, device) for source in sources[name]]
+        value = parts[0] if len(parts) == 1 else torch.cat([part.float() for part in parts])
+        return value if value.shape == shapes[name] else value.reshape(shapes[name])
+
+    return replace(stored, shapes=shapes, read=partial(load, device=torch.device("cpu")), read_onto=load)
 
 
 def open_tensors(path: Path) -> Tensors:
     """As they are stored. A file that warmtalk did not write goes through `apply_scales` next."""
     with _reading(path):
-        if path.name.endswith(".index.json"):
+        if path.name.endswith(SHARD_INDEX):
             shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
             return overlay(str(path), *(open_tensors(path.parent / shard) for shard in shards))
         if is_safetensors(path):
             return _open_safetensors(path)
         # The format from before torch 1.6 is no zip file, and cannot be mapped.
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return Tensors(str(path), shapes_of(state), state.__getitem__)
+        dtypes = {name: _DTYPE_NAMES.get(value.dtype, str(value.dtype)) for name, value in state.items()}
+        return Tensors(str(path), shapes_of(state), state.__getitem__, dtypes=dtypes)
 
 
 def is_safetensors(path: Path) -> bool:
@@ -100,7 +115,8 @@ def _open_safetensors(path: Path) -> Tensors:
                 return file.get_tensor(name).to(device)
             return read_bytes(path, data_start + start, end - start, device).view(dtype).view(shapes[name])
 
-    return Tensors(str(path), shapes, partial(load, device=torch.device("cpu")), load, file.metadata() or {})
+    dtypes = {name: header[name]["dtype"] for name in shapes}
+    return Tensors(str(path), shapes, partial(load, device=torch.device("cpu")), load, file.metadata() or {}, dtypes)
 
 
 @contextmanager
@@ -126,6 +142,7 @@ def overlay(file: str, *parts: Tensors) -> Tensors:
         lambda name: owner[name].read(name),
         lambda name, device: owner[name].load(name, device),
         {key: value for part in parts for key, value in part.metadata.items()},
+        {name: dtype for part in parts for name, dtype in part.dtypes.items()},
     )
 
 
@@ -138,13 +155,6 @@ def read_all(names: Iterable[str], read: Callable[[str], Tensor]) -> dict[str, T
 
 def shapes_of(state: Mapping[str, Tensor]) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in state.items()}
-
-
-def respell(name: str, rules: Mapping[str, str]) -> str:
-    """`name` after each substitution of a pattern, in order."""
-    for pattern, replacement in rules.items():
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def assign(module: Module, state: Mapping[str, Tensor]) -> Module:

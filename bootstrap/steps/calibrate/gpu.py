@@ -34,7 +34,7 @@ def calibrate_and_prepare(
     """Sends the report. The plan is known only at the end, so `prepared` is written unpromoted, and corrected."""
     inputs = sample_inputs(profile, profile.default_sizes[0], profile.window, folder)
     profile = replace(profile, backend="reference", attention="auto", gpus=1, cuda_graphs=False)
-    device, weights = choose_device(profile), WeightsFolder(profile.weights_folder)
+    device, weights = choose_device(profile), WeightsFolder.of(profile)
     runtime = select_runtime(profile, DeviceChecks(device, weights), Artifacts())
     checkpoint = open_profile_checkpoint(weights, profile)
     label = f"load the 16-bit model and write it in {format.upper()}" if prepared else "load the 16-bit model"
@@ -66,7 +66,7 @@ def calibrate_and_prepare(
 
 def precompile(parent: Parent, profile: Profile, part: Literal["dit", "gemm", "vae"], format: EightBitFormat) -> None:
     """Fill the kernel cache while the calibration, which uses no kernel of ours, runs. `prove` reports any fault."""
-    checks = DeviceChecks(choose_device(profile), WeightsFolder(profile.weights_folder))
+    checks = DeviceChecks(choose_device(profile), WeightsFolder.of(profile))
     if part == "dit":
         select_variant(replace(profile, backend=format), checks, Artifacts())
     elif part == "vae":

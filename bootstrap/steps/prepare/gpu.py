@@ -13,6 +13,6 @@ from warmtalk.weights.tensors import WeightsFolder
 
 
 def prepare(parent: Parent, profile: Profile, folder: Path, plan: PrecisionPlan) -> None:
-    checkpoint = open_profile_checkpoint(WeightsFolder(profile.weights_folder), profile)
+    checkpoint = open_profile_checkpoint(WeightsFolder.of(profile), profile)
     on_block = progress_sender(parent, "merge and quantise", "blocks")
     write_prepared(folder, checkpoint, plan, choose_device(profile), on_block)

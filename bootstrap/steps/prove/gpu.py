@@ -29,7 +29,7 @@ def run_checks(parent: Parent, profile: Profile, capabilities: Capabilities, art
     device = _require_device(profile, capabilities)
     while candidate := next_candidate(profile, capabilities, artifacts.results):
         parent.send((candidate, None))
-        checks = DeviceChecks(device, WeightsFolder(profile.weights_folder))
+        checks = DeviceChecks(device, WeightsFolder.of(profile))
         if isinstance(candidate, Variant):
             result = _try_variant(parent, profile, candidate, capabilities, artifacts, checks)
         elif isinstance(candidate, Timing):

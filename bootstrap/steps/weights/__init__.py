@@ -5,30 +5,39 @@ import json
 import re
 import shutil
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from bootstrap.restore.disk import file_size
 from bootstrap.restore.step import StepCheck, StepContext
-from bootstrap.steps.weights import stand_ins
+from bootstrap.steps.weights import own_files, stand_ins
 from bootstrap.steps.weights.headers import check_headers
 from bootstrap.steps.weights.hub import HubClient, HubError, Listing
-from warmtalk.config.profile import Profile
+from bootstrap.steps.weights.scan import is_foreign
 from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.runtime.required_files import required_files
 from warmtalk.system import machine
 from warmtalk.system.atomic import rename_durably
 from warmtalk.system.machine import gigabytes
 from warmtalk.system.records import locked, read_record, write_record
-from warmtalk.weights import manifest
 from warmtalk.weights.manifest import PublishedFile
+from warmtalk.weights.parts import parts_of
 
 FORMAT = 1
 
 
 def check(context: StepContext) -> StepCheck:
-    profile, folder = context.profile, context.profile.weights_folder
-    if folder.is_file():
-        raise WeightsError(f"{folder} is a file, and --weights must name a folder.")
+    profile = context.profile
+    if profile.weights_folder.is_file():
+        raise WeightsError(f"{profile.weights_folder} is a file, and --weights must name a folder.")
+    if why := own_files.why_stale(context):
+        return StepCheck("needed", why)
+    result = _check_published(context)
+    return replace(result, detail=result.detail + own_files.describe(profile)) if result.status == "ok" else result
+
+
+def _check_published(context: StepContext) -> StepCheck:
+    profile, folder = context.profile, context.profile.download_folder
     files = required_files(context.workspace_state)
     if profile.tiny or profile.stand_in:
         return stand_ins.check(context, files)
@@ -41,11 +50,13 @@ def check(context: StepContext) -> StepCheck:
         groups = {"missing": missing, "not known to be the published file": present}
         return StepCheck("needed", "; ".join(f"{abbreviate(names)} {how}" for how, names in groups.items() if names))
     size = gigabytes(sum((folder / file.path).stat().st_size for file in files))
-    spared = "" if len(files) == len(manifest.files_for(profile)) else "; the prepared weights replace the DiT's"
+    spared = "; the prepared weights replace the DiT's" if context.workspace_state.missing_checkpoint_files() else ""
     return StepCheck("ok", f"{len(files)} files, {size}, in {folder}{spared}")
 
 
 def run(context: StepContext) -> None:
+    if own_files.search(context):
+        _announce_missing(context)
     # Twice, because what has just arrived can make the calibration stale, and then the DiT is needed after all.
     for _ in range(2):
         files = required_files(context.workspace_state)
@@ -57,40 +68,47 @@ def run(context: StepContext) -> None:
 
 def bytes_to_write(context: StepContext) -> dict[Path, int]:
     """Roughly what this step has yet to write, and where. It counts only the missing files."""
-    profile = context.profile
-    missing = [
-        file for file in required_files(context.workspace_state) if not (profile.weights_folder / file.path).exists()
-    ]
-    return _by_disk(profile, {file: file_size(profile, file) for file in missing})
+    profile, folder = context.profile, own_files.download_folder(context)
+    own = {path for key in own_files.likely_parts(context) for path in parts_of(profile.model_spec)[key].paths}
+    files = [file for file in required_files(context.workspace_state) if file.path not in own]
+    return _by_disk(folder, {file: file_size(profile, file) for file in files if not (folder / file.path).exists()})
+
+
+def _announce_missing(context: StepContext) -> None:
+    profile, folder = context.profile, context.profile.download_folder
+    if missing := [file for file in required_files(context.workspace_state) if not (folder / file.path).exists()]:
+        labels = {path: part.label for part in parts_of(profile.model_spec).values() for path in part.paths}
+        names = ", ".join(dict.fromkeys(labels.get(file.path, file.path) for file in missing))
+        size = gigabytes(sum(file_size(profile, file) for file in missing))
+        context.info(f"Still to {'write' if profile.uses_stand_ins else 'fetch'}, {size} into {folder}: {names}.")
 
 
 def _fetch_or_adopt(context: StepContext, files: list[PublishedFile]) -> None:
-    profile, folder, hub = context.profile, context.profile.weights_folder, HubClient(context.warn)
+    profile, folder, hub = context.profile, context.profile.download_folder, HubClient(context.warn)
     listings = hub.map(lambda file: _adopt_or_list(context, hub, file), files)
     if not (to_fetch := {file: listing for file, listing in listings.items() if listing}):
         return
-    if not machine.is_writable(folder):
+    if not machine.is_writable(folder) or (folder == profile.weights and is_foreign(profile)):
         names = abbreviate([file.path for file in to_fetch])
         raise WeightsError(f"{folder} lacks a good copy of {names}, and cannot be written.")
 
     # Other workspaces may share this folder.
     with locked(folder / ".download.lock", lambda: context.info(f"Waiting for another download into {folder}.")):
         to_fetch = {file: listing for file, listing in to_fetch.items() if not _adopt(context, file, listing)}
-        if problems := machine.disk_problems(_by_disk(profile, {file: it.size for file, it in to_fetch.items()})):
+        if problems := machine.disk_problems(_by_disk(folder, {file: it.size for file, it in to_fetch.items()})):
             raise WeightsError(" ".join(problems))
         check_headers(context, hub, list(to_fetch))
         largest_first = sorted(to_fetch, key=lambda file: -to_fetch[file].size)
         hub.map(lambda file: _fetch(context, hub, file, to_fetch[file]), largest_first)
 
 
-def _by_disk(profile: Profile, sizes: dict[PublishedFile, int]) -> dict[Path, int]:
+def _by_disk(folder: Path, sizes: dict[PublishedFile, int]) -> dict[Path, int]:
     """Less what has arrived already. Part of a user's folder may be a link to another disk."""
-    folder = profile.weights_folder
     to_write = {folder: 0}
     for file, size in sizes.items():
         parent = (folder / file.path).parent
         place = folder if machine.disk_of(parent) == machine.disk_of(folder) else parent
-        to_write[place] = to_write.get(place, 0) + max(0, size - machine.bytes_under(_staging(profile, file)))
+        to_write[place] = to_write.get(place, 0) + max(0, size - machine.bytes_under(_staging(folder, file)))
     return to_write
 
 
@@ -102,7 +120,7 @@ def _unverified(context: StepContext, files: list[PublishedFile]) -> list[Publis
 
 def _adopt_or_list(context: StepContext, hub: HubClient, file: PublishedFile) -> Listing | None:
     """The hub's listing of a file that has to be fetched, or None if the one that is there will do."""
-    path = context.profile.weights_folder / file.path
+    path = context.profile.download_folder / file.path
     try:
         listing = hub.listing(file)
     except HubError as error:
@@ -118,7 +136,7 @@ def _adopt_or_list(context: StepContext, hub: HubClient, file: PublishedFile) ->
 
 
 def _adopt(context: StepContext, file: PublishedFile, listing: Listing) -> bool:
-    path = context.profile.weights_folder / file.path
+    path = context.profile.download_folder / file.path
     has_the_size = path.is_file() and path.stat().st_size == listing.size
     if adopted := has_the_size and _matches(path, context.sha256(path)[0], file, listing):
         _accept(context, file)
@@ -126,7 +144,7 @@ def _adopt(context: StepContext, file: PublishedFile, listing: Listing) -> bool:
 
 
 def _fetch(context: StepContext, hub: HubClient, file: PublishedFile, listing: Listing) -> None:
-    staging, path = _staging(context.profile, file), context.profile.weights_folder / file.path
+    staging, path = _staging(context.profile.download_folder, file), context.profile.download_folder / file.path
     downloaded = staging / file.path_in_repository
 
     def on_bytes(done: int) -> None:
@@ -175,9 +193,9 @@ def _is_well_formed(file: PublishedFile, path: Path) -> bool:
     return file.size in (None, path.stat().st_size)
 
 
-def _staging(profile: Profile, file: PublishedFile) -> Path:
+def _staging(folder: Path, file: PublishedFile) -> Path:
     """Beside the file, and so on its disk. A download stays here until it is whole and checked."""
-    return (profile.weights_folder / file.path).with_name(f".{file.name}.incoming")
+    return (folder / file.path).with_name(f".{file.name}.incoming")
 
 
 _accepting = threading.Lock()

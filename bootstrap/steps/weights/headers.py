@@ -9,16 +9,17 @@ from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.weights import layout, manifest
 from warmtalk.weights.layout import Shapes
 from warmtalk.weights.manifest import PublishedFile
+from warmtalk.weights.parts import UNUSED_BY_WAV2VEC2
 
 HEADER_BYTES = 2**20  # read from the start of each file: room for some 8,000 tensors
-UNUSED = re.compile(r"quantizer\.|project_|wav2vec2\.masked_spec_embed")  # left from wav2vec2's pretraining
+UNUSED = re.compile(UNUSED_BY_WAV2VEC2)
 
 
 def check_headers(context: StepContext, hub: HubClient, to_fetch: list[PublishedFile]) -> None:
     def header(file: PublishedFile) -> Shapes | None:
-        path = context.profile.weights_folder / file.path
+        path = context.profile.download_folder / file.path
         if file in to_fetch or not path.exists():  # beside valid prepared weights, other shards may be absent
-            return _parse_header(hub.first_bytes(file, HEADER_BYTES))
+            return _parse_header(hub.read_range(file, 0, HEADER_BYTES))
         with path.open("rb") as content:
             return _parse_header(content.read(HEADER_BYTES))
 

@@ -79,14 +79,15 @@ class HubClient:
             raise HubError(f"{_endpoint()} does not answer like a Hugging Face hub for {file.name}.")
         return Listing(found.size, found.etag, use_xet=bool(found.xet_file_data) and not constants.HF_HUB_DISABLE_XET)
 
-    def first_bytes(self, file: PublishedFile, length: int) -> bytes:
-        """The start of a file, in one request. Empty if that fails."""
+    def read_range(self, file: PublishedFile, start: int, length: int) -> bytes:
+        """Part of a file, in one request. Empty if that fails."""
         from huggingface_hub.utils import build_hf_headers
 
-        headers = build_hf_headers() | {"Range": f"bytes=0-{length - 1}"}
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
         request = httpx.stream("GET", _url(file), headers=headers, follow_redirects=True, timeout=REQUEST_SECONDS)
         with suppress(httpx.HTTPError), request as response:
-            return next(response.raise_for_status().iter_bytes(length), b"")  # a mirror may ignore the range
+            if start == 0 or response.status_code == httpx.codes.PARTIAL_CONTENT:  # a mirror may ignore the range
+                return next(response.raise_for_status().iter_bytes(length), b"")
         return b""
 
     def download(

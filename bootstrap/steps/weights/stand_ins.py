@@ -23,7 +23,7 @@ FORMAT = 1
 
 
 def check(context: StepContext, files: list[PublishedFile]) -> StepCheck:
-    profile, folder = context.profile, context.profile.weights_folder
+    profile, folder = context.profile, context.profile.download_folder
     paths = [file.path for file in files]
     kind = "tiny" if profile.tiny else "full-size"
     if _is_foreign(profile):
@@ -40,7 +40,7 @@ def check(context: StepContext, files: list[PublishedFile]) -> StepCheck:
 
 
 def run(context: StepContext, files: list[PublishedFile]) -> None:
-    profile, folder = context.profile, context.profile.weights_folder
+    profile, folder = context.profile, context.profile.download_folder
     name = profile.layout_name
     with locked(folder / f".{MARKER}.lock", lambda: context.info(f"Waiting for another restore of {folder}.")):
         hashes = read_record(folder / MARKER, FORMAT).get("files", {})
@@ -60,7 +60,7 @@ def run(context: StepContext, files: list[PublishedFile]) -> None:
 
 
 def _unwritten(context: StepContext, files: list[PublishedFile]) -> list[str]:
-    written = read_record(context.profile.weights_folder / MARKER, FORMAT).get("files", {})
+    written = read_record(context.profile.download_folder / MARKER, FORMAT).get("files", {})
     paths = [file.path for file in files]
     found = context.fingerprints(*(path for path in paths if path in written))
     return [path for path in paths if path not in written or found[path] != written[path]]
@@ -68,8 +68,8 @@ def _unwritten(context: StepContext, files: list[PublishedFile]) -> list[str]:
 
 def _is_foreign(profile: Profile) -> bool:
     """Whether the folder contains files that this step did not write for this size."""
-    folder = profile.weights_folder
-    if profile.weights is None and not folder.is_symlink():
+    folder = profile.download_folder
+    if folder != profile.weights and not folder.is_symlink():
         return False
     if (folder / MARKER).exists():
         return read_record(folder / MARKER, FORMAT).get("layout") != profile.layout_name
@@ -78,7 +78,7 @@ def _is_foreign(profile: Profile) -> bool:
 
 def _looks_like_stand_ins(profile: Profile) -> bool:
     """Stand-ins that were written by other means are used as they are. The published weights are not stand-ins."""
-    folder, vae = profile.weights_folder, next(file for file in manifest.FILES if file.path == layout.VAE)
+    folder, vae = profile.download_folder, next(file for file in manifest.FILES if file.path == layout.VAE)
     try:
         config = json.loads((folder / layout.DIT_CONFIG).read_bytes())
     except ValueError:

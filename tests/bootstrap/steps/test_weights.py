@@ -307,7 +307,7 @@ def test_part_of_a_folder_may_be_a_link_to_another_disk(hub, profile, fill, publ
 def start_restore(profile):
     """The step in a process of its own, with this test's manifest."""
     script = (
-        "import pickle, sys; from bootstrap.restore import runner; from bootstrap.steps.weights import manifest;"
+        "import pickle, sys; from bootstrap.restore import runner; from warmtalk.weights import manifest;"
         "manifest.FILES, manifest.LAYOUT, profile = pickle.load(sys.stdin.buffer);"
         "print(runner.restore(profile, only='weights')[0].status)"
     )

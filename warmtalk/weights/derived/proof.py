@@ -25,6 +25,7 @@ COMPUTING = (
 )
 NOT_COMPUTING = (
     "weights/manifest.py",
+    "weights/origin.py",
     "weights/stand_in.py",
     "weights/troubles.py",
     "pipeline/generation.py",

@@ -10,6 +10,12 @@ from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.system.digests import Digests
 from warmtalk.system.machine import Gpu, find_gpu
 from warmtalk.weights import layout, manifest
+from warmtalk.weights.parts import WeightPaths, parts_of
+
+
+def own_marker(part: str) -> str:
+    """The key by which a record shows that this part came from a file of the user's own."""
+    return f"files.{part}"
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,10 @@ class WorkspaceState:
 
     def fingerprints(self, *names: str) -> dict[str, str | None]:
         """The hashes of weights files, by their paths in the weights folder."""
-        return dict(zip(names, self.sha256(*(self.profile.weights_folder / name for name in names)), strict=True))
+        paths = WeightPaths.of(self.profile)
+        files = list(dict.fromkeys(paths[name] for name in names))  # one file may stand for all of the shards
+        hashes = dict(zip(files, self.sha256(*files), strict=True))
+        return {name: hashes[paths[name]] for name in names}
 
     def dit_sources(self) -> dict[str, Any]:
         """All that the DiT's merged weights are made from."""
@@ -55,16 +64,21 @@ class WorkspaceState:
                 raise WeightsError(f"The LoRA {path} is not a file: it is missing, or a folder.")
             extra_loras.append([*self.sha256(path), strength])
         files = self.fingerprints(layout.DIT_CONFIG, *self._checkpoint_files())
-        return files | {"the LoRA's strength": profile.distillation_strength, "the extra LoRAs": extra_loras}
+        # So that a video can still say that these were the user's own, once they are gone.
+        own = {own_marker(key): True for key in profile.own_files if parts_of(profile.model_spec)[key].path in files}
+        return files | own | {"the LoRA's strength": profile.distillation_strength, "the extra LoRAs": extra_loras}
 
     def model_sources(self) -> dict[str, Any]:
         """Those of the DiT, the encoders and the VAE."""
         second_adapter = self.profile.model_spec.two_speaker_adapter
         paths = [file.path for file in manifest.files_for(self.profile) if file.path != second_adapter]
+        if "audio_encoder" in self.profile.own_files:  # under both names, since a record may have either
+            paths += [layout.AUDIO_ENCODER, layout.AUDIO_ENCODER_SAFETENSORS]
         return self.fingerprints(*paths) | self.dit_sources()
 
     def missing_checkpoint_files(self) -> list[str]:
-        return [path for path in self._checkpoint_files() if not (self.profile.weights_folder / path).is_file()]
+        paths = WeightPaths.of(self.profile)
+        return [path for path in self._checkpoint_files() if not paths[path].is_file()]
 
     def require_checkpoint(self) -> None:
         """Call this before discarding anything that only the 16-bit model can make again."""

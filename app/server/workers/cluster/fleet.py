@@ -156,7 +156,8 @@ def _with_absolute_paths(profile: Profile) -> Profile:
     """A replica works in another folder than ours."""
     loras = tuple(f"{path.absolute()}:{strength:f}" for path, strength in profile.extra_loras)
     weights = profile.weights and profile.weights.absolute()
-    return replace(profile, workspace=profile.workspace.absolute(), weights=weights, loras=loras)
+    files = replace(profile.files, **profile.files.named)
+    return replace(profile, workspace=profile.workspace.absolute(), weights=weights, files=files, loras=loras)
 
 
 def _last_line(error: object) -> str:
