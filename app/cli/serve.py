@@ -18,6 +18,7 @@ from app.cli.restore import CalibrateWith
 from app.cli.restore_progress import show_restore
 from app.cli.terminal import console
 from app.server.config import ServerConfig
+from app.server.http.peer import can_tell_peers, trusted_uids
 from bootstrap.restore import runner
 from bootstrap.restore.face_detector import fetch_face_detector
 from bootstrap.restore.step import Event
@@ -62,6 +63,7 @@ def up(
 def _serve(
     profile: Profile, serving: ServerConfig, voice: Voice, host: str, port: int, restore: "Restore | None"
 ) -> None:
+    trusted_uids(serving.users)  # so that a misspelt name is refused before the models load
     with _listen(host, port) as listener:
         from app.server.service import Service
 
@@ -112,9 +114,9 @@ def _print_address(host: str, port: int) -> None:
 
 
 def _choose_token(host: str, profile: Profile) -> tuple[str | None, Path | None]:
-    """The token, and its file if the server made it. Only loopback can do without one."""
+    """The token, and its file if the server made it. Only loopback can do without, if it tells users apart."""
     token = os.environ.get("WARMTALK_TOKEN", "").strip() or None
-    if token or ipaddress.ip_address(host).is_loopback:
+    if token or (ipaddress.ip_address(host).is_loopback and can_tell_peers(host)):
         return token, None
     file = profile.paths.server_token
     try:

@@ -25,6 +25,7 @@ class ServerConfig(Validated):
         None, "How long a finished job is kept.", minimum=1e-6, maximum=1_000_000, when_unset="until it is deleted"
     )
     hosts: tuple[str, ...] = option((), "Names besides localhost that a server with no token answers to.")
+    users: tuple[str, ...] = option((), "Other users of this machine whom a server with no token answers.")
     origins: tuple[str, ...] = option((), "Sites whose pages may use the API from a browser.", check=_check_origin)
     webhook: str | None = option(None, "An address that is told of each job that ends.", check=_check_webhook)
     ray: str | None = option(None, "Work on every GPU of this Ray cluster: HOST:PORT or auto.", metavar="ADDRESS")

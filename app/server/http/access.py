@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import os
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -13,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.server.config import ServerConfig
 from app.server.http.errors import error_response
 from app.server.http.live import LIVE_PATH, offered_token
+from app.server.http.peer import PEER_UID, trusted_uids, user_name
 from warmtalk.system.server_token import is_this_machine, token_hint
 
 OPEN_PATHS = ("/health", "/ready")
@@ -29,6 +31,7 @@ class AccessGuard:
     def __init__(self, app: ASGIApp, token: str | None, token_file: Path | None, serving: ServerConfig) -> None:
         self._app, self._token, self._hosts = app, token, {host.lower() for host in serving.hosts}
         self._token_file, self._origins = token_file, serving.origins
+        self._uids = trusted_uids(serving.users)
         # Cookies do not tell ports apart, so the name does. The value cannot be turned back into the token.
         digest = hmac.new((token or "").encode(), b"warmtalk login", "sha512").hexdigest()
         self._cookie, self._session = f"warmtalk-{digest[:8]}", digest[64:]
@@ -54,6 +57,9 @@ class AccessGuard:
         if _from_another_site(request) and request.headers.get("origin") not in self._origins:
             return error_response(403, "Another site's page may not use this server, unless it is in server.origins.")
         if self._token is None:
+            # A request that came through no socket is this process's own.
+            if (uid := request.scope.get("state", {}).get(PEER_UID, os.geteuid())) not in self._uids:
+                return error_response(403, _other_user_message(uid))
             # A site can point its own name at 127.0.0.1, and the browser then takes us for that site.
             name = _host(request.headers.get("host", "localhost"))[0]
             if _is_address(name) or name == "localhost" or name.endswith(".localhost") or name in self._hosts:
@@ -90,6 +96,13 @@ class AccessGuard:
         secure = request.headers.get("origin", "").startswith("https:")
         response.set_cookie(self._cookie, self._session, COOKIE_SECONDS, httponly=True, samesite="lax", secure=secure)
         return response
+
+
+def _other_user_message(uid: int | None) -> str:
+    rule = "With no token, this server answers only the user who started it"
+    if uid is None:
+        return f"{rule}, and cannot tell whose connection this is. Start it with WARMTALK_TOKEN."
+    return f"{rule}. Start it with WARMTALK_TOKEN, or add {user_name(uid)} to server.users in its profile."
 
 
 def _from_another_site(request: HTTPConnection) -> bool:

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from app.server.http.errors import error_response
+from app.server.http.peer import PEER_UID, peer_uid
 
 MIN_UPLOAD_BYTES = 2**14  # in each `upload_stall_seconds`, so that a trickle counts as a stall
 _RETRY = {"Retry-After": "5", "Connection": "close"}
@@ -61,6 +62,8 @@ def idle_timeout_protocol(seconds: float) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
+            # For the access guard, which cannot use a request's `client`: X-Forwarded-For replaces that.
+            self.app_state = self.app_state | {PEER_UID: peer_uid(transport.get_extra_info("socket"))}
             self._close_unless_a_request_starts()
 
         def data_received(self, data: bytes) -> None:
