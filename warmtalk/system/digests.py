@@ -1,13 +1,16 @@
 """SHA-256 of large files, read once and then trusted for as long as size, mtime and ctime stay the same."""
 
 import hashlib
+import json
 import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import BinaryIO
 
 from warmtalk.system.records import read_record, write_record
 
@@ -37,15 +40,32 @@ def _sha256_at(path: Path, *_stamp: int) -> str:
 
 
 def sampled_hash(path: Path) -> str | None:
-    """Tells one set of weights from another, from a large file's size and 1 MB spread over it. None if unreadable."""
+    """Tells one set of weights from another in a few MB of reading, though they differ in only one tensor.
+
+    A safetensors file is sampled in each tensor. A .pth file is a zip, whose end lists each tensor's CRC-32.
+    None if the file cannot be read.
+    """
     try:
         if (size := path.stat().st_size) <= CHUNK:
             return sha256_of(path)[:16]
         with path.open("rb") as file:
-            samples = [os.pread(file.fileno(), 4096, size * index // 256) for index in range(256)]
+            offsets = [*(size * index // 256 for index in range(256)), *_tensor_middles(file, size)]
+            samples = [os.pread(file.fileno(), 4096, offset) for offset in offsets]
+            end = os.pread(file.fileno(), 2**20, size - 2**20)
     except OSError:
         return None
-    return hashlib.sha256(b"".join([str(size).encode(), *samples])).hexdigest()[:16]
+    return hashlib.sha256(b"".join([str(size).encode(), *samples, end])).hexdigest()[:16]
+
+
+def _tensor_middles(file: BinaryIO, size: int) -> list[int]:
+    """Empty unless it is a safetensors file."""
+    length = int.from_bytes(file.read(8), "little")
+    with suppress(ValueError, TypeError, AttributeError, KeyError):
+        if length <= CHUNK:
+            tensors = (each for name, each in json.loads(file.read(length)).items() if name != "__metadata__")
+            middles = (8 + length + int(sum(each["data_offsets"])) // 2 for each in tensors)
+            return sorted(middle for middle in middles if 0 <= middle < size)
+    return []
 
 
 class Digests:

@@ -5,6 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+import safetensors.torch
+import torch
 
 import warmtalk
 from tests.support.server import PICTURE, speech
@@ -14,6 +16,7 @@ from warmtalk.request.model_record import is_same_model, model_record
 from warmtalk.request.provenance import input_hashes
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice
+from warmtalk.system.digests import sampled_hash
 from warmtalk.weights import layout
 
 PROMPTS = {"prompt": "A secret plan.", "prompt_at": ("0.6 A secret wink.",)}
@@ -72,6 +75,15 @@ def test_a_model_file_that_is_replaced_under_its_name_is_another_model(tmp_path,
     assert not is_same_model(recorded, model_record(profile)) and "secret" not in str(recorded)
     (tmp_path / "copy").replace(file)
     assert is_same_model(recorded, model_record(profile))
+
+
+@pytest.mark.parametrize("save", [safetensors.torch.save_file, torch.save])
+def test_large_weights_that_differ_in_one_small_tensor_are_told_apart(tmp_path, save):
+    def saved(bias):
+        save({"a": torch.zeros(2_000_000), "b": torch.full([8], bias), "c": torch.zeros(2_500_000)}, tmp_path / "w.bin")
+        return sampled_hash(tmp_path / "w.bin")
+
+    assert saved(1.0) == saved(1.0) != saved(2.0)
 
 
 def test_a_voice_that_is_replaced_under_its_name_is_another_voice(tmp_path):
