@@ -46,6 +46,7 @@ class Inputs:
     kept: KeptPart | None = None  # of a video that is continued
     continue_from: Path | None = None  # that video, also in a dub
     hashes: Mapping[str, str] = field(default_factory=dict)  # of the files, by role
+    inherited: Mapping[str, str] = field(default_factory=dict)  # of those whose sound comes from the earlier video
     requested: Settings | None = None  # before the preset and the profile filled them in
     live_windows: Iterator[WindowSpec] | None = None  # a live session's, in place of frames and waveforms
     dub: Dub | None = None  # with region face, the source that the generated frames are blended into
@@ -134,6 +135,7 @@ def read_request(request: Request, profile: Profile, capacity: Capacity | None =
         kept=None if checked.dub else _kept_part(checked, request, profile),
         continue_from=request.files.get("continue_from"),
         hashes={role: sha256_of(path) for role, path in request.files.items()},
+        inherited=checked.inherited,
         requested=request.settings,
         music=checked.recordings.get("music"),
         subtitles=tuple(checked.subtitles),

@@ -8,6 +8,7 @@ from typing import Any
 from warmtalk.config.settings import Settings, format_settings
 from warmtalk.media.read.earlier_video import PROVENANCE_FORMAT, read_provenance
 from warmtalk.media.read.kept_speech import SPEECH_LEVELS, speech_levels
+from warmtalk.request.earlier_sound import recorded_files
 from warmtalk.request.inputs import Inputs
 from warmtalk.request.model_record import ModelRecord, is_same_model
 from warmtalk.request.prompts import hash_words
@@ -30,13 +31,15 @@ def input_hashes(request: Request, voice: Voice, sha256: Callable[[Path], str] =
 
 def provenance(inputs: Inputs, model: ModelRecord) -> dict[str, Any]:
     # A video's own sound shows what its lips say, unless a soundtrack has taken its place, or music covers it.
-    levels = {SPEECH_LEVELS: speech_levels(inputs.waveforms)} if inputs.hashes.keys() & {"soundtrack", "music"} else {}
+    is_covered = inputs.inherited or inputs.hashes.keys() & {"soundtrack", "music"}
+    levels = {SPEECH_LEVELS: speech_levels(inputs.waveforms)} if is_covered else {}
     return {
         "format": PROVENANCE_FORMAT,
         "settings": hash_words({name: value for name, value in asdict(inputs.settings).items() if value is not None}),
         "requested": hash_words(format_settings(inputs.requested or inputs.settings)),
         "model": dict(model),
         "inputs": dict(inputs.hashes),
+        **({"inherited": dict(inputs.inherited)} if inputs.inherited else {}),
         **levels,
         **_first_requested(inputs),
     }
@@ -46,7 +49,7 @@ def was_made_from(video: Path, hashes: Mapping[str, str], requested: Settings, m
     """Whether its record says that it is this request's video, or a retake of that. The file may still be damaged."""
     if not (record := read_provenance(video)):
         return False
-    inputs, settings = record["inputs"], record["requested"]
+    inputs, settings = record["inputs"] if "continue_from" in hashes else recorded_files(record), record["requested"]
     if "voice" not in hashes:  # only the machine that speaks a text can hash its voice's file
         inputs.pop("voice", None)
     if "continue_from" not in hashes and inputs.pop("continue_from", None):

@@ -81,6 +81,7 @@ class CheckedRequest:
     recordings: dict[str, Recording] = field(default_factory=dict)  # every audio file, by role
     speech: list[Recording] = field(default_factory=list)  # one for each speaker who is heard
     soundtrack: Recording | None = None  # if it is not their sum
+    inherited: dict[str, str] = field(default_factory=dict)  # if that is an earlier video's sound: its files' hashes
     subtitles: list[Cue] = field(default_factory=list)  # if they are asked for, once the text has been spoken
     earlier: Source | None = None  # the video that is continued
     kept_frames: int = 0  # of that video
@@ -205,12 +206,6 @@ class _Check:
         inherited |= self._inherited_prompts(recorded, name)
         self.settings, self.has_own_prompts = override_settings(settings, inherited), "prompt_at" not in inherited
         self.note("continue_from", *model_change_notes(record.get("model", {}), self.profile, name))
-        if "soundtrack" in record.get("inputs", {}) and "soundtrack" not in self.request.files:
-            self.note(
-                "continue_from", f"{name} had a soundtrack of its own, which the result lacks unless it is given."
-            )
-        if "music" in record.get("inputs", {}) and "music" not in self.request.files:
-            self.note("continue_from", f"{name} had music, which the result lacks unless it is given.")
         if recorded.get("subtitles") and not settings.subtitles:
             self.note("continue_from", f"{name} had subtitles, which the result lacks unless they are asked for.")
 
@@ -451,7 +446,7 @@ class _Check:
                         f"ends at {found.frames / FPS:g} s. {HOW_TO_EXTEND}"
                     )
                 if not is_estimate and found.speech:
-                    self._check_kept_speech(found.earlier)
+                    self._continue_sound(found.earlier)
         frames = max(found.frames, found.kept_frames + 1)
         found.windows = plan_windows(frames, settings, self.profile.model_spec.streams_audio, found.kept_frames)
         if found.track:
@@ -477,10 +472,13 @@ class _Check:
                 "soundtrack", f"{sound.name} lasts {sound.frames / FPS:.1f} s, and is {fitted} to {length:.1f} s."
             )
 
-    def _check_kept_speech(self, earlier: Source) -> None:
+    def _continue_sound(self, earlier: Source) -> None:
+        """The kept part must keep its speech, and whatever was mixed with that."""
+        from warmtalk.media.read.earlier_video import read_provenance
         from warmtalk.media.read.kept_speech import check_kept_speech
         from warmtalk.media.read.recording import place_speakers
         from warmtalk.media.read.video import VideoFile
+        from warmtalk.request.earlier_sound import inherited_sound
 
         if not isinstance(earlier, VideoFile):  # a draft's readers keep neither frames nor samples
             return
@@ -491,6 +489,10 @@ class _Check:
             earlier, sound, found.kept_frames, waveforms, found.soundtrack, bool(self.request.text)
         )
         self.note("continue_from", *notes)
+        is_long_enough = sound is not None and sound.frames >= found.frames - 1
+        found.inherited = inherited_sound(read_provenance(earlier.path), self.request, waveforms, is_long_enough)
+        if found.inherited:
+            found.soundtrack = sound
 
     def room(self) -> None:
         """With no `memory`, as before a server's worker has loaded, a job that cannot fit is refused as it starts."""

@@ -76,7 +76,8 @@ def test_a_batch_makes_what_is_missing_and_a_retake_keeps_the_music(generate, lo
     assert status == 0 and Path("retake.srt").read_text() == SRT, lines
     assert np.array_equal(sound_of("retake.mp4")[0], sound_of("out/es-1.mp4")[0])
     lines = generate("face.png", "--script", "es.srt", *QUICK, *retake)[1]
-    assert all(any(part in line for line in lines) for part in ("had music", "had subtitles", "was replaced"))
+    assert all(any(part in line for line in lines) for part in ("had subtitles", "was replaced"))
+    assert np.corrcoef(sound_of("retake.mp4")[0].ravel(), sound_of("out/es-1.mp4")[0].ravel())[0, 1] > 0.999
 
 
 @pytest.mark.soak

@@ -86,7 +86,7 @@ def test_a_retake_has_the_earlier_prompts_unless_it_gives_its_own(tiny_pipeline,
     )
     assert (same.settings.prompt, same.settings.prompt_at) == ("A man sings.", ("1 He bows.",))
     assert (other.settings.prompt, other.settings.prompt_at) == ("A man talks.", ())
-    assert any("song.mp4 had a soundtrack" in note for note in same.notes)
+    assert [each.name for each in same.recordings] == ["song.mp4"]
 
 
 def test_any_video_can_be_extended(tiny_pipeline, speech, tmp_path):

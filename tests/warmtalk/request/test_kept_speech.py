@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from tests.support.media_samples import SIZE, picture, voice, write_audio
-from warmtalk import InputError, Profile, Settings, read_inputs
+from warmtalk import InputError, Limits, Profile, Settings, read_inputs
 from warmtalk.media.read.earlier_video import read_provenance
+from warmtalk.media.read.recording import read_recording
 from warmtalk.media.write.mp4 import mp4_writer
 from warmtalk.pipeline.generation import fragment_encoder
 from warmtalk.request.inputs import read_request
+from warmtalk.request.provenance import was_made_from
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice, speak
 
@@ -38,7 +40,9 @@ def make(read, tmp_path):
     def make(*arguments, **files):
         inputs = read(*arguments, **files)
         with mp4_writer(path := tmp_path / "earlier.mp4", inputs.frames) as append:
-            frames = np.asarray(picture())[None].repeat(inputs.frames, axis=0)
+            frames = np.asarray(picture())[None].repeat(
+                inputs.frames - (inputs.kept.frames if inputs.kept else 0), axis=0
+            )
             append(fragment_encoder(inputs, Profile(tiny=True)).encode(frames, last=True))
         return path
 
@@ -108,10 +112,28 @@ def test_each_of_two_speakers_is_compared(make, read, speaking):
 
 def test_under_a_soundtrack_the_speech_is_still_compared(make, read):
     earlier = make(OLD, soundtrack=(music := 0.1 * NOISE))
+    notes = read(joined(OLD / 2, NEW), continue_from=earlier, soundtrack=music).notes
+    assert not any("checked" in note for note in notes)
     for files in ({"soundtrack": music}, {}):
-        assert not any("checked" in note for note in read(joined(OLD / 2, NEW), continue_from=earlier, **files).notes)
         with pytest.raises(InputError, match="not the speech"):
             read(joined(NEW, NEW), continue_from=earlier, **files)
+
+
+@pytest.mark.parametrize("role", ["soundtrack", "music"])
+def test_a_retake_keeps_the_sound_and_an_extension_asks_for_it(make, read, tmp_path, role):
+    def sound(video):
+        return read_recording(video, Limits(), video.name).speech[:30_000]
+
+    video = first = make(OLD, **{role: voice(4, pitch=500)[3000:]}).rename(tmp_path / "first.mp4")
+    for name in ("second.mp4", "third.mp4"):
+        video = make(OLD, {"at": 1}, continue_from=video).rename(tmp_path / name)
+        assert np.corrcoef(sound(first), sound(video))[0, 1] > 0.999
+    record = read_provenance(first)
+    assert was_made_from(video, record["inputs"], Settings(size=str(SIZE)), record["model"])  # so a batch keeps it
+
+    with pytest.raises(InputError, match=f"would lose: give the {role}") as refusal:
+        read(longer := joined(OLD, NEW), continue_from=video)
+    assert refusal.value.field == role and not read(longer, continue_from=video, soundtrack=longer).inherited
 
 
 def test_a_soundtrack_with_no_record_of_the_speech_is_continued_with_a_note(make, read):
