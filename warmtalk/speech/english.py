@@ -17,6 +17,8 @@ SYMBOL_IN_CONTEXT = regex.compile(r"(?<=[\w)])( ?)\*\1(?=[\w(])|~(?= ?[\d\p{Sc}]
 _NUMBER = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _START, _END = r"(?<![\w.,:/-])", r"(?![\w/-]|[.,:]\d)"  # of an expression that is no part of a longer one
 _SCALES = {"k": "thousand", "m": "million", "b": "billion", "bn": "billion", "t": "trillion"}
+_CENTS = {"$": ("cent", "cents"), "€": ("cent", "cents"), "£": ("penny", "pence")}
+_PERIODS = {"h": "hour", "hr": "hour", "wk": "week", "mo": "month", "yr": "year"}
 _MONTH = (
     r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t|tember)?|Oct(?:ober)?"
     r"|Nov(?:ember)?|Dec(?:ember)?)"
@@ -28,9 +30,11 @@ _MONARCH = r"(?:(?:King|Queen|Pope|Emperor|Tsar) \w+|Henry|Louis|Elizabeth|Charl
 # Those that wetext lacks, or gets wrong.
 _UNITS = {"m": "meter", "l": "liter", "L": "liter", "W": "watt", "V": "volt", "kWh": "kilowatt hour", "dB": "decibel"}
 _UNITS |= {"sec": "second", "hr": "hour", "hrs": "hour", "yr": "year", "tsp": "teaspoon", "tbsp": "tablespoon"}
+_UNITS |= {"μg": "microgram", "µg": "microgram"}  # the Greek letter, and the micro sign
 _ABBREVIATIONS = {"Prof.": "Professor", "Ms.": "Miz", "Sen.": "Senator", "Jr.": "Junior", "Sr.": "Senior"}
 _ABBREVIATIONS |= {"vs.": "versus", "vs": "versus", "e.g.": "for example", "i.e.": "that is", "Ph.D.": "PhD"}
 _ABBREVIATIONS |= {"approx.": "approximately", "w/": "with", "w/o": "without"}
+_ABBREVIATIONS |= {"Ave.": "Avenue", "Blvd.": "Boulevard", "Rd.": "Road"}
 
 
 def normalize_english(sentence: str, day_first: bool) -> str:
@@ -73,9 +77,17 @@ def _decade(match: Match) -> str:
 
 def _price(match: Match) -> str:
     sign, amount, scale = match["sign"], match["amount"], (match["scale"] or "").strip().lower()
+    whole, _, decimals = amount.partition(".")
+    has_cents = len(decimals) == 2 and sign in _CENTS and not scale
+    amount, cents = (whole, int(decimals)) if has_cents else (amount.removesuffix(".00"), 0)
     is_one = amount == "1" and not scale
     currency = wetext_normalize(f"{sign}{1 if is_one else 2}").partition(" ")[2] or sign
-    words = [amount.removesuffix(".00"), _SCALES.get(scale, scale), match["country"], currency, match["per"] and "per "]
+    words = [amount, _SCALES.get(scale, scale), match["country"], currency]
+    if cents:
+        change = f"{cents} {_CENTS[sign][cents != 1]}"
+        words = [change] if amount == "0" else [*words, "and", change]
+    if per := match["per"]:
+        words += ["per", _PERIODS.get(per, per)]
     return " ".join(filter(None, words))
 
 
@@ -126,6 +138,7 @@ _REWRITES: list[tuple[str, str | Callable[[Match], str]]] = [
     (rf"{_START}([\d.,:]{{1,20}}(?:%|s|st|nd|rd|th| ?[ap]m)?)(?:-| ?– ?| - )(?=\d[\d.,:]*+(?!-[\dA-Z]))", r"\1 to "),
     (rf"\b{_MONTH}\.? {_DAY}(?:,? {_YEAR})?{_END}(?! to \d)", lambda match: wetext_normalize(match[0].lower())),
     (rf"(?:\b[Tt]he )?{_START}({_DAY} {_MONTH}\b(?: {_YEAR})?)", lambda match: wetext_normalize(match[1].lower())),
+    (rf"{_START}(\d\d?)\.([0-5]\d)(?= ?(?i:[ap]\.m\.|[ap]m\b))", r"\1:\2"),
     (rf"{_START}\d\d?:\d\d?(?::\d\d)?(?: ?(?i:[ap]\.m\.|[ap]m\b))?{_END}", _written_out),
     (r"(?<=\d) ?(?i:([ap])(?:\.m\.|m\b))", lambda match: f" {match[1].upper()}M"),
     (
@@ -138,7 +151,7 @@ _REWRITES: list[tuple[str, str | Callable[[Match], str]]] = [
     ),
     (
         rf"(?:\b(?P<country>US|CA?|AU?|NZ|HK))?(?P<sign>[$€£¥₩]) ?(?P<amount>{_NUMBER})(?![,.]?\d)"
-        r"(?P<scale>(?i:[kmbt]|bn| thousand| [mb]illion| trillion)\b)?(?P<per>/(?=[a-z]))?",
+        r"(?P<scale>(?i:[kmbt]|bn| thousand| [mb]illion| trillion)\b)?(?:/(?P<per>[a-z]+))?",
         _price,
     ),
     (r"\b(\d)['’′] ?(\d\d?)(?:[\"”″]|′′)?(?!\w)", r"\1 foot \2"),
@@ -162,6 +175,8 @@ _REWRITES: list[tuple[str, str | Callable[[Match], str]]] = [
     (r"\b(?:[IVX]{2,}|i{2,3}|iv|vi{2,3})\b", lambda match: _roman(match[0])),  # or it says "Roman two"
     (r"(?<!\w)(?:" + "|".join(map(regex.escape, _ABBREVIATIONS)) + r")(?!\w)", lambda match: _ABBREVIATIONS[match[0]]),
     (r"(?:\b[Nn]o\.|#) ?(?=\d)", "number "),
+    (r"(?<![\w.])(pp?)\. ?(?=\d)", lambda match: "page " if match[1] == "p" else "pages "),
+    (r"(?<=\w \p{Lu}\p{Ll}+ )St\.(?! \p{Lu})", "Street"),  # before a name it is Saint, as espeak-ng reads it
     (r"\bFig\. ?(?=\d)", "Figure "),
     (r"\b(?:Dr|Mrs?|Mt|Gen|Gov|Rev|Capt|Col|Lt|Sgt)\.(?= \p{Lu})", _written_out),
     (r"(?:²|\^2\b)(?![⁰¹²³⁴-⁹]|\.\d)(?<![⁰¹²³⁴-⁹].)", " squared "),

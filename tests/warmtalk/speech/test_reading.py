@@ -48,7 +48,10 @@ def espeak(sentences):
 @pytest.mark.parametrize(
     "written, spoken",
     [
-        ("The plan costs $49.95, and we start at 8:00.", "The plan costs 49.95 dollars, and we start at 8 o'clock."),
+        ("It costs $49.95, and we start at 8:00.", "It costs 49 dollars and 95 cents, and we start at 8 o'clock."),
+        ("Pay £0.99, €1.01 or $1.00/mo.", "Pay 99 pence, 1 euro and 1 cent or 1 dollar per month."),
+        ("Come at 9.30am to Elm Ave. or to Main St. today.", "Come at 9 30 AM to Elm Avenue or to Main Street today."),
+        ("Take 5 µg, as on p. 4.", "Take 5 micrograms, as on page 4."),
         ("Dr. Lee met Mr. Kay before World War II.", "Doctor Lee met Mister Kay before World War Two."),
         ("Prof. Ng vs. Ms. Day on Henry VIII.", "Professor Ng versus Miz Day on Henry the eighth."),
         ("Water boils at 100 ℃.", "Water boils at 100 degrees Celsius."),
