@@ -49,10 +49,12 @@ def was_made_from(video: Path, hashes: Mapping[str, str], requested: Settings, m
     """Whether its record says that it is this request's video, or a retake of that. The file may still be damaged."""
     if not (record := read_provenance(video)):
         return False
-    inputs, settings = record["inputs"] if "continue_from" in hashes else recorded_files(record), record["requested"]
+    inputs: dict[str, str] = record["inputs"] if "continue_from" in hashes else recorded_files(record)
+    settings = record["requested"]
     if "voice" not in hashes:  # only the machine that speaks a text can hash its voice's file
         inputs.pop("voice", None)
-    if "continue_from" not in hashes and inputs.pop("continue_from", None):
+    if "continue_from" in inputs and "continue_from" not in hashes:
+        del inputs["continue_from"]
         settings = record.get("first_requested")
     return (
         inputs == hashes
