@@ -56,6 +56,8 @@ def preview_request(service: Service, request: Request, preview: Preview) -> Non
         preview.notes[WHOLE_FORM] = cold_start_notes(resolved, service.profile)
         if request.text or "audio" in request.files:
             frames = max(1, checked.frames)
+            if request.text:
+                _check_later_prompts(resolved, frames / FPS, preview)
             preview.video = {
                 "seconds": frames / FPS,
                 "estimated": bool(request.text),
@@ -63,6 +65,16 @@ def preview_request(service: Service, request: Request, preview: Preview) -> Non
                 "takes": resolved.takes,
                 "run_seconds": service.estimator.estimate(resolved, frames),
             }
+
+
+def _check_later_prompts(settings: Settings, estimated_seconds: float, preview: Preview) -> None:
+    """A text's length is known only once it is spoken, so a prompt is refused only far past the estimate."""
+    last = max((prompt.seconds for prompt in settings.timed_prompts), default=0)
+    about = f"the text takes about {estimated_seconds:.1f} s to say."
+    if last > 2 * estimated_seconds + 1:
+        preview.add_problem(InputError(f"The later prompt at {last:g} s is past the end: {about}", "prompt_at"))
+    elif last > 0.8 * estimated_seconds:
+        preview.notes.setdefault("prompt_at", []).append(f"The later prompt at {last:g} s may be past the end: {about}")
 
 
 def valid_settings(values: Mapping[str, object], profile: Profile, preview: Preview) -> Settings:

@@ -48,6 +48,11 @@ def page_router(service: Service) -> APIRouter:
     router = APIRouter(prefix="/page", include_in_schema=False)
     uploads = UploadStore(service.queue.folders.scratch / "page", service.profile.limits)
 
+    @router.get("/login")
+    def login(request: HttpRequest) -> dict[str, bool]:
+        """Whether there is anything to log out of. A script cannot see the cookie."""
+        return {"logged_in": request.scope.get("logged_in", False)}
+
     @router.put("/uploads/{key}")
     async def upload(key: Key, request: HttpRequest) -> None:
         check_size(int(request.headers.get("content-length", 0)), "The file", service.profile.limits)

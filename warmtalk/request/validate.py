@@ -316,7 +316,7 @@ class _Check:
             found.crop = output_crop(source.size, size, settings.video_size, settings.focus_point)
             self.note("source", *source.notes)
             if settings.region == "frame":
-                self.note("source", *framing_notes(source.size, size, settings.focus_point))
+                self.note("source", *framing_notes(source.size, size, settings.focus_point, settings.video_size))
             if self.capacity.fixed_shapes:
                 self.capacity.fixed_shapes.require(settings, self.speaker_count)
             if self.speaker_count == 2:

@@ -1,5 +1,7 @@
 // Small DOM helpers. Whatever a user wrote is only ever set as text.
 
+export const FPS = 25;
+
 export const byId = (id) => document.getElementById(id);
 export const sleep = (milliseconds) => new Promise((done) => setTimeout(done, milliseconds));
 export const once = (target, name) => new Promise((done) => target.addEventListener(name, done, { once: true }));

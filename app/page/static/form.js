@@ -4,7 +4,8 @@ import { Unreachable, randomKey } from "./api.js";
 import { onFocusChosen, showCrop } from "./crop.js";
 import { byId, formatDuration, setNotes, setText, sleep } from "./dom.js";
 import { Draft } from "./draft.js";
-import { goToFirstProblem, showProblems, withLabels } from "./problems.js";
+import { goToFirstProblem, openSectionOf, showProblems, withLabels } from "./problems.js";
+import { plainWords } from "./words.js";
 
 const TYPING_PAUSE = 150; // milliseconds
 const DOUBLE_CLICK = 800; // milliseconds for which Generate stays busy, however soon the server answers
@@ -16,7 +17,7 @@ export class Form {
   #answer = { problems: {}, notes: {} };
   #complete = false; // after Generate, an empty field is a problem too
   #submission = null; // a key that outlasts a lost answer, so that the server queues the same form only once
-  #lastJob = null; // {id, text, problem}
+  #lastJob = null; // {id, speech, problems}
 
   constructor(widgets, onSubmitted) {
     Object.assign(this, { widgets, onSubmitted });
@@ -38,11 +39,12 @@ export class Form {
     byId("form").dataset.ready = "";
   }
 
-  // A text is spoken as part of its job, so some faults in it show only there.
+  // A text is spoken as part of its job, so some faults in it, or in what depends on its length, show only there.
   noticeFailures(jobs) {
     const error = jobs.find((job) => job.id === this.#lastJob?.id)?.error;
-    if (error?.param !== "text" || this.#lastJob.problem) return;
-    this.#lastJob.problem = error.message;
+    if (!["text", "prompt_at"].includes(error?.param) || this.#lastJob.problems) return;
+    this.#lastJob.problems = { [error.param]: error.message };
+    openSectionOf(error.param);
     this.#show(this.#answer);
   }
 
@@ -87,7 +89,7 @@ export class Form {
     clearTimeout(this.#timer);
     this.#previewing?.abort();
     [this.#complete, this.#lastJob] = [true, null];
-    const { text } = this.draft;
+    const speech = this.#speech;
     const [{ value: answer, reason }] = await Promise.allSettled([
       this.draft.send({ complete: true, submission: (this.#submission ??= randomKey()) }),
       sleep(DOUBLE_CLICK), // nothing moves under the second half of a double click
@@ -97,15 +99,18 @@ export class Form {
     [this.#complete, this.#submission] = [!answer.job, null];
     this.#show(answer);
     if (!answer.job) return goToFirstProblem();
-    this.#lastJob = { id: answer.job, text };
+    this.#lastJob = { id: answer.job, speech };
     this.onSubmitted(answer.job);
   }
 
+  get #speech() {
+    return JSON.stringify([this.draft.text, this.draft.values.voice, this.draft.values.prompt_at]);
+  }
+
   get #problems() {
-    const fromServer = withLabels(this.#answer.problems, this.widgets);
-    const problems = { ...fromServer, ...this.draft.problems({ complete: this.#complete }) };
-    if (this.#lastJob?.problem && this.#lastJob.text === this.draft.text) problems.text = this.#lastJob.problem;
-    return problems;
+    const ofLastJob = this.#lastJob?.speech === this.#speech ? this.#lastJob.problems : {};
+    const fromServer = withLabels({ ...this.#answer.problems, ...ofLastJob }, this.widgets);
+    return { ...fromServer, ...this.draft.problems({ complete: this.#complete }) };
   }
 
   #show(answer) {
@@ -113,9 +118,9 @@ export class Form {
     const problems = this.#problems;
     showProblems(problems, this.widgets.labels);
     showCrop(answer.crop);
-    for (const [role, input] of Object.entries(this.draft.inputs)) input.showNotes(answer.notes[role] ?? []);
+    for (const [role, input] of Object.entries(this.draft.inputs)) input.showNotes((answer.notes[role] ?? []).map(plainWords));
     const others = Object.entries(answer.notes).flatMap(([name, notes]) => (name in this.draft.inputs ? [] : notes));
-    setNotes(byId("form-notes"), others);
+    setNotes(byId("form-notes"), others.map(plainWords));
     const ready = answer.video && !answer.partial && !Object.keys(problems).length;
     setText(byId("estimate"), ready ? describe(answer.video) : "");
   }

@@ -2,14 +2,19 @@
 
 import { thumbnailUrl } from "./api.js";
 import { byId, setImage, setText } from "./dom.js";
-import { describeSettings, videoLength } from "./job.js";
+import { badge, describeSettings, kindOf, takeNumber, videoLength } from "./job.js";
 
 const MOVES = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity };
 
-function badge(job) {
-  if (job.status === "queued") return job.queue_position > 1 ? `No. ${job.queue_position} in queue` : "Next";
-  if (job.status === "in_progress") return job.live ? "Live" : `${job.progress} %`;
-  return job.status[0].toUpperCase() + job.status.slice(1);
+// The takes of a request share an entry: that of the chosen one, or else of the first.
+function byRequest(jobs, chosen) {
+  const requests = new Map(jobs.map((job) => [job.takes[0], []]));
+  for (const job of jobs) requests.get(job.takes[0]).push(job);
+  return [...requests.values()].map((takes) => {
+    takes.sort((one, other) => takeNumber(one) - takeNumber(other));
+    const job = takes.includes(chosen) ? chosen : takes[0];
+    return { job, current: takes.find((take) => !take.completed_at) ?? job };
+  });
 }
 
 export class JobList {
@@ -36,13 +41,15 @@ export class JobList {
     return [...this.#list.children];
   }
 
-  show(jobs, chosen, { reachable, hasMore }) {
+  show(allJobs, chosen, { reachable, hasMore }) {
+    const requests = byRequest(allJobs, chosen);
+    const jobs = requests.map(({ job }) => job);
     byId("history").hidden = !jobs.length;
     byId("more").hidden = !hasMore;
     const focusedAt = this.#entries.indexOf(document.activeElement);
     const existing = new Map(this.#entries.map((entry) => [entry.dataset.id, entry]));
     const entries = jobs.map((job) => existing.get(job.id) ?? byId("entry").content.firstElementChild.cloneNode(true));
-    jobs.forEach((job, index) => this.#fill(entries[index], job, job === chosen, reachable));
+    requests.forEach((request, index) => this.#fill(entries[index], request, chosen, reachable));
     if (entries.length !== existing.size || this.#entries.some((entry, index) => entry !== entries[index])) {
       this.#arrange(entries);
     }
@@ -59,15 +66,16 @@ export class JobList {
     entries[at].after(...entries.slice(at + 1));
   }
 
-  #fill(entry, job, chosen, reachable) {
+  #fill(entry, { job, current }, chosen, reachable) {
     const when = new Date(1000 * job.created_at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-    Object.assign(entry.dataset, { id: job.id, status: job.status });
-    entry.ariaCurrent = chosen;
+    Object.assign(entry.dataset, { id: job.id, status: current.status });
+    entry.ariaCurrent = job === chosen;
     if (reachable) setImage(entry.querySelector("img"), thumbnailUrl(job));
     setText(entry.querySelector(".title"), job.text ? `“${job.text.slice(0, 200)}”` : job.prompt);
     setText(entry.querySelector(".facts"), `${videoLength(job)} · ${describeSettings(job)}`);
+    setText(entry.querySelector(".kind"), kindOf(job));
     setText(entry.querySelector("time"), when);
-    setText(entry.querySelector(".badge"), badge(job));
+    setText(entry.querySelector(".badge"), badge(current, reachable));
   }
 
   #focus(index) {

@@ -1,8 +1,10 @@
 // Gradio calls `start` once its widgets are on the page. It joins the form on the left to the jobs on the right.
 
+import { call } from "./api.js";
 import { byId, reveal } from "./dom.js";
 import { Form } from "./form.js";
 import { LiveTab } from "./live.js";
+import { showMode, startModes } from "./modes.js";
 import { Monitor } from "./monitor.js";
 
 export async function start(widgets) {
@@ -15,7 +17,15 @@ export async function start(widgets) {
     onServerChange: () => form.restartPreview(),
     onReuse: async (job) => offerUndo(await form.draft.fillFrom(job)),
   });
-  new LiveTab({ onRecording: (id) => monitor.showNewJob(id) });
+  startModes(() => {});
+  new LiveTab({
+    onRecording: async (id, { show }) => {
+      if (show) showMode("animate");
+      await monitor.showNewJob(id);
+      if (show) byId("state").focus({ preventScroll: true });
+    },
+  });
+  call("GET", "page/login").then(({ logged_in }) => (byId("log-out").hidden = !logged_in), () => {});
   byId("skip").onclick = () => (document.querySelector(".entry[tabindex='0']") ?? byId("job")).focus();
   await form.start();
   monitor.run();

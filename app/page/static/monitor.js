@@ -8,12 +8,19 @@ import { Player } from "./player.js";
 import { Retake } from "./retake.js";
 import { showStatus, showUnreachable } from "./status.js";
 import { loadValue, saveValue } from "./storage.js";
+import { Takes } from "./takes.js";
 
 const [FIRST_PAGE, NEXT_PAGE, MAX_JOBS] = [10, 30, 1000];
 const PATIENCE = 4000; // milliseconds without an answer, after which what is shown counts as stale
 
+const unlessDeleted = (request) =>
+  request.catch((error) => {
+    if (!(error instanceof Refusal && error.status === 404)) throw error;
+  });
+
 export class Monitor {
   #jobs = [];
+  #deleted = new Set();
   #view = loadValue("history") ?? { chosen: null, limit: FIRST_PAGE };
   #hasMore = false;
   #reachable = true;
@@ -21,6 +28,7 @@ export class Monitor {
   #polls = { started: 0, shown: 0 };
   #player = new Player(byId("player"));
   #retake = new Retake(byId("player"));
+  #takes = new Takes(byId("player"), (id) => this.#choose(id));
   #list = new JobList({
     onChoose: (id) => this.#choose(id),
     onMore: () => this.#showOlder(),
@@ -29,7 +37,10 @@ export class Monitor {
   // `onServerChange` is called when the server comes back or changes its phase.
   constructor({ onJobs, onServerChange, onReuse }) {
     Object.assign(this, { onJobs, onServerChange });
-    this.#action("cancel", "Not cancelled.", (job) => call("POST", `v1/videos/${job.id}/cancel`));
+    this.#action("cancel", "Not cancelled.", async (job) => {
+      // The last first, or each would start as the one before it is cancelled.
+      for (const id of job.takes.toReversed()) await unlessDeleted(call("POST", `v1/videos/${id}/cancel`));
+    });
     this.#action("delete", "Not deleted.", (job) => {
       return confirm("Delete this video and its files?") && call("DELETE", `v1/videos/${job.id}`);
     });
@@ -122,21 +133,23 @@ export class Monitor {
     if (changed) this.onServerChange();
   }
 
-  // The running jobs, then the newest, and the chosen one however old it is.
+  // The running jobs, then the newest, and the chosen one and its other takes however old they are.
   async #fetchJobs() {
-    const { chosen, limit } = this.#view;
+    const { chosen } = this.#view;
+    const limit = Math.min(this.#view.limit + (this.#chosen?.takes.length ?? 1) - 1, MAX_JOBS);
     const [running, newest] = await Promise.all([
       call("GET", "v1/videos?status=in_progress"),
       call("GET", `v1/videos?limit=${limit}`),
     ]);
     const jobs = new Map([...running.data, ...newest.data].map((job) => [job.id, job]));
-    if (chosen && !jobs.has(chosen)) {
-      try {
-        jobs.set(chosen, await call("GET", `v1/videos/${chosen}`));
-      } catch (error) {
-        if (!(error instanceof Refusal)) throw error; // otherwise it was deleted
-      }
-    }
+    const add = async (id) => {
+      if (jobs.has(id) || this.#deleted.has(id)) return;
+      const job = await unlessDeleted(call("GET", `v1/videos/${id}`));
+      if (job) jobs.set(id, job);
+      else this.#deleted.add(id);
+    };
+    if (chosen) await add(chosen);
+    await Promise.all(jobs.get(chosen)?.takes.map(add) ?? []);
     return { jobs: [...jobs.values()], hasMore: newest.has_more && limit < MAX_JOBS };
   }
 
@@ -144,7 +157,9 @@ export class Monitor {
     const [job, reachable] = [this.#chosen, this.#reachable];
     if (job) this.#view.chosen = job.id;
     saveValue("history", this.#view);
-    showJob(job, { reachable, playable: this.#player.follow(job, reachable) });
+    const takes = job?.takes.flatMap((id) => this.#jobs.filter((each) => each.id === id)) ?? [];
+    this.#takes.show(takes, job, reachable);
+    showJob(job, { takes, reachable, playable: this.#player.follow(job, reachable) });
     this.#retake.follow(job);
     this.#list.show(this.#jobs, job, { reachable, hasMore: this.#hasMore });
     document.title = reachable && job?.status === "in_progress" ? `${job.progress} % · warmtalk` : "warmtalk";

@@ -1,11 +1,12 @@
 // One <video> that plays a job as it grows, from /stream, and its whole file once there is one.
 
 import { call, videoUrl } from "./api.js";
-import { once, sleep } from "./dom.js";
+import { FPS, once, sleep } from "./dom.js";
+import { isLiveShown } from "./modes.js";
 
 export const Source = window.MediaSource ?? window.ManagedMediaSource; // an iPhone has only the second
 export const CODECS = 'video/mp4; codecs="avc1.640033, mp4a.40.2"';
-export const LEAD = 4 / 25; // seconds by which the stream's clock starts late
+export const LEAD = 4 / FPS; // seconds by which the stream's clock starts late
 const RETRY = 3000; // milliseconds before a source that failed is opened again
 
 export class Player {
@@ -69,7 +70,7 @@ export class Player {
     this.#mode = mode;
     video.src = url;
     video.currentTime = time;
-    if (!play) return;
+    if (!play || isLiveShown()) return;
     video.play().catch((error) => {
       if (error.name !== "NotAllowedError") return;
       video.muted = true; // sound needs a click first

@@ -1,6 +1,7 @@
 // Explains each wrong value at its own field, and takes the user there.
 
 import { byId, element, setChildren, setText } from "./dom.js";
+import { plainWords } from "./words.js";
 
 const fields = () => [...document.querySelectorAll("#form [id^=field-]")]; // in the order of the page
 const nameOf = (field) => field.id.replace("field-", "");
@@ -36,9 +37,8 @@ export function withLabels(problems, { labels, roles }) {
   const isSetting = (name) => Object.hasOwn(labels, name) && name !== "text" && !roles.includes(name);
   const label = (word) => (isSetting(word) ? `“${labels[word]}”` : word);
   const relabel = (message) => message.replace(/ ['"].*|^\w+|\w+_\w+|\bapg\b/gs, label);
-  return Object.fromEntries(
-    Object.entries(problems).map(([name, message]) => [name, isSetting(name) ? relabel(message) : message]),
-  );
+  const reword = ([name, message]) => [name, isSetting(name) ? relabel(plainWords(message)) : plainWords(message)];
+  return Object.fromEntries(Object.entries(problems).map(reword));
 }
 
 export function goToFirstProblem() {

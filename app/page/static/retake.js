@@ -1,9 +1,7 @@
 // "Retake from here": keeps the chosen video up to the player's position, and has the rest made with a new seed.
 
 import { post, randomKey } from "./api.js";
-import { byId, setText } from "./dom.js";
-
-const FPS = 25;
+import { FPS, byId, setText } from "./dom.js";
 
 export class Retake {
   #panel = byId("retake-panel");
@@ -13,6 +11,9 @@ export class Retake {
   constructor(video) {
     this.video = video;
     byId("retake").onclick = () => this.#show(this.#panel.hidden);
+    byId("retake-prompt").onkeydown = ({ key, isComposing }) => {
+      if (key === "Enter" && !isComposing) byId("start-retake").click();
+    };
     for (const name of ["timeupdate", "seeking"]) video.addEventListener(name, () => this.#describe());
   }
 

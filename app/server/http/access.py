@@ -69,12 +69,17 @@ class AccessGuard:
             )
         if path == "/login" and isinstance(request, Request):
             return await self._log_in(request) if request.method == "POST" else RedirectResponse("./", 303)
+        if path == "/logout" and request.scope.get("method") == "POST":
+            response = RedirectResponse("./", 303)
+            response.delete_cookie(self._cookie)
+            return response
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         if offered := offered_token(request.scope):
             scheme, bearer = "bearer", offered
         if scheme.lower() == "bearer" and hmac.compare_digest(bearer.strip().encode("latin-1"), self._token.encode()):
             return None
         if hmac.compare_digest(request.cookies.get(self._cookie, "").encode(), self._session.encode()):
+            request.scope["logged_in"] = True
             return None
         if path == "/":
             return _login_form("")

@@ -307,10 +307,11 @@ def _intact_file(service: Service, job: JobRecord, variant: str) -> Path:
 
 
 def _stem(job: JobRecord) -> str:
-    """What a job's downloads are called: its picture's name. A live session's picture has none."""
+    """What a job's downloads are called: its picture's name, and its number among takes. A live session's picture has none."""
     if job.live:
         return time.strftime("live-%Y-%m-%d-%H%M", time.localtime(job.created_at))
-    return PurePosixPath(job.names.get("source", "")).stem.strip(". ") or job.id
+    stem = PurePosixPath(job.names.get("source", "")).stem.strip(". ") or job.id
+    return f"{stem}-{job.takes.index(job.id) + 1}" if len(job.takes) > 1 else stem
 
 
 def _describe(service: Service, job: JobRecord, forecast: QueueForecast | None) -> Video:

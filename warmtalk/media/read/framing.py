@@ -31,20 +31,21 @@ def output_crop(source: Size, size: Size, output: Size, focus: Focus) -> Box:
     return _around(in_frame, Size(*(max(1, round(side / scale)) for side in output)), size)
 
 
-def framing_notes(source: Size, size: Size, focus: Focus = CENTRE) -> tuple[str, ...]:
-    """What the user would want to know about that framing."""
+def framing_notes(source: Size, size: Size, focus: Focus = CENTRE, output: Size | None = None) -> tuple[str, ...]:
+    """What the user would want to know about that framing, and the further crop to an `output` size."""
     notes = []
     scale = _scale(source, size)
     if scale >= 1.25:
         notes.append(f"The {source} picture is enlarged {scale:.1f} times to fill {size}, so it will look soft.")
+    shown = output_crop(source, size, output or size, focus).size
     for kept, side, edges in (
-        (size.width / (scale * source.width), "width", "left and right"),
-        (size.height / (scale * source.height), "height", "top and bottom"),
+        (shown.width / (scale * source.width), "width", "left and right"),
+        (shown.height / (scale * source.height), "height", "top and bottom"),
     ):
         if kept <= 0.98:
             lost = min(1 - kept, 0.99)
             where = f"at the {edges}" if focus == CENTRE else "around the focus"
-            notes.append(f"The {source} picture is cropped to fit {size}: {lost:.0%} of its {side}, {where}.")
+            notes.append(f"The {source} picture is cropped to fit {output or size}: {lost:.0%} of its {side}, {where}.")
     return tuple(notes)
 
 

@@ -1,0 +1,17 @@
+// The server's messages are written for whoever runs it. These are the phrases that a page's user would not know.
+
+const PHRASES = [
+  [/\b([Tt]he) worker died\b/g, "$1 model stopped running"],
+  [/\b([Tt]he) worker\b/g, "$1 model"],
+  [/^prompt_at (?=\d)/, "The later prompt at "],
+  [/^The profile's /, "This server's "],
+  [/: list one as speech\.voices in the profile\.$/, ", and this server has only one."],
+  [/, or name another as speech\.voice in a profile\.$/, "."],
+  [/^There is no face detector here: .*/, "This server cannot find faces by itself: drag a box around the face."],
+  [/^The session ended early.*The client went away.*/, "The session ended when its page was closed or lost its connection."],
+  [/because no new window starts in time/, "because it is too near the end, or the next prompt"],
+  [/was not warmed at start-up, so its first job may wait for kernels to compile/, "is new to this server, so its first video may take longer"],
+  [/\bregion face\b/g, "“Only the face”"],
+];
+
+export const plainWords = (message) => PHRASES.reduce((text, [theirs, ours]) => text.replace(theirs, ours), message);
