@@ -7,6 +7,7 @@ mount      puts the page on the server's app
 form       the layout, with a field for each declared setting
 routes     /page/: uploads, previews, submissions
 preview    what the page shows of `validate`'s result
+voices     a sentence in each voice
 uploads    the files of forms that have not been submitted yet
 static/    the scripts and styles: main.js joins form.js, on the left, to monitor.js, on the right;
            live.js is the Live tab

@@ -2,7 +2,7 @@
 
 import html
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import gradio as gr
 from gradio.components import Component
 
-from warmtalk.config.geometry import SIZE_NAMES
+from warmtalk.config.geometry import SIZE_NAMES, Size
 from warmtalk.config.options import Option, options_of
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FORM_OPTIONS, Settings, format_settings
@@ -24,13 +24,24 @@ THEME = gr.themes.Default(
     font_mono=["ui-monospace", "monospace"],
 )
 
-_FIRST_VIEW = ("prompt", "preset")  # every other setting is in a closed section
-_FINISHING = ("focus", "output_size", "takes", "keep_motion", "prompt_at", "subtitles")
-_NO_FIELD = ("at",)  # "Retake from here" takes it from the player
+_FIRST_VIEW = ("prompt", "preset")  # most other settings are in a closed section
+_FINISHING = ("takes", "keep_motion", "prompt_at", "subtitles")
+_SECOND_SPEAKER = ("speaking", "split_channels")
+_NO_WIDGET = ("at", "voice")  # "Retake from here" takes the first from the player, and speech.js shows the second
 _SHORT_TEXTS = ("focus", "output_size")
 FORM_ROLES = [role for role in FILES if role != "continue_from"]  # "Retake from here" continues a video
-_PLACED_ROLES = ("source", "audio", "second_audio")  # any other file is under "Framing, takes and sound"
-_LABELS = {role: FILES[role].label for role in FORM_ROLES} | {"text": "Text to speak"}
+_PLACED_ROLES = ("source", "audio", "second_audio")  # any other file is under "Takes, later prompts and sound"
+_LABELS = (
+    {name: each.label for name, each in FORM_OPTIONS.items()}
+    | {role: FILES[role].label for role in FORM_ROLES}
+    | {"text": "Text to speak", "preset": "Quality", "region": "What to change"}
+)
+_HELP = {  # where a setting's own is for those who know the model
+    "preset": "Fast and Draft are quicker and rougher. Expressive follows the speech more strongly.",
+    "region": "With only the face, the rest of the video stays as it is, at its own size and length.",
+    "prompt_at": "One on each line: a time, and what happens from about then on.",
+}
+_SHAPES = {"landscape": Size(16, 9), "portrait": Size(9, 16), "square": Size(1, 1)}
 _WEBCAM = {
     "device": "webcam",
     "start": "Use the webcam",
@@ -42,39 +53,43 @@ _MICROPHONE = {"device": "microphone", "start": "Record", "finish": "Stop", "hin
 
 def build_page(profile: Profile, voices: list[str]) -> gr.Blocks:
     widgets: dict[str, Component] = {}
-    speaker_options = [each for each in FORM_OPTIONS.values() if each.group == "Two speakers"]
+
+    def fields(names: Iterable[str]) -> dict[str, Component]:
+        return {name: _widget(FORM_OPTIONS[name], profile) for name in names}
 
     with gr.Blocks(title="warmtalk", analytics_enabled=False) as page:
         _html(_template("header"))
-        _html(_template("live"))
+        _html(_template("live") % (_template("voice") % "Voice for typed text"))
         with gr.Row(elem_id="columns"):
             with gr.Column(scale=5, min_width=320, elem_id="form"):
                 _html(_template("form_top"))
                 _file_input("source", profile, _WEBCAM, preview=_template("crop"))
+                widgets["region"] = _region(profile)
                 with gr.Tabs() as speech:
                     with gr.Tab(_LABELS["audio"], id="audio", render_children=True) as audio_tab:
                         _file_input("audio", profile, _MICROPHONE)
                     with gr.Tab(_LABELS["text"], id="text", render_children=True) as text_tab:
                         widgets["text"] = _text_to_speak()
-                        widgets["voice"] = _voice(voices)
-                widgets |= {name: _widget(FORM_OPTIONS[name], profile) for name in _FIRST_VIEW}
+                        _html(_template("script"))
+                        _html(_template("voice") % "Voice" + _template("voice") % "Speaker 2", elem_id="field-voice")
+                widgets |= fields(_FIRST_VIEW)
                 with _section("A second speaker", "second-speaker"):
                     _file_input("second_audio", profile, _MICROPHONE)
-                    widgets |= {each.name: _widget(each, profile) for each in speaker_options}
-                with _section("Framing, takes and sound", "finishing"):
-                    widgets |= {name: _widget(FORM_OPTIONS[name], profile) for name in _FINISHING}
+                    widgets |= fields(_SECOND_SPEAKER)
+                with _section("Takes, later prompts and sound", "finishing"):
+                    widgets |= fields(_FINISHING)
                     for file in [FILES[role] for role in FORM_ROLES if role not in _PLACED_ROLES]:
                         _html(_template("file_label") % (html.escape(file.label), html.escape(file.help)))
                         _file_input(file.role, profile, _MICROPHONE, classes="further-file")
                 with _section("Advanced settings", "advanced"):
-                    rest = [name for name in FORM_OPTIONS if name not in (*widgets, *_NO_FIELD)]
-                    widgets |= {name: _widget(FORM_OPTIONS[name], profile) for name in rest}
+                    widgets |= fields(name for name in FORM_OPTIONS if name not in (*widgets, *_NO_WIDGET))
                 with gr.Column(elem_id="submit"):
                     _html(_template("summary"))
                     generate = gr.Button("Generate", variant="primary", size="lg", elem_id="generate")
             with gr.Column(scale=6, min_width=320, elem_id="results"):
                 _html(_template("monitor"))
-        _connect_widgets(page, widgets, speech, [audio_tab, text_tab], generate)
+        offers = {"voices": voices, "shapes": {name: str(_size_for(it, profile)) for name, it in _SHAPES.items()}}
+        _connect_widgets(page, widgets, speech, [audio_tab, text_tab], generate, offers)
     return page
 
 
@@ -86,20 +101,37 @@ def as_widget_values(settings: Settings) -> dict[str, str | bool]:
 
 def _text_to_speak() -> Component:
     return gr.Textbox(
-        "", label=_LABELS["text"], container=False, lines=4, placeholder="What they say", elem_id="field-text"
+        "", label=_LABELS["text"], container=False, lines=3, placeholder="What they say", elem_id="field-text"
     )
 
 
-def _voice(voices: list[str]) -> Component:
-    """A dialogue's second speaker gets the first of the others, unless two names are typed."""
-    choices = [(voices[0], ""), *((name, name) for name in voices[1:])]
-    info = "For a dialogue, mark each turn (s1) or (s2)." if len(voices) > 1 else None
-    return gr.Dropdown(choices, value="", allow_custom_value=True, label="Voice", info=info, elem_id="field-voice")
+def _region(profile: Profile) -> Component:
+    """Only the face, as `warmtalk dub` does, where the server has a face detector or its restore fetches one."""
+    finds_faces = (
+        profile.face_detector or profile.paths.face_detector.is_file() or not (profile.tiny or profile.stand_in)
+    )
+    choices = [("Only the face", "face"), ("The whole frame", "frame")]
+    return gr.Radio(choices, value="face" if finds_faces else "frame", **_described(FORM_OPTIONS["region"]))
+
+
+def _size_for(shape: Size, profile: Profile) -> Size:
+    """One that the server has warmed, if it has one of that orientation."""
+    size = profile.size_for(shape)
+    is_alike = (size.width > size.height, size.width < size.height) == (
+        shape.width > shape.height,
+        shape.width < shape.height,
+    )
+    return size if is_alike else size.with_shape_of(shape)
+
+
+def _described(option: Option) -> dict[str, Any]:
+    name = option.name
+    return {"label": _LABELS.get(name, option.label), "info": _HELP.get(name, option.help), "elem_id": f"field-{name}"}
 
 
 def _widget(option: Option, profile: Profile) -> Component:
     """A number is a text box: a seed can exceed JavaScript's numbers, and an empty box means the default."""
-    common: dict[str, Any] = {"label": option.label, "info": option.help, "elem_id": f"field-{option.name}"}
+    common = _described(option)
     if option.name == "size":
         named = () if profile.tiny else SIZE_NAMES  # they are full sizes, far too slow on a CPU
         sizes = [("Automatic", ""), *((str(size), str(size)) for size in (*profile.default_sizes, *named))]
@@ -111,7 +143,6 @@ def _widget(option: Option, profile: Profile) -> Component:
         choices = [(each.replace("-", " ").capitalize(), each) for each in option.choices]
         return gr.Radio(choices if default else [("Automatic", ""), *choices], value=default, **common)
     if option.name == "prompt_at":
-        common["info"] = f"One on each line. {option.help}"
         return gr.Textbox(
             "", placeholder="12 She smiles.\n1:30 She points to the left.", lines=2, max_lines=8, **common
         )
@@ -124,17 +155,22 @@ def _widget(option: Option, profile: Profile) -> Component:
 
 
 def _connect_widgets(
-    page: gr.Blocks, widgets: dict[str, Component], speech: gr.Tabs, tabs: list[gr.Tab], generate: gr.Button
+    page: gr.Blocks,
+    widgets: dict[str, Component],
+    speech: gr.Tabs,
+    tabs: list[gr.Tab],
+    generate: gr.Button,
+    offers: dict[str, Any],
 ) -> None:
     """Hand the widgets to the page's scripts as `window.widgets`, through events that run in the browser alone.
 
-    It has their `defaults` and `labels` by name, the files' `roles` and `setValues(values)`, and calls `onChange` and
-    `onGenerate` with the values. The value `speech` is the open tab.
+    It has their `defaults` and `labels` by name, the files' `roles`, the server's `offers` and `setValues(values)`, and
+    calls `onChange` and `onGenerate` with the values. The value `speech` is the open tab.
     """
     components, names = list(widgets.values()), json.dumps(list(widgets))
-    declared = {
+    declared = offers | {
         "defaults": {name: widget.value for name, widget in widgets.items()} | {"speech": tabs[0].id},
-        "labels": _LABELS | {name: each.label for name, each in FORM_OPTIONS.items()},
+        "labels": _LABELS,
         "roles": FORM_ROLES,
     }
 

@@ -2,8 +2,10 @@
 
 import base64
 import io
+import math
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -14,20 +16,21 @@ from PIL import Image
 
 from app.server.jobs.new_job import cold_start_notes
 from app.server.service import Service
-from warmtalk.config.geometry import CENTRE, Focus, Size
+from warmtalk.config.geometry import CENTRE, Box, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import FPS, ResolvedSettings, Settings, parse_settings
+from warmtalk.config.settings import FPS, PRESETS, ResolvedSettings, Settings, parse_settings
 from warmtalk.dubbing.tracking import track_face
 from warmtalk.errors import InputError
 from warmtalk.media.read.framing import framing, resize_and_crop
 from warmtalk.media.read.recording import Recording, read_recording
-from warmtalk.media.read.source import read_source
+from warmtalk.media.read.source import Source, read_source
 from warmtalk.request.request import Request
 from warmtalk.request.validate import CheckedRequest, Readers, resolve_settings, validate
 
 THUMBNAIL_SIDE = 480
 WHOLE_FORM = "form"  # in place of a field's name
+SHOT_SIDE, SHOTS_SHOWN = 160, 24
 CACHED_FILES = 64
 
 
@@ -38,6 +41,7 @@ class Preview:
     crop: dict[str, Any] | None = None
     video: dict[str, Any] | None = None
     shots: list[dict[str, Any]] | None = None  # with region face: see `FaceTrack.describe_shots`
+    dialogue: bool = False  # the text has two speakers
 
     def add_problem(self, error: InputError) -> None:
         self.problems.setdefault(error.field or WHOLE_FORM, str(error))
@@ -51,8 +55,10 @@ def preview_request(service: Service, request: Request, preview: Preview) -> Non
     for role, note in checked.notes:
         preview.notes.setdefault(role, []).append(note)
     if resolved := checked.settings:
-        preview.crop = _crop(checked, resolved)
         preview.shots = checked.dub and checked.dub.track.describe_shots()
+        preview.crop = _crop(checked, resolved, preview.shots or [])
+        if preview.shots and not preview.crop["still"]:
+            _add_pictures(preview.shots[:SHOTS_SHOWN], request, service.profile.limits)
         preview.notes[WHOLE_FORM] = cold_start_notes(resolved, service.profile)
         if request.text or "audio" in request.files:
             frames = max(1, checked.frames)
@@ -64,7 +70,42 @@ def preview_request(service: Service, request: Request, preview: Preview) -> Non
                 "size": str(checked.track.video_size if checked.track else resolved.video_size),
                 "takes": resolved.takes,
                 "run_seconds": service.estimator.estimate(resolved, frames),
+                "preset_seconds": _seconds_by_preset(service, request.settings, resolved, frames),
             }
+
+
+def _seconds_by_preset(
+    service: Service, asked: Settings, resolved: ResolvedSettings, frames: int
+) -> dict[str, float | None]:
+    """How long one take would be with each preset that goes with the other settings."""
+    seconds = {}
+    for preset in PRESETS:
+        with suppress(InputError):
+            settings = replace(asked, preset=preset, size=resolved.size).resolved(service.profile, Size(1, 1))
+            seconds[str(preset)] = service.estimator.estimate(settings, frames)
+    return seconds
+
+
+def _add_pictures(shots: list[dict[str, Any]], request: Request, limits: Limits) -> None:
+    frames = tuple(math.ceil(shot["start"] * FPS) for shot in shots)
+    images = _cached(_read_frames, request.files["source"], limits, request.name("source"), frames=frames)
+    for shot, image in zip(shots, images, strict=True):
+        shot["image"] = _data_url(image)
+
+
+def _read_frames(path: Path, limits: Limits, name: str, frames: tuple[int, ...]) -> list[bytes]:
+    source = read_source(path, limits, name)
+    return [_small_jpeg(source, frame, SHOT_SIDE) for frame in frames]
+
+
+def _small_jpeg(source: Source, frame: int, longest_side: int) -> bytes:
+    size = Size(*(max(1, round(side * longest_side / max(source.size))) for side in source.size))
+    Image.fromarray(source.frame(frame, size)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
+    return jpeg.getvalue()
+
+
+def _data_url(jpeg: bytes) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
 
 
 def _check_later_prompts(settings: Settings, estimated_seconds: float, preview: Preview) -> None:
@@ -89,19 +130,27 @@ def valid_settings(values: Mapping[str, object], profile: Profile, preview: Prev
     return settings
 
 
-def _crop(checked: CheckedRequest, settings: ResolvedSettings) -> dict[str, Any]:
-    """Boxes are in fractions of the picture."""
+def _crop(checked: CheckedRequest, settings: ResolvedSettings, shots: list[dict[str, Any]]) -> dict[str, Any]:
+    """Boxes are in fractions of the picture. They are the speakers', or that of the face to dub."""
     source = checked.source
     assert isinstance(source, _SourceThumbnail) and checked.crop
-    size, focus = Size.parse(settings.size), settings.focus_point
+    size, focus, face_only = Size.parse(settings.size), settings.focus_point, settings.region == "face"
     resized, generated = framing(source.size, size, focus)
-    kept = (0, 0, *resized) if settings.region == "face" else np.add(checked.crop, generated[:2] * 2)
+    kept = (0, 0, *resized) if face_only else np.add(checked.crop, generated[:2] * 2)
+    given = Box.parse_all(settings.boxes) if face_only else checked.boxes
+    boxes = [np.divide(box, [*source.size, *source.size]).tolist() for box in given]
+    shown = [
+        shot["face"] for shot in shots if shot["start"] <= (source.cover or 0) / FPS < shot["end"] and shot["face"]
+    ]
     return {
-        "image": f"data:image/jpeg;base64,{base64.b64encode(source.jpeg).decode()}",
-        "size": str(source.size if settings.region == "face" else settings.video_size),
+        "image": _data_url(source.jpeg),
+        "still": source.still,
+        "source_size": source.size,
+        "face_only": face_only,
+        "size": str(source.size if face_only else settings.video_size),
         "focus": focus if settings.focus else None,
         "kept": np.divide(kept, [*resized, *resized]).tolist(),
-        "speakers": [np.divide(box, [*source.size, *source.size]).tolist() for box in checked.boxes],
+        "boxes": boxes or shown,
     }
 
 
@@ -148,10 +197,8 @@ class _SourceThumbnail:
     @classmethod
     def read(cls, path: Path, limits: Limits, name: str | None) -> "_SourceThumbnail":
         source = read_source(path, limits, name)
-        small = Size(*(max(1, round(side * THUMBNAIL_SIDE / max(source.size))) for side in source.size))
-        Image.fromarray(source.frame(source.cover or 0, small)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
         facts = source.size, source.still, source.notes, source.seconds, source.start, source.cover, source.blank
-        return cls(*facts, jpeg.getvalue())
+        return cls(*facts, _small_jpeg(source, source.cover or 0, THUMBNAIL_SIDE))
 
     def delayed(self, frames: int) -> "_SourceThumbnail":
         return replace(self, seconds=self.seconds and self.seconds + frames / FPS)

@@ -49,13 +49,14 @@ function send(method, path, { body, type = "text", timeout = 0, signal, onProgre
 
 export const call = async (method, path) => parse(await send(method, path, { timeout: 20_000 }));
 // With no time limit, since the server may have an hour of audio to read.
-export const post = async (path, json, options) =>
-  parse(await send("POST", path, { body: JSON.stringify(json), ...options }));
+export const post = async (path, body, options) =>
+  parse(await send("POST", path, { body: body instanceof Blob ? body : JSON.stringify(body), ...options }));
 export const put = (path, body, options) => send("PUT", path, { body, ...options });
 
 export const videoUrl = (job) => `v1/videos/${job.id}/content`;
 export const thumbnailUrl = (job) => `${videoUrl(job)}?variant=thumbnail`;
 export const download = (job, role) => send("GET", `${videoUrl(job)}?variant=${role}`, { type: "blob" });
+export const downloadVoice = (name) => send("GET", `page/voice?name=${encodeURIComponent(name)}`, { type: "blob" });
 
 // Not crypto.randomUUID, which a page on plain HTTP lacks.
 export const randomKey = () =>

@@ -4,26 +4,65 @@ import { call, download, post } from "./api.js";
 import { byId, sleep } from "./dom.js";
 import { FileInput } from "./file_input.js";
 import { openSectionOf } from "./problems.js";
-import { deleteOldBlobs, loadValue, saveValue } from "./storage.js";
+import { deleteBlob, deleteOldBlobs, loadValue, saveValue } from "./storage.js";
 
 const UPLOAD_PATIENCE = 1000; // milliseconds for which a preview waits for uploads
 
+const OWN_DEFAULTS = { mode: "animate", voice: "", second_voice: "" }; // of the values that have no widget
+const POINTS = { focus: "", boxes: "" }; // places in the source, which mean nothing in another
+const POINTED_AT = ["focus", "boxes", "size", "output_size"]; // the picture shows these, so their section stays shut
+const DUB_ONLY = ["region", "keep_motion", "color_reference"];
+const WHOLE_FRAME_ONLY = ["output_size", "color_reference", "second_audio", "speaking", "split_channels"];
+
 export class Draft {
+  #aside = {}; // the other mode's source and its POINTS: a picture, while a video is being dubbed
+
   // `widgets` is Gradio's side: see `_connect_widgets` in form.py.
   constructor(widgets, { onChange, onFileChange }) {
-    Object.assign(this, { widgets, onChange, roles: widgets.roles, values: { ...widgets.defaults } });
-    const fileChanged = () => {
+    this.defaults = { ...widgets.defaults, ...OWN_DEFAULTS };
+    Object.assign(this, { widgets, onChange, onFileChange, roles: widgets.roles, values: { ...this.defaults } });
+    const fileChanged = (role, { replaced } = {}) => {
+      if (role === "source" && replaced && (this.values.focus || this.values.boxes)) this.set(POINTS);
       this.#save();
       onFileChange();
     };
-    this.inputs = this.#byRole((role) => new FileInput(byId(`field-${role}`), fileChanged));
+    this.inputs = this.#byRole((role) => new FileInput(byId(`field-${role}`), (how) => fileChanged(role, how)));
   }
 
   async restore() {
-    const { values, files } = loadValue("form") ?? { values: {}, files: {} };
+    const { values, files, aside } = loadValue("form") ?? { values: {}, files: {} };
+    this.#aside = aside ?? {};
     await Promise.all(this.roles.map((role) => this.inputs[role].restore(files[role] ?? null)));
-    deleteOldBlobs(Object.values(files).map((file) => file?.key));
+    deleteOldBlobs([...Object.values(files), aside?.file].map((file) => file?.key));
     this.#setValues(values);
+  }
+
+  // Each mode has a source of its own. The speech and the settings are shared.
+  switchMode(mode) {
+    if (mode === this.values.mode) return;
+    const { focus, boxes } = this.values;
+    const { points = POINTS } = this.#aside;
+    this.#aside = { ...this.inputs.source.exchange(this.#aside), points: { focus, boxes } };
+    this.set({ mode, ...points });
+    this.onFileChange();
+  }
+
+  // The picture has turned out to be a video, so it replaces the one to dub.
+  switchToDubbing() {
+    if (this.#aside.file) deleteBlob(this.#aside.file.key);
+    this.#aside = {};
+    this.set({ mode: "dub" });
+  }
+
+  // Whether a setting or a file counts in this mode. One that does not is hidden, and is not sent.
+  applies(name) {
+    if (this.values.mode !== "dub") return !DUB_ONLY.includes(name);
+    return this.values.region !== "face" || !WHOLE_FRAME_ONLY.includes(name);
+  }
+
+  get isEmpty() {
+    const isDefault = (name) => ["mode", "speech"].includes(name) || this.values[name] === this.defaults[name];
+    return Object.keys(this.defaults).every(isDefault) && this.roles.every((role) => !this.inputs[role].file);
   }
 
   update(values) {
@@ -38,15 +77,25 @@ export class Draft {
     this.widgets.setValues({ ...this.values });
   }
 
-  // Fills the form as a job was asked for. Returns a function that brings back what it held before.
+  // Fills the form as a job was asked for. As `replace`, it returns a function that undoes that.
   async fillFrom(job) {
     const { values, files } = await call("GET", `page/jobs/${job.id}/form`);
-    const fetchFile = async (role) => new File([await download(job, role)], files[role]);
-    const theirs = await Promise.all(this.roles.map((role) => (files[role] ? fetchFile(role) : null)));
-    const ours = await Promise.all(this.roles.map((role) => this.inputs[role].read()));
-    const ourValues = { ...this.values };
-    this.#fill(values, theirs);
-    return () => this.#fill(ourValues, ours);
+    const fetchFile = async ([role, name]) => [role, new File([await download(job, role)], name)];
+    return this.replace(values, Object.fromEntries(await Promise.all(Object.entries(files).map(fetchFile))));
+  }
+
+  // Whatever is not given becomes empty. Returns a function that brings back what the form held before.
+  async replace(values, files) {
+    const [ourMode, theirMode] = [this.values.mode, values.mode ?? this.defaults.mode];
+    this.switchMode(theirMode);
+    const read = async (role) => [role, await this.inputs[role].read()];
+    const [ourValues, ourFiles] = [{ ...this.values }, Object.fromEntries(await Promise.all(this.roles.map(read)))];
+    this.#fill(values, files);
+    return () => {
+      this.switchMode(theirMode);
+      this.#fill(ourValues, ourFiles);
+      this.switchMode(ourMode);
+    };
   }
 
   get text() {
@@ -74,6 +123,7 @@ export class Draft {
       const request = {
         files: Object.fromEntries(uploaded.map(([role, input]) => [role, input.file])),
         text: this.text,
+        second_voice: this.values.second_voice,
         settings: this.#changedSettings,
         complete: complete && !partial,
         submission: Object.keys(this.problems({ complete })).length ? null : submission,
@@ -86,14 +136,15 @@ export class Draft {
   }
 
   get #inputsInUse() {
-    return Object.entries(this.inputs).filter(([role]) => role !== "audio" || this.values.speech === "audio");
+    const inUse = (role) => (role === "audio" ? this.values.speech === "audio" : this.applies(role));
+    return Object.entries(this.inputs).filter(([role]) => inUse(role));
   }
 
   get #changedSettings() {
-    const { speech, text, ...settings } = this.values;
+    const { mode, speech, text, second_voice, ...settings } = this.values;
     if (speech !== "text") delete settings.voice; // its field is in that tab
-    const changed = Object.entries(settings).filter(([name, value]) => value !== this.widgets.defaults[name]);
-    return Object.fromEntries(changed);
+    const isSent = ([name, value]) => this.applies(name) && (value !== this.defaults[name] || name === "region");
+    return Object.fromEntries(Object.entries(settings).filter(isSent));
   }
 
   #byRole(get) {
@@ -101,14 +152,14 @@ export class Draft {
   }
 
   #fill(values, files) {
-    this.roles.forEach((role, index) => this.inputs[role].set(files[index]));
+    for (const role of this.roles) this.inputs[role].set(files[role] ?? null);
     this.#setValues(values);
   }
 
   #setValues(values) {
-    for (const [name, initial] of Object.entries(this.widgets.defaults)) {
+    for (const [name, initial] of Object.entries(this.defaults)) {
       this.values[name] = values[name] ?? initial;
-      if (this.values[name] !== initial) openSectionOf(name);
+      if (this.values[name] !== initial && !POINTED_AT.includes(name)) openSectionOf(name);
     }
     for (const role of this.roles) if (this.inputs[role].file) openSectionOf(role);
     this.widgets.setValues({ ...this.values });
@@ -118,7 +169,8 @@ export class Draft {
   #save() {
     const files = this.#byRole((role) => this.inputs[role].file);
     byId("second-speaker").dataset.inUse = Boolean(files.second_audio);
-    byId("unsaved").hidden = saveValue("form", { values: this.values, files }, { shared: true });
+    const aside = { file: this.#aside.file, points: this.#aside.points };
+    byId("unsaved").hidden = saveValue("form", { values: this.values, files, aside }, { shared: true });
     this.onChange();
   }
 }

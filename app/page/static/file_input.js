@@ -69,10 +69,21 @@ export class FileInput {
     Object.assign(this, { file, uploaded: false, problem: "" });
     [this.#blob, this.#upload, this.#saved] = [blob, null, true];
     this.#render();
-    this.onChange();
+    this.onChange({ replaced: true });
     if (!file) return;
     const saved = await saveBlob(file.key, blob);
     if (this.file === file) this.#saved = saved;
+  }
+
+  // Puts the file aside, still stored, in exchange for one that was put aside before.
+  exchange({ file = null, blob = null, uploaded = false }) {
+    const aside = { file: this.file, blob: this.#blob, uploaded: this.uploaded };
+    this.#endCapture?.(false);
+    this.#upload?.controller.abort();
+    Object.assign(this, { file, uploaded, problem: "" });
+    [this.#blob, this.#upload] = [blob, null];
+    this.#render();
+    return aside;
   }
 
   // The stored copy comes first: the original may have been changed or moved since it was chosen.

@@ -1,15 +1,25 @@
 // Previews the form as it is filled, submits it once, and shows what the server says of it.
 
 import { Unreachable, randomKey } from "./api.js";
-import { onFocusChosen, showCrop } from "./crop.js";
-import { byId, formatDuration, setNotes, setText, sleep } from "./dom.js";
+import { CropEditor } from "./crop.js";
+import { byId, formatDuration, reveal, setNotes, setText, sleep } from "./dom.js";
 import { Draft } from "./draft.js";
+import { isLiveShown, showMode } from "./modes.js";
 import { goToFirstProblem, openSectionOf, showProblems, withLabels } from "./problems.js";
+import { SAMPLE_TEXT, samplePicture } from "./sample.js";
+import { ShapeButtons } from "./shapes.js";
+import { showShots } from "./shots.js";
+import { SpeechControls } from "./speech.js";
 import { plainWords } from "./words.js";
 
 const TYPING_PAUSE = 150; // milliseconds
 const DOUBLE_CLICK = 800; // milliseconds for which Generate stays busy, however soon the server answers
 const RETRY = 2000; // milliseconds between previews that got no answer
+
+const WORDS = {
+  animate: { source: "Picture", reading: "Reading the picture", submit: "Generate" },
+  dub: { source: "Video", reading: "Reading the video, and looking for shots and faces", submit: "Dub the video" },
+};
 
 export class Form {
   #timer = null;
@@ -22,6 +32,9 @@ export class Form {
   constructor(widgets, onSubmitted) {
     Object.assign(this, { widgets, onSubmitted });
     this.draft = new Draft(widgets, { onChange: () => this.#changed(), onFileChange: () => this.restartPreview() });
+    this.crop = new CropEditor(this.draft);
+    this.shapes = new ShapeButtons(this.draft);
+    this.speech = new SpeechControls(this.draft);
   }
 
   async start() {
@@ -32,11 +45,21 @@ export class Form {
       draft.update(values);
       this.#submit();
     };
-    onFocusChosen((focus) => draft.set({ focus }));
+    byId("sample").onclick = () => this.#trySample().catch((error) => this.#showFailure(error));
+    byId("clear-form").onclick = async () => {
+      this.#complete = false;
+      this.#offerUndo("The form was cleared.", await draft.replace({ mode: draft.values.mode }, {}));
+    };
+    this.speech.showDialogue(false);
     document.addEventListener("paste", ({ clipboardData: { files, types } }) => {
+      if (isLiveShown()) return;
       if (files[0]?.type.startsWith("image/") && !types.includes("text/plain")) draft.inputs.source.set(files[0]);
     });
     byId("form").dataset.ready = "";
+  }
+
+  async fillFrom(job) {
+    this.#offerUndo("The form has that video's files, text and settings.", await this.draft.fillFrom(job));
   }
 
   // A text is spoken as part of its job, so some faults in it, or in what depends on its length, show only there.
@@ -56,8 +79,47 @@ export class Form {
 
   #changed() {
     this.#submission = null;
-    if (this.draft.inputs.source.file !== this.#answer.source) showCrop((this.#answer.crop = null));
+    if (this.draft.inputs.source.file !== this.#answer.source) this.crop.show((this.#answer.crop = null));
+    this.#showValues();
     this.#schedulePreview();
+  }
+
+  // What follows from the form's values alone.
+  #showValues() {
+    const { draft } = this;
+    const { mode } = draft.values;
+    if (!isLiveShown()) showMode(mode);
+    byId("form").dataset.mode = mode;
+    for (const field of byId("form").querySelectorAll("[id^=field-]")) field.hidden = !draft.applies(field.id.slice(6));
+    byId("second-speaker").hidden = !draft.applies("second_audio");
+    byId("shapes").hidden = !draft.applies("output_size");
+    byId("sample").hidden = mode === "dub" || !draft.isEmpty;
+    byId("clear-form").hidden = draft.isEmpty;
+    setText(byId("source-title"), WORDS[mode].source);
+    setText(byId("reading"), WORDS[mode].reading);
+    setText(byId("generate"), WORDS[mode].submit);
+    byId("field-source").querySelector(".file-input").ariaLabel = this.widgets.labels.source = WORDS[mode].source;
+    this.shapes.showValues();
+    this.speech.showValues();
+  }
+
+  async #trySample() {
+    await this.draft.replace({ speech: "text", text: SAMPLE_TEXT }, { source: await samplePicture() });
+    byId("generate").focus({ preventScroll: true });
+    await this.#submit();
+  }
+
+  #offerUndo(words, undo) {
+    const [banner, origin] = [byId("reused"), document.activeElement];
+    setText(banner.querySelector("span"), words);
+    banner.hidden = false;
+    banner.focus({ preventScroll: true });
+    reveal(banner);
+    banner.querySelector("button").onclick = () => {
+      undo();
+      banner.hidden = true;
+      (origin.id === "reuse" ? origin : byId("clear-form")).focus({ preventScroll: true });
+    };
   }
 
   #schedulePreview(delay = TYPING_PAUSE) {
@@ -72,6 +134,7 @@ export class Form {
     try {
       const answer = await this.draft.send({ complete: this.#complete, signal });
       this.#show(answer);
+      if (this.#isMisplacedVideo(answer)) this.draft.switchToDubbing();
       if (answer.partial) this.#schedulePreview();
     } catch (error) {
       if (signal.aborted) return;
@@ -100,7 +163,12 @@ export class Form {
     this.#show(answer);
     if (!answer.job) return goToFirstProblem();
     this.#lastJob = { id: answer.job, speech };
+    byId("reused").hidden = true;
     this.onSubmitted(answer.job);
+  }
+
+  #isMisplacedVideo({ crop, source }) {
+    return crop?.still === false && this.draft.values.mode === "animate" && source === this.draft.inputs.source.file;
   }
 
   get #speech() {
@@ -110,6 +178,14 @@ export class Form {
   get #problems() {
     const ofLastJob = this.#lastJob?.speech === this.#speech ? this.#lastJob.problems : {};
     const fromServer = withLabels({ ...this.#answer.problems, ...ofLastJob }, this.widgets);
+    // These are set on the picture, so that is where they are explained, unless someone is typing them.
+    for (const name of ["boxes", "focus"].filter((each) => fromServer[each] && !byId(`field-${each}`).offsetParent)) {
+      fromServer.source ??= fromServer[name];
+      delete fromServer[name];
+    }
+    if (fromServer.source && !this.draft.inputs.source.file) {
+      fromServer.source = this.draft.values.mode === "dub" ? "Add the video to dub." : "Add a picture of a face.";
+    }
     return { ...fromServer, ...this.draft.problems({ complete: this.#complete }) };
   }
 
@@ -117,7 +193,11 @@ export class Form {
     this.#answer = answer;
     const problems = this.#problems;
     showProblems(problems, this.widgets.labels);
-    showCrop(answer.crop);
+    this.crop.show(answer.crop);
+    showShots(answer.shots);
+    showPresetTimes(answer.video);
+    this.shapes.videoSize = answer.crop?.size;
+    this.speech.showDialogue(answer.dialogue);
     for (const [role, input] of Object.entries(this.draft.inputs)) input.showNotes((answer.notes[role] ?? []).map(plainWords));
     const others = Object.entries(answer.notes).flatMap(([name, notes]) => (name in this.draft.inputs ? [] : notes));
     setNotes(byId("form-notes"), others.map(plainWords));
@@ -129,6 +209,13 @@ export class Form {
     const message = error instanceof Unreachable ? `${error.message} ${advice}` : error.message;
     showProblems({ ...this.#problems, form: message }, this.widgets.labels);
     setText(byId("estimate"), "");
+  }
+}
+
+function showPresetTimes(video) {
+  for (const input of byId("field-preset").querySelectorAll("input")) {
+    const seconds = video?.preset_seconds[input.value];
+    input.closest("label").dataset.time = seconds ? formatDuration(video.takes * seconds) : "";
   }
 }
 

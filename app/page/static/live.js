@@ -4,7 +4,9 @@ import { byId, once, reveal, setNotes, setText } from "./dom.js";
 import { SAMPLE_RATE, openPlayer } from "./live_players.js";
 import { LiveReport } from "./live_report.js";
 import { levelOf, openMicrophone } from "./microphone.js";
+import { samplePicture } from "./sample.js";
 import { loadValue, saveValue } from "./storage.js";
+import { voicePicker } from "./voices.js";
 import { plainWords } from "./words.js";
 
 const MAX_PICTURE_BYTES = 25e6;
@@ -19,12 +21,15 @@ export class LiveTab {
   #microphone = null; // a promise of the function that closes it
 
   // `onRecording` is called with a job to choose in History, and whether to go there.
-  constructor({ onRecording }) {
+  constructor({ voices, onRecording }) {
+    this.voice = voicePicker(byId("live").querySelector(".voice-picker"), voices);
     // Start and Stop take each other's place, so the second half of a double click is ignored.
     byId("live-start").onclick = ({ detail }) => detail < 2 && this.#start();
     byId("live-stop").onclick = ({ detail }) => detail < 2 && this.#stop();
     byId("live-choose").onclick = () => byId("live-file").click();
     byId("live-file").onchange = ({ target }) => target.files[0] && this.#choose(target.files[0]);
+    byId("live-sample").onclick = () =>
+      samplePicture().then((file) => this.#choose(file), (error) => showProblem(error.message));
     byId("live").ondragover = (event) => event.preventDefault();
     byId("live").ondrop = (event) => {
       event.preventDefault();
@@ -77,7 +82,7 @@ export class LiveTab {
     }
     if (this.#session !== session) return session.player.close();
 
-    const settings = { prompt: byId("live-prompt").value.trim() };
+    const settings = { prompt: byId("live-prompt").value.trim(), voice: this.voice.value };
     const socket = (session.socket = new WebSocket(new URL("v1/live", location).href.replace(/^http/, "ws")));
     socket.binaryType = "arraybuffer";
     socket.onopen = () => this.#send("start", { image, settings, format: session.player.format, sample_rate: SAMPLE_RATE });

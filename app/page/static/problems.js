@@ -5,7 +5,7 @@ import { plainWords } from "./words.js";
 
 const fields = () => [...document.querySelectorAll("#form [id^=field-]")]; // in the order of the page
 const nameOf = (field) => field.id.replace("field-", "");
-const controlsOf = (field) => [...field.querySelectorAll("input:not([type=file]), textarea, button")];
+const controlsOf = (field) => [...field.querySelectorAll("input:not([type=file]), textarea, select, button")];
 
 // `problems` has a message by field name. One that has no field on the page is shown above the button.
 export function showProblems(problems, labels) {

@@ -307,7 +307,7 @@ def _intact_file(service: Service, job: JobRecord, variant: str) -> Path:
 
 
 def _stem(job: JobRecord) -> str:
-    """What a job's downloads are called: its picture's name, and its number among takes. A live session's picture has none."""
+    """What a job's downloads are called: its picture's name, and its number among takes. A session's has no name."""
     if job.live:
         return time.strftime("live-%Y-%m-%d-%H%M", time.localtime(job.created_at))
     stem = PurePosixPath(job.names.get("source", "")).stem.strip(". ") or job.id
