@@ -64,14 +64,12 @@ def build_page(profile: Profile, voices: list[str]) -> gr.Blocks:
             with gr.Column(scale=5, min_width=320, elem_id="form"):
                 _html(_template("form_top"))
                 _file_input("source", profile, _WEBCAM, preview=_template("crop"))
+                _html(_template("speech_tabs"))  # not gr.Tabs, which mounts a tab's content only when it is opened
+                _file_input("audio", profile, _MICROPHONE)
+                widgets["text"] = _text_to_speak()
+                voice_pickers = _template("voice") % "Voice" + _template("voice") % "Speaker 2"
+                _html(_template("script") + voice_pickers, elem_id="field-voice")
                 widgets["region"] = _region(profile)
-                with gr.Tabs() as speech:
-                    with gr.Tab(_LABELS["audio"], id="audio", render_children=True) as audio_tab:
-                        _file_input("audio", profile, _MICROPHONE)
-                    with gr.Tab(_LABELS["text"], id="text", render_children=True) as text_tab:
-                        widgets["text"] = _text_to_speak()
-                        _html(_template("script"))
-                        _html(_template("voice") % "Voice" + _template("voice") % "Speaker 2", elem_id="field-voice")
                 widgets |= fields(_FIRST_VIEW)
                 with _section("A second speaker", "second-speaker"):
                     _file_input("second_audio", profile, _MICROPHONE)
@@ -89,7 +87,7 @@ def build_page(profile: Profile, voices: list[str]) -> gr.Blocks:
             with gr.Column(scale=6, min_width=320, elem_id="results"):
                 _html(_template("monitor"))
         offers = {"voices": voices, "shapes": {name: str(_size_for(it, profile)) for name, it in _SHAPES.items()}}
-        _connect_widgets(page, widgets, speech, [audio_tab, text_tab], generate, offers)
+        _connect_widgets(page, widgets, generate, offers)
     return page
 
 
@@ -155,24 +153,16 @@ def _widget(option: Option, profile: Profile) -> Component:
 
 
 def _connect_widgets(
-    page: gr.Blocks,
-    widgets: dict[str, Component],
-    speech: gr.Tabs,
-    tabs: list[gr.Tab],
-    generate: gr.Button,
-    offers: dict[str, Any],
+    page: gr.Blocks, widgets: dict[str, Component], generate: gr.Button, offers: dict[str, Any]
 ) -> None:
     """Hand the widgets to the page's scripts as `window.widgets`, through events that run in the browser alone.
 
     It has their `defaults` and `labels` by name, the files' `roles`, the server's `offers` and `setValues(values)`, and
-    calls `onChange` and `onGenerate` with the values. The value `speech` is the open tab.
+    calls `onChange` and `onGenerate` with the values.
     """
     components, names = list(widgets.values()), json.dumps(list(widgets))
-    declared = offers | {
-        "defaults": {name: widget.value for name, widget in widgets.items()} | {"speech": tabs[0].id},
-        "labels": _LABELS,
-        "roles": FORM_ROLES,
-    }
+    defaults = {name: widget.value for name, widget in widgets.items()}
+    declared = {"defaults": defaults, "labels": _LABELS, "roles": FORM_ROLES} | offers
 
     def send_values(callback: str) -> str:
         by_name = f"Object.fromEntries({names}.map((name, index) => [name, values[index]]))"
@@ -180,14 +170,8 @@ def _connect_widgets(
 
     gr.on([each.change for each in components], None, components, js=send_values("onChange"))  # type: ignore[attr-defined]
     generate.click(None, components, js=send_values("onGenerate"))
-    for tab in tabs:
-        tab.select(None, js=f"() => {{ window.widgets?.onChange?.({{ speech: {tab.id!r} }}) }}")
-
-    select_tab = "{ __type__: 'update', selected: widgets.values.speech }"
     setter = gr.Button(visible="hidden", elem_id="set-values")
-    setter.click(
-        None, None, [*components, speech], js=f"() => [...{names}.map(name => widgets.values[name]), {select_tab}]"
-    )
+    setter.click(None, None, components, js=f"() => {names}.map(name => widgets.values[name])")
     page.load(None, js=f"() => {{ ({_template('start', '.js')})({json.dumps(declared)}) }}")
 
 

@@ -10,7 +10,8 @@ from tests.support.loopback import QuietHandler, local_server
 from tests.support.server import PICTURE, speech
 
 TIMEOUT = 60_000  # milliseconds, for a busy machine
-DESKTOP = {"width": 1280, "height": 1000}
+DESKTOP = {"width": 1280, "height": 800}
+PHONE = {"width": 360, "height": 740}
 FLAGS = (
     "--disable-gpu",
     "--disable-quic",
@@ -31,7 +32,7 @@ LOW_CONTRAST = """() => {
   };
   const behind = (node) =>
     node ? (behind(node.parentElement), paint(getComputedStyle(node).backgroundColor)) : paint("white");
-  return [...document.querySelectorAll(".gradio-container *:not(#crop b)")].flatMap((node) => {
+  return [...document.querySelectorAll(".gradio-container *:not(option)")].flatMap((node) => {
     const ownText = [...node.childNodes].find((child) => child instanceof Text && child.data.trim());
     const text = node.placeholder || ownText?.data;
     if (!text || !node.checkVisibility({ visibilityProperty: true })) return [];
@@ -107,7 +108,7 @@ def fill_form(page, windows=1):
 
 
 def field(page, name):
-    return page.locator(f"#field-{name}").locator("input, textarea")
+    return page.locator(f"#field-{name}").locator("input:not([type=file]), textarea, select")
 
 
 def problem(page, name):
@@ -125,6 +126,64 @@ def generate(page):
 
 def jobs(server):
     return server.http.get("/v1/videos").json()["data"]
+
+
+def log_in(page, token):
+    page.fill("#token", token)
+    page.get_by_role("button", name="Log in").click()
+
+
+def drag(page, within, start, end):
+    """Between two points, in fractions of that element."""
+    within.evaluate("node => node.scrollIntoView({ block: 'center' })")
+    box = within.bounding_box()
+    (x1, y1), (x2, y2) = ((box["x"] + x * box["width"], box["y"] + y * box["height"]) for x, y in (start, end))
+    page.mouse.move(x1, y1)
+    page.mouse.down()
+    page.mouse.move(x2, y2, steps=3)
+    page.mouse.up()
+
+
+class Visitor:
+    """Someone who finds things by their names: with the mouse, on a desktop or a phone, or by "keyboard" alone."""
+
+    WAYS = ("desktop", "phone", "keyboard")
+
+    def __init__(self, page, way):
+        self.page, self.by_keyboard = page, way == "keyboard"
+        page.set_viewport_size(PHONE if way == "phone" else DESKTOP)
+
+    def press(self, name, role="button", within=None):
+        control = (within or self.page).get_by_role(role, name=name, exact=True)
+        if not self.by_keyboard:
+            return control.click()
+        expect(control).to_be_enabled()
+        if role in ("tab", "radio"):  # of a group, only the chosen one is a stop for Tab
+            self._move_to(control.locator("xpath=ancestor::*[@role='tablist' or self::fieldset][1]"), "Tab")
+        self._move_to(control, "ArrowRight" if role in ("tab", "radio") else "Tab")
+        return self.page.keyboard.press("Enter") if role in ("button", "link") else None
+
+    def type(self, name, text):
+        self.press(name, "textbox")
+        self.page.keyboard.type(text)
+
+    def choose_file(self, button, name, data, within=None):
+        with self.page.expect_file_chooser() as chooser:
+            self.press(button, within=within)
+        chooser.value.set_files({"name": name, "mimeType": "application/octet-stream", "buffer": data})
+
+    def download(self):
+        with self.page.expect_download() as download:
+            self.press("Download", "link")
+        assert self.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        return download.value
+
+    def _move_to(self, target, key):
+        for _ in range(120):
+            if target.evaluate("node => node.contains(document.activeElement)"):
+                return
+            self.page.keyboard.press(key)
+        raise AssertionError(f"{key} does not reach {target}")
 
 
 def entry(page, job_id):

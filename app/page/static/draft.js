@@ -8,9 +8,10 @@ import { deleteBlob, deleteOldBlobs, loadValue, saveValue } from "./storage.js";
 
 const UPLOAD_PATIENCE = 1000; // milliseconds for which a preview waits for uploads
 
-const OWN_DEFAULTS = { mode: "animate", voice: "", second_voice: "" }; // of the values that have no widget
+const OWN_DEFAULTS = { mode: "animate", speech: "audio", voice: "", second_voice: "" }; // of the values that have no widget
 const POINTS = { focus: "", boxes: "" }; // places in the source, which mean nothing in another
 const POINTED_AT = ["focus", "boxes", "size", "output_size"]; // the picture shows these, so their section stays shut
+const SPEECH_TABS = { audio: "audio", text: "text", voice: "text" }; // the tab that each is in
 const DUB_ONLY = ["region", "keep_motion", "color_reference"];
 const WHOLE_FRAME_ONLY = ["output_size", "color_reference", "second_audio", "speaking", "split_channels"];
 
@@ -56,6 +57,7 @@ export class Draft {
 
   // Whether a setting or a file counts in this mode. One that does not is hidden, and is not sent.
   applies(name) {
+    if (name in SPEECH_TABS) return SPEECH_TABS[name] === this.values.speech;
     if (this.values.mode !== "dub") return !DUB_ONLY.includes(name);
     return this.values.region !== "face" || !WHOLE_FRAME_ONLY.includes(name);
   }
@@ -136,13 +138,11 @@ export class Draft {
   }
 
   get #inputsInUse() {
-    const inUse = (role) => (role === "audio" ? this.values.speech === "audio" : this.applies(role));
-    return Object.entries(this.inputs).filter(([role]) => inUse(role));
+    return Object.entries(this.inputs).filter(([role]) => this.applies(role));
   }
 
   get #changedSettings() {
     const { mode, speech, text, second_voice, ...settings } = this.values;
-    if (speech !== "text") delete settings.voice; // its field is in that tab
     const isSent = ([name, value]) => this.applies(name) && (value !== this.defaults[name] || name === "region");
     return Object.fromEntries(Object.entries(settings).filter(isSent));
   }

@@ -198,8 +198,10 @@ export class Form {
     showPresetTimes(answer.video);
     this.shapes.videoSize = answer.crop?.size;
     this.speech.showDialogue(answer.dialogue);
-    for (const [role, input] of Object.entries(this.draft.inputs)) input.showNotes((answer.notes[role] ?? []).map(plainWords));
-    const others = Object.entries(answer.notes).flatMap(([name, notes]) => (name in this.draft.inputs ? [] : notes));
+    const { focus, boxes = [], ...notes } = answer.notes; // the picture shows where the focus is
+    notes.source = [...(notes.source ?? []), ...boxes];
+    for (const [role, input] of Object.entries(this.draft.inputs)) input.showNotes((notes[role] ?? []).map(plainWords));
+    const others = Object.entries(notes).flatMap(([name, texts]) => (name in this.draft.inputs ? [] : texts));
     setNotes(byId("form-notes"), others.map(plainWords));
     const ready = answer.video && !answer.partial && !Object.keys(problems).length;
     setText(byId("estimate"), ready ? describe(answer.video) : "");

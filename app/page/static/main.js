@@ -14,7 +14,7 @@ export async function start(widgets) {
     onServerChange: () => form.restartPreview(),
     onReuse: (job) => form.fillFrom(job),
   });
-  startModes((mode) => mode !== "live" && form.draft.switchMode(mode));
+  startModes((mode) => form.draft.switchMode(mode));
   new LiveTab({
     voices: widgets.voices,
     onRecording: async (id, { show }) => {

@@ -1,12 +1,14 @@
-// What goes with a text to speak: its voices, and a script to load it from.
+// The tabs for a recording or a text, and what goes with a text: its voices, and a script to load it from.
 
 import { post } from "./api.js";
 import { byId, setText } from "./dom.js";
+import { selectTab, startTabs } from "./tabs.js";
 import { voicePicker } from "./voices.js";
 
 export class SpeechControls {
   constructor(draft) {
     const { voices } = draft.widgets;
+    startTabs(byId("speech-tabs"), (speech) => draft.update({ speech }));
     const [first, second] = byId("field-voice").querySelectorAll(".voice-picker");
     Object.assign(this, { draft, second });
     this.selects = { voice: voicePicker(first, voices), second_voice: voicePicker(second, voices, 1) };
@@ -22,6 +24,7 @@ export class SpeechControls {
   }
 
   showValues() {
+    selectTab(byId("speech-tabs"), this.draft.values.speech);
     for (const [name, select] of Object.entries(this.selects)) {
       const value = this.draft.values[name];
       select.value = this.draft.widgets.voices.indexOf(value) === Number(name === "second_voice") ? "" : value;

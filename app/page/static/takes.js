@@ -32,8 +32,9 @@ export class Takes {
       button.ariaCurrent = take === chosen;
       setText(button.querySelector("b"), `Take ${takeNumber(take)}`);
       setText(button.querySelector(".note"), take.status === "completed" ? "" : badge(take, reachable));
-      if (reachable && !video.poster) video.poster = thumbnailUrl(take);
-      if (reachable && take.has_video && !video.src) video.src = videoUrl(take);
+      if (!reachable || video.src) return;
+      if (take.has_video) Object.assign(video, { src: videoUrl(take) }).removeAttribute("poster");
+      else video.poster ||= thumbnailUrl(take);
     });
   }
 }

@@ -14,6 +14,8 @@ const PHRASES = [
   [/Choose a wider size, or give boxes around the speakers\./, "Choose Landscape, or drag the boxes onto the speakers."],
   [/^boxes must have one box for each of the two speakers\./, "Two speakers need a box each: press Reset."],
   [/^The second of the boxes has no effect.*/, "There are two boxes and only one speaker: press Reset."],
+  [/(from left to right): [\d,;]+/, "$1"],
+  [/^(Speaker \d's box) \([\d,]+\)/, "$1"],
   [/\bregion face\b/g, "“Only the face”"],
 ];
 

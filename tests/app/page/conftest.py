@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import DESKTOP, chromium, jobs, proxy
+from tests.support.browser import DESKTOP, chromium, log_in, proxy
 from tests.support.loopback import QuietHandler, local_server
 from tests.support.server import Server, speech
 
@@ -60,17 +60,13 @@ def page(tab, browser, server):
     expect(tab.locator("#generate")).to_be_visible()
     yield tab
     browser.set_offline(False)
+    tab.unroute_all(behavior="ignoreErrors")
     tab.set_viewport_size(DESKTOP)
     tab.emulate_media(color_scheme="light")
     tab.goto(f"{server.page_url}page/static/icon.svg")  # where no script stores the form again
     tab.evaluate("localStorage.clear(), sessionStorage.clear()")
-    for job in jobs(server):
-        server.http.post(f"/v1/videos/{job['id']}/cancel")
+    for job in server.http.get("/v1/videos?status=unfinished").json()["data"]:
+        server.cancel(job["id"])
     assert [url for url in requested if not url.startswith((server.page_url, "blob:", "data:"))] == []
     assert not errors
     assert "Traceback" not in server.log
-
-
-def log_in(page, token):
-    page.fill("#token", token)
-    page.get_by_role("button", name="Log in").click()

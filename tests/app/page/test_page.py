@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import LOW_CONTRAST, add_file, entry, field, fill_form, generate, jobs, problem
+from tests.support.browser import LOW_CONTRAST, PHONE, add_file, drag, entry, field, fill_form, generate, jobs, problem
 from tests.support.server import PICTURE, speech
 from warmtalk.config.models import MULTI_ADAPTER
 from warmtalk.config.settings import FORM_OPTIONS
@@ -23,7 +23,7 @@ def test_a_first_visit_from_the_restore_to_a_download(page, server):
     expect(page.locator("#steps li").first).to_have_text("host")
     expect(page.locator("#stand-in")).to_be_visible()
     page.click("#generate")
-    expect(problem(page, "source")).to_have_text("The picture is missing: add one, or a video to dub.")
+    expect(problem(page, "source")).to_have_text("Add a picture of a face.")
     add_file(page, "source", "Zoë #1", PICTURE.read_bytes())
     expect(page.locator("#crop")).to_contain_text("at 32x32")
     add_file(page, "audio", "empty.wav", speech(1)[:44])
@@ -50,9 +50,8 @@ def test_a_first_visit_from_the_restore_to_a_download(page, server):
     assert download.value.path().read_bytes() == server.video(job_id)
     assert download.value.suggested_filename == "Zoë #1.mp4"
 
-
-def test_the_page_links_to_the_video_of_the_proof(page, server):
-    server.ready()
+    page.get_by_text("Ready", exact=True).click()
+    expect(page.locator("#device")).to_contain_text("backend")
     proof = page.request.get(page.get_by_role("link", name="Watch the proof").evaluate("link => link.href"))
     assert (proof.status, proof.headers["content-type"]) == (200, "video/mp4")
     assert proof.body() == (server.jobs.parent / "proof/window.mp4").read_bytes()
@@ -61,11 +60,11 @@ def test_the_page_links_to_the_video_of_the_proof(page, server):
 def test_a_wrong_value_is_explained_at_its_field_and_generate_goes_there(page, server):
     before = jobs(server)
     fill_form(page)
-    assert {name for name in FORM_OPTIONS if not field(page, name).count()} <= {"at", "voice"}  # that one is in a tab
+    assert {name for name in FORM_OPTIONS if not field(page, name).count()} == {"at"}
     page.get_by_text("Advanced settings").click()
     field(page, "size").click()
-    expect(page.get_by_role("option")).to_contain_text(["Automatic", "32x32"])
-    expect(page.get_by_role("option")).to_have_count(2)
+    expect(page.locator("[role=option]")).to_contain_text(["Automatic", "32x32"])
+    expect(page.locator("[role=option]")).to_have_count(2)
     for name, value in {"first_window": "121", "seed": "abc", "steps": MARKUP}.items():
         field(page, name).fill(value)
     expect(problem(page, "steps")).to_have_text(f"“Steps” must be a whole number from 1 to 100, not {MARKUP!r}.")
@@ -103,9 +102,16 @@ def test_a_text_that_cannot_be_spoken_is_explained_at_its_field(page, server):
     field(page, "text").fill("Something else.")
     expect(problem(page, "text")).to_be_hidden()
 
+    page.get_by_text("Takes, later prompts").click()
+    field(page, "prompt_at").fill("1 Waves.")  # near the estimate, and past the end once it is spoken
+    generate(page)
+    expect(problem(page, "prompt_at")).to_contain_text("The later prompt at 1 s is past the end")
+    field(page, "prompt_at").fill("")
+    expect(problem(page, "prompt_at")).to_be_hidden()
+
 
 def test_a_second_speaker_is_offered_only_with_the_adapter(page, server):
-    expect(page.locator("#server")).to_contain_text("backend")
+    expect(page.locator("#server")).to_have_text("Ready")
     expect(page.get_by_text("A second speaker", exact=True)).to_be_hidden()
     adapter = server.jobs.parent / "weights" / MULTI_ADAPTER
     adapter.parent.mkdir(parents=True, exist_ok=True)
@@ -114,14 +120,22 @@ def test_a_second_speaker_is_offered_only_with_the_adapter(page, server):
         page.get_by_text("A second speaker", exact=True).click()
         fill_form(page)
         add_file(page, "second_audio", "notes.txt", b"not a recording")
-        field(page, "boxes").fill("0,0,9,9;9000,9000,9999,9999")
         expect(problem(page, "second_audio")).to_contain_text("notes.txt")
-        expect(problem(page, "boxes")).to_contain_text("Speaker")
         add_file(page, "second_audio", "reply.wav", speech(1))
-        field(page, "boxes").fill("")
         page.get_by_label("In turn").check()
         expect(page.locator("#estimate")).to_contain_text("1.4 s of video")
-        expect(page.locator("#crop .speakers b")).to_have_text(["1", "2"])
+
+        frame = page.locator("#crop .frame")
+        frame.click(position={"x": 3, "y": 3})  # which crops the second speaker away
+        expect(problem(page, "source")).to_contain_text("drag the boxes onto the speakers")
+        page.click("#recentre")
+        expect(problem(page, "source")).to_be_hidden()
+        drag(page, frame, (0.475, 0.95), (0.4, 0.5))  # the first box's corner
+        expect(field(page, "boxes")).to_have_value(re.compile(r"^3,3,5\d,3\d;68,3,126,71$"))
+        page.click("#swap")
+        page.get_by_label("Speaker 1", exact=True).press("ArrowLeft")
+        expect(field(page, "boxes")).to_have_value(re.compile(r"^63,3,121,71;3,3,"))
+        page.click("#recentre")
     finally:
         adapter.unlink()
     page.click("#generate")
@@ -134,7 +148,7 @@ def test_the_form_survives_a_network_drop_and_a_reload(page, server, browser):
         expect(page.locator("#field-audio .name")).to_have_text("microphone.webm")
         expect(field(page, "text")).to_have_value("Typed while offline.")
         expect(field(page, "seed")).to_have_value(str(2**63 - 1))
-        expect(page.get_by_label("Draft", exact=True)).to_be_checked()
+        expect(page.get_by_label("Draft")).to_be_checked()
 
     page.get_by_role("button", name="Use the webcam").click()
     page.get_by_role("button", name="Take the photo").click()
@@ -165,6 +179,7 @@ def test_the_form_survives_a_network_drop_and_a_reload(page, server, browser):
     expect(page.locator("#brief")).to_have_text(f"32x32 · draft · seed {2**63 - 1}")
 
 
+@pytest.mark.soak
 def test_a_file_that_another_tab_clears_stays_in_this_one(page, server, browser):
     fill_form(page)
     with browser.new_page() as other:
@@ -192,6 +207,7 @@ def test_the_panel_tells_of_an_outage_and_the_form_survives_the_restart(page, se
     try:
         expect(page.locator("#state")).to_have_text("Waiting for the server")
         expect(page.locator("#timing")).not_to_contain_text("left")
+        expect(entry(page, running).locator(".badge")).to_have_text("Unknown")
         page.click("#cancel")
         expect(page.locator("#action-problem")).to_have_text("Not cancelled. The server does not answer.")
         entry(page, finished).click()
@@ -262,33 +278,44 @@ def test_use_these_settings_brings_files_and_text_and_leaves_the_size_automatic(
     assert (again["text"], again["files"]["source"]) == ("Good morning.", "face.png")
 
 
-def test_a_click_sets_the_focus_and_the_finishing_options_reach_the_jobs(page, server):
+def test_what_is_pointed_at_reaches_the_takes_and_one_cancel_ends_them_all(page, server):
     fill_form(page)
     frame = page.locator("#crop .frame")
-    frame.click(position={"x": frame.bounding_box()["width"] / 4, "y": frame.bounding_box()["height"] / 2})
+    drag(page, frame, (0.5, 0.5), (0.6, 0.5))
+    expect(field(page, "focus")).to_have_value("0.60,0.50")
+    add_file(page, "source", "other.png", PICTURE.read_bytes())
+    expect(field(page, "focus")).to_have_value("")
+    expect(frame).to_be_visible()
+    drag(page, frame, (0.25, 0.5), (0.25, 0.5))  # a click
     page.wait_for_function("parseFloat(document.querySelector('#crop .kept').style.left) === 0")
-    expect(field(page, "focus")).to_have_value("0.25,0.50")
-    expect(field(page, "focus")).to_be_hidden()
-    page.get_by_text("Framing, takes and sound").click()
-    for name, value in {"output_size": "64x64", "takes": "2", "prompt_at": "0 Waves.\n0.3 Nods."}.items():
+    page.get_by_role("button", name="Portrait").click()
+    page.get_by_role("button", name="1080p").click()
+    expect(page.locator("#field-source .notes")).to_contain_text("cropped to fit 1080x1920")
+    page.get_by_text("Takes, later prompts").click()
+    for name, value in {"takes": "3", "prompt_at": "0 Waves.\n0.3 Nods."}.items():
         field(page, name).fill(value)
     add_file(page, "soundtrack", "mix.wav", speech(1))
-    page.get_by_role("tab", name="Text to speak").click()
+    page.get_by_role("tab", name="Recording").press("ArrowRight")
+    page.set_input_files("#script-file", {"name": "a.txt", "mimeType": "text/plain", "buffer": "Zoë".encode("utf-16")})
+    expect(field(page, "text")).to_have_value("Zoë")
     field(page, "text").fill("Good morning.")
-    field(page, "voice").click()
-    page.get_by_role("option", name="ben").click()
-    expect(page.locator("#estimate")).to_contain_text("at 64x64, in 2 takes")
-    page.wait_for_function("Object.values(sessionStorage).join().includes('\"ben\"')")
+    page.locator("#field-voice select").first.select_option(label="Ben")
+    expect(page.locator("#estimate")).to_contain_text("at 1080x1920, in 3 takes")
     page.reload()
-    expect(field(page, "voice")).to_have_value("ben")
-    job = server.job(generate(page))
-    assert (len(job["takes"]), job["size"], job["files"]["soundtrack"]) == (2, "64x64", "mix.wav")
-    chosen = {"focus": "0.25,0.50", "voice": "ben", "prompt_at": ["0 Waves.", "0.3 Nods."]}
-    assert job["settings"].items() >= chosen.items()
+    expect(page.locator("#field-voice select").first).to_have_value("ben")
 
-    page.click("#recentre")
-    page.get_by_role("tab", name="Recording").click()
-    assert server.job(generate(page))["settings"].items() >= {"focus": None, "voice": None}.items()
+    with server.ready().paused():
+        job = server.job(generate(page))
+        assert (job["size"], job["files"]["soundtrack"]) == ("1080x1920", "mix.wav")
+        chosen = {"focus": "0.25,0.50", "voice": "ben", "prompt_at": ["0 Waves.", "0.3 Nods."]}
+        assert job["settings"].items() >= chosen.items()
+        page.get_by_role("button", name="Take 2").click()
+        expect(page.locator("#state")).to_contain_text("Take 2 of 3")
+        expect(page.locator(".entry .kind", has_text="3 takes")).to_have_count(1)
+        page.get_by_role("button", name="Cancel all takes").click()
+        expect(page.locator("#cancel")).to_be_hidden()
+    takes = [(take["status"], take["filename"]) for take in map(server.job, job["takes"])]
+    assert takes == [("cancelled", f"other-{number}.mp4") for number in (1, 2, 3)]
 
 
 def test_no_picture_of_the_page_can_be_dropped_on_a_file_input(page, server):
@@ -296,7 +323,11 @@ def test_no_picture_of_the_page_can_be_dropped_on_a_file_input(page, server):
     job_id = server.ready().submit()
     fill_form(page)
     page.evaluate("window.drops = 0, addEventListener('drop', () => drops++, true)")
-    for picture in (page.locator("#crop img"), entry(page, job_id).locator("img"), page.locator("img[src$=svg]")):
+    for picture in (
+        page.locator("#crop .frame img"),
+        entry(page, job_id).locator("img"),
+        page.locator("img[src$=svg]"),
+    ):
         expect(picture).not_to_have_js_property("naturalWidth", 0)
         picture.hover(position={"x": 3, "y": 3}, force=True)
         page.mouse.down()
@@ -318,7 +349,8 @@ def test_a_cancelled_job_plays_and_is_retaken_from_the_players_position(page, se
         reaches(job_id, lambda job: job["windows_done"] >= 2)
         entry(page, job_id).click()
         page.click("#cancel")
-        expect(page.locator("#timing")).to_contain_text("of 8 windows are kept")
+        expect(page.locator("#timing")).to_contain_text("of 4.0 s are kept")
+        expect(entry(page, job_id).locator(".badge")).to_have_text("Ended early")
     page.click("#retake")
     page.wait_for_function("player.src.endsWith('content') && player.readyState >= 2")
     page.evaluate("player.currentTime = player.duration")
@@ -329,10 +361,11 @@ def test_a_cancelled_job_plays_and_is_retaken_from_the_players_position(page, se
     page.evaluate("player.currentTime = 0.81")
     expect(page.locator("#retake-plan")).to_contain_text("Keeps the first 0.8 s")
     page.fill("#retake-prompt", MARKUP)
-    page.click("#start-retake")
+    page.keyboard.press("Enter")
     expect(page.locator("#job-prompt")).to_have_text(MARKUP)
     expect(page.locator("#retake-panel")).to_be_hidden()
     retake = server.job(page.get_attribute("#job", "data-id"))
+    expect(entry(page, retake["id"]).locator(".kind")).to_have_text("Retake")
     assert retake["requested_settings"].items() >= {"at": 0.8, "seed": "random"}.items() and retake["idempotency_key"]
 
 
@@ -369,12 +402,12 @@ def test_the_history_shows_places_and_keeps_the_running_job_the_choice_and_the_f
 
 def test_a_phone_shows_everything_and_all_text_has_contrast(page, server):
     server.ended(server.ready().submit(seed=2**63 - 1))
-    page.set_viewport_size({"width": 360, "height": 740})
+    page.set_viewport_size(PHONE)
     fill_form(page)
     page.get_by_text("Advanced settings").click()
     field(page, "seed").fill("abc")
     expect(problem(page, "seed")).to_be_visible()
-    expect(page.locator(".entry .badge").first).to_have_text("Completed")
+    expect(page.locator(".entry .badge").first).to_have_text("Done")
 
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     date, words = (page.locator(f".entry {part}").first.bounding_box() for part in ("time", ".words"))
@@ -388,6 +421,7 @@ def test_a_phone_shows_everything_and_all_text_has_contrast(page, server):
     assert page.evaluate(LOW_CONTRAST) == []
 
 
+@pytest.mark.soak
 def test_an_upload_that_is_broken_off_leaves_nothing(page, server, browser):
     scratch = server.jobs.resolve() / "scratch"
 
@@ -414,6 +448,14 @@ def test_an_upload_that_is_broken_off_leaves_nothing(page, server, browser):
     network.detach()
     server.until(lambda: not open_uploads(), "the upload to be dropped")
     assert set(scratch.rglob("*")) <= before
+
+
+def test_logging_out_brings_the_login_form(page, server, browser):
+    cookies = browser.cookies()
+    page.get_by_role("button", name="Log out").click()
+    expect(page.locator("#token")).to_be_visible()
+    assert page.request.get(f"{server.page_url}v1/videos").status == 401
+    browser.add_cookies(cookies)
 
 
 def test_a_browser_is_told_to_check_that_its_scripts_are_current(server):

@@ -70,6 +70,29 @@ def test_a_check_of_a_dub_gives_its_shots_and_faces(client):
     assert (answer["problems"], shot["end"], shot["skipped"], shot["face"][:2]) == ({}, 41 / 25, None, [0, 0])
 
 
+def test_a_later_prompt_far_past_the_end_of_a_text_is_refused_before_it_is_spoken(client):
+    form = {"files": {"source": FILES["source"]}, "text": "Good morning."}
+    assert "past the end" in send(client, **form, settings={"prompt_at": "30 Waves."}).json()["problems"]["prompt_at"]
+    near = send(client, **form, settings={"prompt_at": "1 Waves."}).json()
+    assert not near["problems"] and "may be past the end" in near["notes"]["prompt_at"][0]
+
+
+def test_the_second_voice_counts_only_in_a_dialogue(client, service):
+    first, second = service.voice.listed
+    form = {"files": {"source": FILES["source"]}, "settings": {"voice": second}, "second_voice": first}
+    with mock.patch.object(service.submitter, "submit") as submit, mock.patch("app.page.routes.preview_request"):
+        submit.return_value.id = "video_1"
+        for text in ("Hello.", "(s1) Hello. (s2) Hi."):
+            send(client, **form, text=text, submission="1" * 32).raise_for_status()
+    assert [call.args[0].settings.voice for call in submit.call_args_list] == [second, f"{second},{first}"]
+
+
+def test_a_file_that_is_no_script_is_refused_by_name(client):
+    for content, cause in ((b"%PDF-1.7", "formatted document"), (b"word " * 300_000, "too large")):
+        message = client.post("/page/script?name=talk.txt", content=content).json()["error"]["message"]
+        assert message.startswith("talk.txt") and cause in message
+
+
 def test_typing_reads_each_file_once(client):
     with (
         mock.patch.object(preview, "read_recording", wraps=preview.read_recording) as read_recording,

@@ -1,0 +1,111 @@
+"""A newcomer's way from an empty page to a download. That of a live session is in test_live_tab.py."""
+
+import shutil
+
+import av
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import LOW_CONTRAST, Visitor, add_file, drag, entry, field, fill_form, generate, problem
+from tests.support.server import PICTURE, pixels, speech
+
+pytestmark = [pytest.mark.soak, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")]
+
+
+@pytest.fixture
+def clip(tmp_path):
+    """Two shots of 96x64, of half a second each."""
+    with av.open(path := tmp_path / "clip.mp4", "w") as container:
+        stream = container.add_stream("libx264", 24, width=96, height=64)
+        for shade in [20] * 12 + [150] * 12:
+            picture = (shade + np.indices((64, 96, 3))[1]).astype(np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+        container.mux(stream.encode(None))
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("way", Visitor.WAYS)
+def test_animating_a_picture(page, server, way):
+    visitor = Visitor(page, way)
+    visitor.choose_file("Choose a file", "me.png", PICTURE.read_bytes(), page.get_by_role("group", name="Picture"))
+    visitor.press("Text to speak", "tab")
+    visitor.type("Text to speak", "Good morning.")
+    visitor.press("Listen")
+    page.wait_for_function("document.querySelector('#field-voice audio').currentTime > 0")
+    expect(page.locator("#generate")).to_be_in_viewport(ratio=1)
+    visitor.press("Generate")
+    expect(page.locator("#job-text")).to_have_text("“Good morning.”")
+    expect(page.locator("#state")).to_have_text("Done")
+    download = visitor.download()
+    assert (download.suggested_filename, pixels(download.path().read_bytes()).shape) == ("me.mp4", (17, 32, 32, 3))
+
+
+@pytest.mark.parametrize("way", Visitor.WAYS)
+def test_dubbing_a_video(page, server, clip, way):
+    visitor = Visitor(page, way)
+    visitor.press("Dub a video", "tab")
+    visitor.choose_file("Choose a file", f"{way}.mp4", clip, page.get_by_role("group", name="Video", exact=True))
+    visitor.choose_file("Choose a file", "new.wav", speech(1), page.get_by_role("group", name="Recording"))
+    visitor.press("Only the face", "radio")
+    expect(problem(page, "region")).to_contain_text("drag a box around the face")  # this server has no detector
+    visitor.press("Mark the face")
+    expect(page.locator("#shots li")).to_contain_text(["0.0 to 0.5 s", "0.5 to 1.0 s"])
+    expect(page.locator("#shapes")).to_be_hidden()
+    assert page.evaluate(LOW_CONTRAST) == []
+    visitor.press("Dub the video")
+    expect(page.locator("#settings")).to_contain_text(f"{way}.mp4")
+    expect(page.locator("#state")).to_have_text("Done")
+    expect(page.locator(".entry .kind").first).to_have_text("Dub")
+    assert pixels(visitor.download().path().read_bytes()).shape == (24, 64, 96, 3)
+
+
+def test_the_sample_is_one_click_and_clearing_the_form_can_be_undone(page, server):
+    page.get_by_role("button", name="Try a sample").click()
+    expect(page.locator("#job-text")).to_contain_text("only a drawing")
+    expect(page.locator("#state")).to_have_text("Done")
+    page.get_by_text("Advanced settings").click()
+    for part in ("#generate", "#player"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+    page.get_by_role("button", name="Clear the form").click()
+    expect(page.locator("#sample")).to_be_visible()
+    page.get_by_role("button", name="Undo").click()
+    expect(page.locator("#field-source .name")).to_have_text("sample.png")
+    expect(page.locator("#estimate")).to_contain_text("of video")
+
+
+def test_a_video_is_taken_for_dubbing_and_each_mode_keeps_its_source(page, server, clip):
+    name = page.locator("#field-source .name")
+    add_file(page, "source", "clip.mp4", clip)
+    expect(page.get_by_role("tab", name="Dub a video")).to_have_attribute("aria-selected", "true")
+    page.get_by_label("Only the face").check()
+    expect(page.locator("#add-box")).to_be_visible()
+    drag(page, page.locator("#crop .frame"), (0.25, 0.25), (0.75, 0.75))
+    expect(field(page, "boxes")).to_have_value("24,16,72,48")
+
+    page.get_by_role("tab", name="Animate a picture").click()
+    expect(name).to_be_hidden()
+    fill_form(page)
+    assert server.job(generate(page))["settings"].items() >= {"region": "frame", "boxes": None}.items()
+    page.reload()
+    expect(name).to_have_text("face.png")
+    page.get_by_role("tab", name="Dub a video").click()
+    expect(page.locator("#shots li")).to_have_count(2)
+    dub = server.job(generate(page))
+    assert (dub["files"]["source"], dub["settings"]["boxes"]) == ("clip.mp4", "24,16,72,48")
+
+    page.get_by_role("tab", name="Animate a picture").click()
+    entry(page, dub["id"]).click()
+    page.click("#reuse")
+    expect(name).to_have_text("clip.mp4")
+    page.get_by_role("button", name="Undo").click()
+    expect(name).to_have_text("face.png")
+
+
+def test_a_video_does_not_start_behind_the_live_tab(page, server):
+    fill_form(page)
+    with server.ready().paused():
+        generate(page)
+        page.get_by_role("tab", name="Go live").click()
+    page.wait_for_function("player.src.endsWith('content') && player.readyState >= 3")
+    assert page.evaluate("player.paused && !player.played.length")
