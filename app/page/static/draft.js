@@ -11,7 +11,7 @@ const UPLOAD_PATIENCE = 1000; // milliseconds for which a preview waits for uplo
 const OWN_DEFAULTS = { mode: "animate", speech: "audio", voice: "", second_voice: "" }; // of the values that have no widget
 const POINTS = { focus: "", boxes: "" }; // places in the source, which mean nothing in another
 const POINTED_AT = ["focus", "boxes", "size", "output_size"]; // the picture shows these, so their section stays shut
-const SPEECH_TABS = { audio: "audio", text: "text", voice: "text" }; // the tab that each is in
+const SPEECH_TABS = { audio: "audio", text: "text", voice: "text", subtitles: "text" }; // the tab that each needs
 const DUB_ONLY = ["region", "keep_motion", "color_reference"];
 const WHOLE_FRAME_ONLY = ["output_size", "color_reference", "second_audio", "speaking", "split_channels"];
 

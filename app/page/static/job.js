@@ -76,6 +76,8 @@ export function showJob(job, { takes, reachable, playable }) {
   byId("delete").hidden = !job.completed_at;
   byId("download").hidden = !job.has_video;
   byId("download").href = videoUrl(job);
+  byId("subtitles").parentNode.hidden = !(job.status === "completed" && job.settings.subtitles);
+  byId("subtitles").href = `${videoUrl(job)}?variant=subtitles`;
   setNotes(byId("notes"), job.notes.map(plainWords));
   const facts = Object.entries({ ...job.files, ...job.settings, id: job.id }).filter(([, value]) => `${value ?? ""}`);
   setChildren(byId("settings"), facts, ([name, value]) => [element("dt", name), element("dd", String(value))]);

@@ -74,6 +74,21 @@ def test_the_sample_is_one_click_and_clearing_the_form_can_be_undone(page, serve
     expect(page.locator("#estimate")).to_contain_text("of video")
 
 
+def test_a_dialogue_has_a_voice_for_each_speaker_and_a_text_has_subtitles(page, server):
+    add_file(page, "source", "face.png", PICTURE.read_bytes())
+    page.get_by_role("tab", name="Text to speak").click()
+    field(page, "text").fill("(s1) Hello. (s2) Hi.")
+    expect(page.get_by_role("combobox", name="Speaker 2").locator(":checked")).to_have_text("Ben")
+    field(page, "text").fill("Good morning.")
+    expect(page.get_by_role("combobox", name="Speaker 2")).to_be_hidden()
+    page.get_by_text("Takes, later prompts").click()
+    field(page, "subtitles").check()
+    generate(page)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Subtitles").click()
+    assert "Good morning." in download.value.path().read_text()
+
+
 def test_a_video_is_taken_for_dubbing_and_each_mode_keeps_its_source(page, server, clip):
     name = page.locator("#field-source .name")
     add_file(page, "source", "clip.mp4", clip)
