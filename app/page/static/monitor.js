@@ -72,7 +72,8 @@ export class Monitor {
   }
 
   get #chosen() {
-    return this.#jobs.find((job) => job.id === this.#view.chosen) ?? this.#jobs[0];
+    const find = (id) => this.#jobs.find((job) => job.id === id);
+    return find(this.#view.chosen) ?? find(this.#jobs[0]?.takes[0]) ?? this.#jobs[0];
   }
 
   #action(id, failure, perform) {

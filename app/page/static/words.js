@@ -16,6 +16,7 @@ const PHRASES = [
   [/^The second of the boxes has no effect.*/, "There are two boxes and only one speaker: press Reset."],
   [/(from left to right): [\d,;]+/, "$1"],
   [/^(Speaker \d's box) \([\d,]+\)/, "$1"],
+  [/choosing each with focus\.$/, "clicking each in turn."],
   [/\bregion face\b/g, "“Only the face”"],
 ];
 
