@@ -1,7 +1,7 @@
 // The Live tab: one session at a time, over /v1/live.
 
 import { byId, once, reveal, setNotes, setText } from "./dom.js";
-import { SAMPLE_RATE, openPlayer } from "./live_players.js";
+import { Mp4Player, SAMPLE_RATE } from "./live_players.js";
 import { LiveReport } from "./live_report.js";
 import { levelOf, openMicrophone } from "./microphone.js";
 import { samplePicture } from "./sample.js";
@@ -57,7 +57,7 @@ export class LiveTab {
     URL.revokeObjectURL(image.src);
     [this.#picture, image.src] = [file, URL.createObjectURL(file)];
     image.onload = image.onerror = ({ type }) => (image.hidden = type === "error"); // the server reads more formats
-    byId("live-player").hidden = byId("live-canvas").hidden = byId("live-waiting").hidden = true;
+    byId("live-player").hidden = byId("live-waiting").hidden = true;
     setText(byId("live-name"), file.name);
     showProblem("");
   }
@@ -72,20 +72,20 @@ export class LiveTab {
     showProblem("");
     showEnd(null, "");
     setText(byId("live-delay"), "–");
-    byId("live-player").hidden = byId("live-canvas").hidden = true;
+    byId("live-player").hidden = true;
     let image;
     try {
       image = await base64(this.#picture);
-      session.player = await openPlayer(byId("live-canvas"), byId("live-player"), cannotPlay);
+      session.player = this.#session === session && new Mp4Player(byId("live-player"), cannotPlay);
     } catch (error) {
       return fail(error.message);
     }
-    if (this.#session !== session) return session.player.close();
+    if (this.#session !== session) return;
 
     const settings = { prompt: byId("live-prompt").value.trim(), voice: this.voice.value };
     const socket = (session.socket = new WebSocket(new URL("v1/live", location).href.replace(/^http/, "ws")));
     socket.binaryType = "arraybuffer";
-    socket.onopen = () => this.#send("start", { image, settings, format: session.player.format, sample_rate: SAMPLE_RATE });
+    socket.onopen = () => this.#send("start", { image, settings, sample_rate: SAMPLE_RATE });
     socket.onmessage = ({ data }) => {
       session.heardAt = Date.now();
       if (data instanceof ArrayBuffer) session.player.append(data);
@@ -104,12 +104,8 @@ export class LiveTab {
         saveValue("session", message.id);
         setNotes(byId("live-notes"), message.notes.map(plainWords));
         return showState("on");
-      case "speech_started":
-        return session.report.speechStarted(message);
-      case "speech_ended":
-        return session.report.speechEnded(message);
-      case "stopping":
-        return showProblem(`The server is stopping: this session ends within ${Math.ceil(message.seconds)} s.`);
+      case "window":
+        return session.report.addWindow(message);
       case "error":
         return showProblem(message.code === "no_worker" ? NO_WORKER : plainWords(message.message));
       case "ended":
@@ -164,6 +160,7 @@ export class LiveTab {
     const wasListening = this.#microphone;
     this.#mute(); // what it hears next is another utterance
     this.#send("interrupt");
+    this.#session.report.interrupt();
     if (wasListening) this.#listen();
   }
 

@@ -8,11 +8,12 @@ const REAL_TIME = 0.92 * FPS; // frames a second, less the jitter of measuring
 const now = () => performance.now() / 1000;
 
 export class LiveReport {
-  #utterances = []; // numbered as the server numbers them: {line, sentAt, start, end, interrupted, seconds}
+  #utterances = []; // {line, sentAt, start, end, interrupted, seconds}
+  #spoken = 0; // the seconds of speech that have been in a window
   #arrivals = [{ at: now(), frames: 0 }];
 
   constructor(player, windowSeconds) {
-    Object.assign(this, { player, patience: Math.max(3, 3 * windowSeconds) });
+    Object.assign(this, { player, windowSeconds, patience: Math.max(3, 3 * windowSeconds) });
     byId("live-said").replaceChildren();
   }
 
@@ -26,12 +27,18 @@ export class LiveReport {
     byId("live-said").scrollTop = byId("live-said").scrollHeight;
   }
 
-  speechStarted({ utterance, frame }) {
-    this.#utterances[utterance].start = frame;
+  // A window does not say whose speech it has, so those that wait start together, and end at the next silent window.
+  addWindow({ index, speech_seconds: spoken }) {
+    const frame = Math.round(index * this.windowSeconds * FPS);
+    for (const each of this.#utterances.filter(({ end }) => end === undefined)) {
+      if (spoken > this.#spoken) Object.assign(each, { start: each.start ?? frame, seconds: spoken - this.#spoken });
+      else if (each.seconds || each.interrupted) Object.assign(each, { end: frame, seconds: each.seconds ?? 0 });
+    }
+    this.#spoken = spoken;
   }
 
-  speechEnded({ utterance, frame, interrupted, seconds }) {
-    Object.assign(this.#utterances[utterance], { end: frame, interrupted, seconds });
+  interrupt() {
+    for (const each of this.#utterances) if (each.end === undefined) each.interrupted = true;
   }
 
   // Call it several times a second.

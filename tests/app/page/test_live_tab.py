@@ -48,7 +48,7 @@ def start(page):
     page.get_by_role("tab", name="Go live").click()
     page.set_input_files("#live-file", PICTURE)
     page.dblclick("#live-start")
-    expect(page.locator("#live-canvas:visible, #live-player:visible")).to_be_visible()
+    expect(page.locator("#live-player")).to_be_visible()
 
 
 def test_a_session_plays_the_microphone_is_interrupted_and_leaves_its_recording(page, server, tmp_path):
@@ -61,7 +61,6 @@ def test_a_session_plays_the_microphone_is_interrupted_and_leaves_its_recording(
     expect(page.locator("#live-problem")).to_contain_text("the picture")
 
     start(page)
-    expect(page.locator("#live-canvas")).to_be_visible()
     page.click("#live-microphone")
     page.wait_for_function("document.getElementById('live-level').value > 0.5")
     expect(page.locator("#live-state")).to_have_text("Speaking")
@@ -72,10 +71,10 @@ def test_a_session_plays_the_microphone_is_interrupted_and_leaves_its_recording(
     page.fill("#live-text", "<b>It</b> goes on. " + "It goes on. " * 60)
     page.keyboard.press("Enter")
     expect(page.locator("#live-microphone")).to_have_attribute("aria-pressed", "false")
-    expect(page.locator("#live-said .note")).to_have_text(["said", "speaking"])
+    expect(page.locator("#live-said .note").last).to_have_text("speaking")
     expect(page.locator("#live-said")).to_contain_text("<b>It</b> goes on.")
     page.click("#live-interrupt")
-    expect(page.locator("#live-said .note")).to_have_text(["said", "cut off"])
+    expect(page.locator("#live-said .note").last).to_have_text("cut off")
     expect(page.locator("#live-state")).to_have_text("Live")
     page.press("#live-stop", "Enter")
     expect(page.locator("#live-start")).to_be_focused()
@@ -106,10 +105,7 @@ def test_going_live_from_an_empty_page_to_a_download(page, way):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("has_webcodecs", [True, False])
-def test_a_frozen_server_is_not_called_live_and_stop_gives_up_on_it(page, server, has_webcodecs):
-    if not has_webcodecs:  # as on plain HTTP
-        page.evaluate("delete window.VideoDecoder")
+def test_a_frozen_server_is_not_called_live_and_stop_gives_up_on_it(page, server):
     page.set_viewport_size(PHONE)
     start(page)
     expect(page.locator("#live-rate")).to_contain_text("fps")
