@@ -161,7 +161,8 @@ class Visitor:
         if role in ("tab", "radio"):  # of a group, only the chosen one is a stop for Tab
             self._move_to(control.locator("xpath=ancestor::*[@role='tablist' or self::fieldset][1]"), "Tab")
         self._move_to(control, "ArrowRight" if role in ("tab", "radio") else "Tab")
-        return self.page.keyboard.press("Enter") if role in ("button", "link") else None
+        key = {"button": "Enter", "link": "Enter", "radio": "Space"}.get(role)
+        return self.page.keyboard.press(key) if key else None
 
     def type(self, name, text):
         self.press(name, "textbox")
