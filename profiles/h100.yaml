@@ -1,6 +1,6 @@
 # One H100 with 80 GB, or any smaller card. ./start_server.sh uses this file; docs/reference/server.md describes each key.
 
-backend: auto # the fastest that passed the restore's checks
+backend: auto # int8, or else the next that passed the restore's checks
 attention: auto
 compile: true
 cuda_graphs: false

@@ -1,7 +1,7 @@
 # Live sessions in real time on one H100 with 80 GB. docs/guides/live.md shows how to use them.
 
 model: flashtalk
-backend: auto # the fastest that passed the restore's checks
+backend: auto # int8, or else the next that passed the restore's checks
 attention: auto
 gpu_memory_gb: 78
 

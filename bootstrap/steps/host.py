@@ -115,7 +115,7 @@ def _disk_problems(context: StepContext, to_write: dict[Path, int]) -> list[str]
     problems = machine.disk_problems(to_write | tensorrt)
     if problems and not machine.disk_problems(to_write):
         size = gigabytes(sum(tensorrt.values()))
-        problems.append(f"Installing TensorRT takes {size}; without it, there is room: use --backend fp8.")
+        problems.append(f"Installing TensorRT takes {size}; without it, there is room: use --backend int8.")
     return problems
 
 

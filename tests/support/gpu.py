@@ -1,7 +1,14 @@
+import gc
 from concurrent.futures import ProcessPoolExecutor, wait
 from multiprocessing import get_context
 
 import torch
+
+
+def free_gpu_memory():
+    """Give back what earlier tests left, for a model of full size or another process."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def run_with_peak(work, *arguments):

@@ -90,7 +90,8 @@ def _on_24_hour_clock(cell: str) -> str:
     """A spreadsheet in US English shows 16:9 as 4:09 PM, and 0:00:01 as 12:00:01 AM."""
     if not (match := _CLOCK.match(cell)) or cell[match.end() :][:1].strip():
         return cell
-    return f"{int(match[1]) % 12 + 12 * (match[3].lower() == 'p')}{match[2]}{cell[match.end() :]}"
+    hour = int(match[1]) % 12 + (12 if match[3].lower() == "p" else 0)
+    return f"{hour}{match[2]}{cell[match.end() :]}"
 
 
 def _size(cell: str) -> str:

@@ -42,10 +42,10 @@ def check(context: StepContext) -> StepCheck:
     workspace, optional = context.workspace_state, context.profile.backend == "auto"
     if why := engines.not_applicable(workspace):
         return StepCheck("skipped", why)
+    if optional and (plan := prepared.usable_plan(workspace)) and plan.format == "int8":
+        return StepCheck("skipped", "int8 serves, with half the error of engines, which are FP8")
     if why := _why_unavailable(context):
         return StepCheck("skipped" if optional else "needed", why)
-    if optional and (plan := prepared.usable_plan(workspace)) and plan.format == "int8":
-        return StepCheck("skipped", f"int8 serves, with half the error of engines, which are FP8; {BUILD_ANYWAY}")
     why, store = engines.why_unusable(workspace), EngineStore(workspace)
     if why and optional and not calibration.why_stale(workspace) and (reason := _reason_to_skip(context, store)):
         return StepCheck("skipped", f"{reason.rstrip('.')}; {BUILD_ANYWAY}")

@@ -1,4 +1,4 @@
-"""Step `stack`: the project's own environment matches the lock, with flash-attn and TensorRT if they work here."""
+"""Step `stack`: the project's own environment matches the lock, with the optional packages that work here."""
 
 import os
 import sys
@@ -14,6 +14,7 @@ from warmtalk.errors import UnavailableError, WarmtalkError
 from warmtalk.system import machine
 from warmtalk.system.process import Child
 from warmtalk.system.records import read_record, write_record
+from warmtalk.weights.derived import engines
 
 FORMAT = 1
 CALL_TIMEOUT = 300  # seconds
@@ -39,7 +40,7 @@ def check(context: StepContext) -> StepCheck:
         fault = trials[name]["fault"]
         details.append(f"without {name} ({fault}; delete {record} to try again)" if fault else f"{name} works")
     if isinstance(context.gpu, str):
-        details.append("flash-attn and TensorRT wait for a GPU")
+        details.append("the optional packages wait for a GPU")
     return StepCheck("ok", "; ".join(details))
 
 
@@ -114,7 +115,7 @@ def _install_and_call(environment: Environment, name: str) -> str | None:
 def _wanted(context: StepContext) -> list[str]:
     if isinstance(context.gpu, str):
         return []
-    return ["flash-attn", "tensorrt"] if context.profile.backend in ("auto", "tensorrt") else ["flash-attn"]
+    return ["flash-attn", "tensorrt"] if engines.are_wanted(context.profile) else ["flash-attn"]
 
 
 def _untried(context: StepContext, environment: Environment) -> list[str]:

@@ -1,6 +1,5 @@
 """The targets for speed and memory, on an H100 and full-size stand-in weights. `nox -s soak` runs them."""
 
-import gc
 import json
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import warmtalk
 from app.bench.measure import WARM_UP, random_inputs, time_windows
 from app.cli.bench import as_text
 from bootstrap.install.pins import ROOT
-from tests.support.gpu import run_with_peak
+from tests.support.gpu import free_gpu_memory, run_with_peak
 from warmtalk import Profile, Settings
 from warmtalk.config.precision import LINEARS, PrecisionPlan
 from warmtalk.config.settings import SAMPLE_RATE
@@ -35,6 +34,7 @@ SHORT_WINDOWS = {"512x512": ("standard", 1.32), "720x416": ("fast", 0.9)}  # the
 
 @pytest.fixture(scope="module")
 def figures():
+    free_gpu_memory()
     command = [sys.executable, "-m", "app", "bench", "--stand-in", "--json"]
     found = json.loads(subprocess.check_output(command, cwd=ROOT))
     print(as_text(found))
@@ -73,8 +73,7 @@ def job(size="832x448", windows=TIMED, **settings):
 
 def later_window(pipeline, inputs, label, warm_up=WARM_UP, count=TIMED):
     """Its mean wall time, and the job's peak memory."""
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_gpu_memory()
     torch.cuda.reset_peak_memory_stats()
     windows = pipeline.windows(inputs)
     assert next(windows).frames.std() > 0
@@ -95,7 +94,7 @@ def test_five_whole_blocks_in_16_bits_cost_under_a_fifth(backend):
     profile, blocks = Profile(stand_in=True, backend=backend), frozenset([0, 1, 2, 38, 39])
     linears = frozenset(f"blocks.{block}.{name}" for block in blocks for name in LINEARS)
     device = torch.device("cuda", 0)
-    gc.collect()
+    free_gpu_memory()
     weights, plans = open_weights(profile, device), {backend: PrecisionPlan(linears, blocks, backend)}
     runtime = select_runtime(profile, DeviceChecks(device, weights), Artifacts(plans=plans))
     pipeline = load_pipeline(profile, runtime, weights, device)
@@ -104,14 +103,14 @@ def test_five_whole_blocks_in_16_bits_cost_under_a_fifth(backend):
 
 @pytest.fixture(scope="module")
 def fp8_short_windows():
-    gc.collect()
+    free_gpu_memory()
     pipeline = warmtalk.load(Profile(stand_in=True, backend="fp8"))
     return {size: short_window(pipeline, size) for size in SHORT_WINDOWS}
 
 
 @pytest.fixture(scope="module")
 def pipeline(fp8_short_windows):
-    gc.collect()  # each backend is timed with the GPU to itself
+    free_gpu_memory()  # each backend is timed with the GPU to itself
     return warmtalk.load(Profile(stand_in=True, backend="int8"))
 
 
@@ -153,6 +152,7 @@ def second_window_within(gigabytes):
 
 
 def test_in_22_gb_a_window_has_the_same_frames_and_takes_little_longer(pipeline, still_seconds):
+    free_gpu_memory()
     (frames, seconds), peak = run_with_peak(second_window_within, 22)
     print(f"in 22 GB: {seconds:.2f} s, {peak / 1e9:.1f} GB")
     assert np.array_equal(frames, second_window(pipeline)[0]) and seconds <= 1.15 * still_seconds and peak <= 22e9

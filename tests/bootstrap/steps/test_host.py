@@ -17,7 +17,7 @@ from warmtalk.system import machine
 from warmtalk.system.digests import Digests
 from warmtalk.system.machine import GB
 from warmtalk.weights import manifest
-from warmtalk.weights.derived import calibration
+from warmtalk.weights.derived import calibration, engines
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 T4 = "1, GPU-0b7e11f4-3c55-4d0a-8f21-6a9c2e7d5b30, Tesla T4, 580.95.05, 15360, 0, 7.5"
@@ -134,15 +134,18 @@ def test_what_is_there_already_needs_no_disk(host, tmp_path):
     assert host(disk=0).status == "ok"
 
 
-def test_tensorrt_needs_disk_until_it_is_installed(host, monkeypatch):
+def test_tensorrt_needs_disk_where_engines_are_wanted_until_it_is_installed(host, monkeypatch):
     if not (Environment(ROOT).folder / "pyvenv.cfg").exists():
         pytest.skip("needs the project's own environment")
     monkeypatch.setattr(Environment, "is_running", lambda _: True)
     monkeypatch.setattr(machine, "disk_of", lambda path: 0)
     monkeypatch.setattr(accelerators, "is_installed", lambda *_: False)
+    assert host(disk=120 * GB).status == "ok"
+    assert "TensorRT takes 14.3 GB" in host(disk=120 * GB, backend="tensorrt").detail
+    monkeypatch.setattr(engines, "were_built", lambda _: True)
     detail = host(disk=120 * GB).detail
     assert "129.6 GB of disk is needed" in detail and "TensorRT takes 14.3 GB" in detail
-    assert host(disk=120 * GB, backend="fp8").status == "ok"
+    assert host(disk=120 * GB, backend="int8").status == "ok"
     monkeypatch.setattr(accelerators, "is_installed", lambda *_: True)
     assert host(disk=120 * GB).status == "ok"
 

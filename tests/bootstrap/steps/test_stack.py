@@ -185,18 +185,18 @@ def test_with_a_gpu_flash_attn_is_trusted_only_after_a_call(checkout, tmp_path, 
     assert (status, expected in detail) == ("done", True), detail
     assert (checkout.packages / "flash_attn.py").exists() == stays
     assert checkout.environment.version("tensorrt-cu12") is None  # the fp8 backend has no use for it
-    assert checkout.stack() == ["ok", detail]
+    assert checkout.stack("auto") == ["ok", detail]  # nor has auto
 
 
 def test_a_tensorrt_that_does_not_work_stops_nothing(checkout, tmp_path, monkeypatch):
     fake_nvidia_smi(tmp_path / "bin", monkeypatch)
-    status, detail = checkout.stack("auto")
+    status, detail = checkout.stack("tensorrt")
     assert (status, "without tensorrt (a trial call failed: ImportError: no libnvinfer" in detail) == ("done", True)
 
 
 def test_tensorrt_is_not_installed_for_a_driver_that_is_too_old(checkout, tmp_path, monkeypatch):
     fake_nvidia_smi(tmp_path / "bin", monkeypatch, H100.replace("580.95.05", "530.30.02"))
-    status, detail = checkout.stack("auto")
+    status, detail = checkout.stack("tensorrt")
     assert (status, "without tensorrt (it needs NVIDIA driver 535" in detail) == ("done", True), detail
     assert checkout.environment.version("tensorrt-cu12") is None
     assert "driver 535" in stack.rejected(context_of(Profile(workspace=tmp_path)))["tensorrt"]

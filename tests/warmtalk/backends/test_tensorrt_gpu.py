@@ -21,7 +21,7 @@ from tests.support.engines import (
     stored_inputs,
     write_calibration,
 )
-from tests.support.gpu import run_with_peak
+from tests.support.gpu import free_gpu_memory, run_with_peak
 from tests.support.reference import CASES, all_frames, assert_as_good_as, psnr, relative_error, values
 from tests.support.restore import run_step, small_profile, snapshot
 from warmtalk import InputError, Profile
@@ -188,8 +188,7 @@ def test_a_restore(tmp_path, monkeypatch, size):
     start = time.perf_counter()
     write_calibration(profile, measure(warmtalk.load(replace(profile, backend="reference")), profile))
     calibrating = time.perf_counter() - start
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_gpu_memory()
     building = timed(restore)
     print(f"calibration {calibrating:.0f} s, a full build with its checks {building:.0f} s")
 

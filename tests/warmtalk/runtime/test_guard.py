@@ -1,6 +1,5 @@
 """On weights with a trained model's troubles, the plan promotes what it must, and holds on inputs it never saw."""
 
-import gc
 import time
 from copy import deepcopy
 from dataclasses import asdict, replace
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.engines import random_inputs
+from tests.support.gpu import free_gpu_memory
 from tests.support.reference import CPU, PORTRAIT, SPEECH
 from warmtalk import Profile, Settings, read_inputs
 from warmtalk.backends.attention import ATTENTIONS
@@ -156,6 +156,7 @@ def test_what_each_backend_promotes_and_what_it_then_costs(size):
     """Run it with -s. At full size it needs an 80 GB card. It calibrates on a short window, and times the default."""
     device = CPU if size == "tiny" else torch.device("cuda", 0)
     profile = TINY if size == "tiny" else Profile(stand_in=True, backend="reference")
+    free_gpu_memory()
     pipeline, start = load_hard(profile, device), time.perf_counter()
     measurements, _, probe, answer = calibrated(pipeline, window=min(profile.window, 33))
     report, weights = asdict(measurements), StandIn(profile.layout_name, device, hard=True)
@@ -166,7 +167,7 @@ def test_what_each_backend_promotes_and_what_it_then_costs(size):
     plans = {format: choose_plan(report, format, LIMIT) for format in ("int8", "fp8")}
     for format, plan in plans.items():
         pipeline.dit = None  # the GPU has room for one at a time
-        gc.collect()
+        free_gpu_memory()
         runtime = select_runtime(replace(profile, backend=format), DeviceChecks(device, weights), Artifacts(plans))
         pipeline.runtime = replace(runtime, budget=None)
         pipeline.dit = load_dit(runtime, pipeline.checkpoint_for(1), device)

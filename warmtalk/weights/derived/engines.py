@@ -93,6 +93,11 @@ def were_built(profile: Profile) -> bool:
     return (profile.paths.engines / BUILD_CONFIG).is_file()
 
 
+def are_wanted(profile: Profile) -> bool:
+    """Whether TensorRT is worth installing. `auto` prefers `int8`, so it only keeps up engines that were built."""
+    return profile.needs_engines or (profile.backend == "auto" and profile.gpus == 1 and were_built(profile))
+
+
 class EngineStore:
     """Only on a machine with a GPU. All but `why_stale` needs `is_calibrated`."""
 
