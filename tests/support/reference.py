@@ -81,8 +81,12 @@ def typical_psnr(pipeline, name, inputs, draws=24):
 
 
 def assert_as_good_as(pipeline, simulation, name, inputs):
-    ours, plain = (typical_psnr(each, name, inputs) for each in (pipeline, simulation))
-    print(f"{name}: {ours.mean():.2f} ± {ours.std():.2f} dB, simulated {plain.mean():.2f} ± {plain.std():.2f} dB")
+    """Within 1 dB. Two speakers' draws scatter by over 2 dB, so a miss is measured again with more of them."""
+    for draws in (24, 120):
+        ours, plain = (typical_psnr(each, name, inputs, draws) for each in (pipeline, simulation))
+        print(f"{name}: {ours.mean():.2f} ± {ours.std():.2f} dB, simulated {plain.mean():.2f} ± {plain.std():.2f} dB")
+        if ours.mean() >= plain.mean() - 1:
+            break
     assert ours.mean() >= plain.mean() - 1
 
 

@@ -1,8 +1,10 @@
 """The `int8` and `fp8` backends lose no more than the same rounding does in plain PyTorch."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from itertools import cycle, product
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,6 +29,7 @@ from warmtalk.backends.build import simulated
 from warmtalk.config.precision import LINEARS
 from warmtalk.kernels import ops
 from warmtalk.kernels.attention import hopper
+from warmtalk.kernels.attention.hopper_plain import simulate_coverage
 from warmtalk.model.block import BlockContext
 from warmtalk.model.layers import attend
 from warmtalk.model.stem import grid_rope
@@ -42,6 +45,11 @@ PLANS = {
     **{f"odd linears in {name}": dict.fromkeys(LINEARS[1::2], name) for name in ("fp8", "int8")},
     "16 bits": {},
 }
+
+
+def coverage_rounded_as_by(attention):
+    """Our attention finds each token's speaker from its own 8-bit weights, so its simulation must too."""
+    return mock.patch("warmtalk.model.speakers.coverage", simulate_coverage) if attention == "hopper" else nullcontext()
 
 
 def block_errors(layout, device, grid, attention, formats, outliers=False, speakers=1, fused=None):
@@ -73,7 +81,8 @@ def block_errors(layout, device, grid, attention, formats, outliers=False, speak
         fused = ops.HOPPER if torch.cuda.get_device_capability(device) == (9, 0) else ops.COMPILED
     fused = fused or ops.PLAIN
     ours = run(quantised.make_block(sizes, rounded, fused), kernel := attention_named(attention, device))
-    plain = run(quantised.make_simulated_block(sizes, rounded), kernel.simulate)
+    with coverage_rounded_as_by(attention):
+        plain = run(quantised.make_simulated_block(sizes, rounded), kernel.simulate)
     return relative_error(ours, exact), relative_error(plain, exact)
 
 
@@ -122,7 +131,8 @@ def for_case(name, backend, attention="hopper"):
 )
 def test_a_whole_case(name, backend, attention):
     pipeline = for_case(name, backend, attention)
-    assert_as_good_as(pipeline, replace(pipeline, dit=simulated(pipeline.dit)), name, case_inputs(name))
+    with coverage_rounded_as_by(attention):
+        assert_as_good_as(pipeline, replace(pipeline, dit=simulated(pipeline.dit)), name, case_inputs(name))
 
 
 @pytest.mark.gpu

@@ -59,8 +59,7 @@ def simulate(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None = None)
     """What `hopper.attend` computes, as bf16 [len(q), heads, 128]. With no `norm_rope`, q may be a subset of rows."""
     if norm_rope is not None:
         q, k = norm_rope.apply(q, k)
-    queries = quantise_queries(q).dequantise() * CODES_PER_SCORE
-    keys = quantise_keys(k).dequantise().flatten(1, -2)
+    queries, keys = _rounded_queries_and_keys(q, k)
     values = quantise_values(v).dequantise().flatten(1, 2)[:, : len(v)]
     rows = max(1, SCORES_AT_ONCE // keys.shape[1])
     heads = [
@@ -68,6 +67,17 @@ def simulate(q: Tensor, k: Tensor, v: Tensor, norm_rope: NormRope | None = None)
         for head_q, head_k, head_v in zip(queries, keys, values, strict=True)
     ]
     return (torch.stack(heads, 1) + centre(v)).bfloat16()
+
+
+def simulate_coverage(q: Tensor, k: Tensor, masks: Tensor) -> Tensor:
+    """`speakers.coverage` as `hopper.attend_fused` computes it: from the rounded scores and weights."""
+    heads = zip(*_rounded_queries_and_keys(q, k), strict=True)
+    return torch.stack([_attend(head_q, head_k, masks.T) for head_q, head_k in heads]).mean(0).T
+
+
+def _rounded_queries_and_keys(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """[heads, tokens, 128], whose products are scores in e4m3's codes."""
+    return quantise_queries(q).dequantise() * CODES_PER_SCORE, quantise_keys(k).dequantise().flatten(1, -2)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

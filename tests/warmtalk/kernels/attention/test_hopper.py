@@ -200,6 +200,13 @@ def test_full_size_is_accurate_and_repeatable(hopper_gpu, case, tokens):
     assert torch.equal(out, hopper.attend(q, k, v))
 
 
+@pytest.mark.parametrize(("tokens", "spanned"), [(72, 24), (300, 150)])
+def test_the_simulated_coverage_is_near_the_exact_one(tokens, spanned):
+    q, k, _ = inputs(tokens, 2, "offset")
+    masks = torch.eye(3)[:, torch.arange(spanned) % 3]
+    assert 0.002 < error(hopper_plain.simulate_coverage(q, k, masks), coverage(q.float(), k.float(), masks)) <= 0.02
+
+
 @gpu
 @pytest.mark.parametrize(("tokens", "heads", "spanned"), [(72, 2, 24), (128, 1, 128), (1000, 3, 250), (3000, 40, 1456)])
 def test_masks_leave_the_attention_alone_and_give_its_coverage(hopper_gpu, tokens, heads, spanned):
