@@ -21,6 +21,7 @@ export class LiveReport {
   addUtterance(text) {
     const line = element("li", text ?? "Your voice", text ? "" : "voice");
     line.append(element("span", "", "note"));
+    for (const each of this.#utterances) each.isMerged ||= each.end === undefined; // its own end will not be known
     const isTimed = this.#utterances.every(({ end }) => end <= this.player.shown + 1); // it waits behind no other
     this.#utterances.push({ line, sentAt: isTimed ? now() : null });
     byId("live-said").append(line);
@@ -80,7 +81,7 @@ export class LiveReport {
         each.sentAt = null;
       }
       const outcome = !each.seconds ? "not said" : each.interrupted ? "cut off" : "said";
-      setText(each.line.lastChild, (each.line.dataset.state = state === "over" ? outcome : state));
+      setText(each.line.lastChild, (each.line.dataset.state = each.isMerged ? "sent" : state === "over" ? outcome : state));
       speaking ||= state === "speaking";
     }
     return speaking;

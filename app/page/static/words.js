@@ -17,6 +17,7 @@ const PHRASES = [
   [/(from left to right): [\d,;]+/, "$1"],
   [/^(Speaker \d's box) \([\d,]+\)/, "$1"],
   [/choosing each with focus\.$/, "clicking each in turn."],
+  [/^The focus is on (.*), at [\d.,]+$/, "The crop is centred on $1."],
   [/\bregion face\b/g, "“Only the face”"],
 ];
 

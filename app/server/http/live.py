@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal, NoReturn
 
 from anyio import to_thread
-from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from starlette.types import Scope
 
@@ -122,7 +122,7 @@ class _Connection:
     async def _receive(self) -> bytes | _TextFrame:
         message = await self._websocket.receive()
         if message["type"] == "websocket.disconnect":
-            raise WebSocketDisconnect
+            raise WebSocketDisconnect(message["code"])
         if message.get("text") is None:
             return message["bytes"]
         try:
@@ -146,8 +146,10 @@ class _Connection:
                         self._session.commands.put(frame)
             except InputError as error:
                 return self._stop(SessionError("invalid_input", str(error)))
-            except WebSocketDisconnect:
-                return self._stop(SessionError("disconnected", "The client went away."))
+            except WebSocketDisconnect as closed:
+                is_ours = closed.code == status.WS_1012_SERVICE_RESTART
+                cause = "The server was stopped." if is_ours else "The client went away."
+                return self._stop(SessionError("disconnected", cause))
 
     async def _watch_limits(self) -> NoReturn:
         silence, minutes = self._serving.live_silence_seconds, self._serving.live_minutes

@@ -127,6 +127,16 @@ def test_a_frozen_server_is_not_called_live_and_stop_gives_up_on_it(page, server
 
 
 @pytest.mark.soak
+def test_a_session_that_the_servers_stop_ends_says_so(page, server):
+    start(page)
+    server.stop()
+    server.start()
+    expect(page.locator("#live-problem")).to_have_text("The server has stopped.")
+    page.click("#live-recording")
+    expect(page.locator("#notes")).to_contain_text("The session ended early. The server was stopped.")
+
+
+@pytest.mark.soak
 def test_a_machine_that_cannot_keep_real_time_is_named_and_a_reload_leads_to_the_recording(page, server):
     start(page)
     job_id = server.http.get("/v1/videos").json()["first_id"]

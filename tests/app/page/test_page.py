@@ -369,6 +369,7 @@ def test_a_cancelled_job_plays_and_is_retaken_from_the_players_position(page, se
     assert retake["requested_settings"].items() >= {"at": 0.8, "seed": "random"}.items() and retake["idempotency_key"]
 
 
+@pytest.mark.soak
 def test_the_history_shows_places_and_keeps_the_running_job_the_choice_and_the_focus(page, server):
     with server.ready().paused() as reaches:
         running = server.submit(windows=40)
