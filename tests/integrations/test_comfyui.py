@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -153,6 +154,19 @@ def test_a_job_cancelled_on_the_server_gives_no_video(comfy, server):
     comfy.cancel_when = lambda: server.cancel(newest_job(server)["id"]) is None
     with pytest.raises(Exception, match="cancelled on the server"):
         run(comfy.nodes["WarmtalkTalkingVideo"], image=IMAGE, audio=audio(60))
+
+
+@pytest.mark.soak
+def test_a_node_waits_for_a_server_that_restarts(comfy, server):
+    def stop_once():
+        comfy.cancel_when = lambda: False
+        server.stop()
+        restart.start()
+
+    comfy.cancel_when, restart = stop_once, threading.Timer(1, server.start)
+    video = run(comfy.nodes["WarmtalkTalkingVideo"], image=IMAGE, audio=audio(4))
+    restart.join()
+    assert len(pixels(video)) == 100
 
 
 def test_a_refusal_is_the_servers_own_sentence(comfy, server):
