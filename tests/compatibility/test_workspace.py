@@ -33,11 +33,15 @@ def test_no_weights_are_fetched_again(workspace, monkeypatch):
 
 def test_the_users_calibration_sample_is_still_used(workspace):
     profile = replace(small_profile(workspace), sizes=("32x32",))
-    before = snapshot(profile.paths.calibration_sample)
+
+    def sample_files():  # by content, since the restore makes them private
+        return {path.name: path.read_bytes() for path in profile.paths.calibration_sample.iterdir()}
+
+    before = sample_files()
     restore_tiny(profile, "weights")
     state, _ = run_step("calibrate", profile)
     assert state.status == "done" and "mine.png and mine.wav" in state.detail
-    assert snapshot(profile.paths.calibration_sample) == before
+    assert sample_files() == before
 
 
 def test_the_profile_means_the_same():

@@ -4,12 +4,15 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 # The shared memory of a block, by compute capability, from NVIDIA's tuning guides:
 # A100; 3090; 4090 and L40S; H100; B200; 5090.
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+# For kernels that are slow to compile: the three that most resemble the others are left to the soak session.
+CAPABILITIES = [80, 90, 120, *(pytest.param(each, marks=pytest.mark.soak) for each in (86, 89, 100))]
 
 
 @contextmanager

@@ -41,8 +41,8 @@ def test_the_openai_client_creates_retrieves_lists_downloads_and_deletes(server)
     assert [each.id for each in videos.list(limit=1)][:2] == [second, first.id]
     assert pixels(videos.download_content(first.id).read()).shape == (29, 32, 32, 3)
     assert videos.download_content(first.id, variant="thumbnail").read().startswith(b"\xff\xd8")
-    kept = sorted(path.name for path in (server.jobs / first.id).iterdir())
-    assert kept == ["audio", "job.json", "source", "thumbnail.jpg", "video.mp4"]
+    kept = sorted(path.name.partition("-")[0] for path in (server.jobs / first.id).iterdir())
+    assert kept == ["audio", "job.json", "prompt", "source", "thumbnail.jpg", "video.mp4"]
     assert videos.delete(first.id).deleted
     assert not (server.jobs / first.id).exists()
     with pytest.raises(openai.NotFoundError):

@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 
-from tests.support.triton_aot import SHARED_BYTES, compiled_for
+from tests.support.triton_aot import CAPABILITIES, compiled_for
 from warmtalk.backends import vae as backend
 from warmtalk.backends.vae import encoder_in, fast_decoder, fast_encoder
 from warmtalk.kernels.vae.convolution import convolve_plain
@@ -129,7 +129,7 @@ def test_an_fp16_kernel_that_is_wrong_is_found_at_load(cpu_vae, monkeypatch, cap
     assert fp16_is_right != broken and not caplog.text
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_kernels_compile_and_fit_and_serve_any_size(monkeypatch, capability):
     def shape_only(x, weight, upsample=False):  # a CPU would take a minute over these in 16 bits
         return x.new_zeros(convolve_plain(x.to("meta"), weight.to("meta"), upsample).shape)

@@ -69,7 +69,7 @@ def test_a_wrong_hopper_kernel_is_replaced_out_loud(hopper_gpu, monkeypatch, cap
     monkeypatch.setattr(ops, "HOPPER", HOPPER._replace(linear=lambda x, weight, bias: HOPPER.linear(x, weight, -bias)))
     checks = DeviceChecks(torch.device(hopper_gpu), Mock(config=lambda _: {"dim": 256, "ffn_dim": 688}))
     assert select_kernels(Variant("int8", "hopper", True), ["int8", "fp8"], checks) == "portable"
-    assert "linear is" in caplog.text and "Falling back to PyTorch's GEMM" in caplog.text
+    assert "linear is" in caplog.text and "Falling back to the portable GEMM" in caplog.text
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.reference import assert_within, relative_error, values
-from tests.support.triton_aot import SHARED_BYTES, compiled_for
+from tests.support.triton_aot import CAPABILITIES, compiled_for
 from warmtalk.kernels.vae import hopper_convolution
 from warmtalk.kernels.vae.color import correct_color
 from warmtalk.kernels.vae.convolution import convolve, convolve_plain, pack
@@ -122,7 +122,7 @@ def test_color_correction_to_each_frames_own_statistics():
     assert_within(correct_color(frames, target, 1), color.correct_color(frames, target, 1).cpu(), 1e-3)
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_color_correction_compiles_once_for_any_size_and_strength(capability):
     with compiled_for(capability) as kernels:
         correct_color(torch.zeros(3, 1, 16, 16), torch.zeros(3, 1, 16, 16), 1)
