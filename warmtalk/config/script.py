@@ -14,6 +14,9 @@ _SPEAKER_MARK = re.compile(  # (s1), (S1): and, in Markdown, - **(S1):**
     r"(?P<colon>[*_]{0,3} ?[:：])?(?(bold)[*_]{0,3})(?: [-–—] )?[ \t]*",
     re.M,
 )
+_SPEAKER_LABEL = re.compile(  # at the start of a line: Speaker 1:, S1:, [S1] and **Speaker 1:**
+    r"^(?:[-*>] )?\*{0,2}(?:(?:speaker ?|s)([0-9])\*{0,2}:|\[(?:speaker ?|s)([0-9])\]:?)\*{0,2}", re.M | re.I
+)
 _SENTENCE_END = re.compile(r"(?:\A|[\n\r.!?…:>。！？：।؟])[\s\ufeff\"'“”’»)*]*\Z")
 _PREDICATE = re.compile(r"(?:and|or|is|was|has|[a-z]{3,}[^s\W]s(?<!thanks)) ")
 
@@ -57,6 +60,9 @@ class Turn(NamedTuple):
 
 def dialogue_turns(text: str) -> list[Turn]:
     """The turns of a text marked as upstream does, "(s1) Hello. (s2) Hi.", and none for any other text."""
+    labelled = {first or second for first, second in _SPEAKER_LABEL.findall(text)}
+    if len(labelled) > 1 and "-->" not in text:  # subtitles' labels choose no voice
+        text = _SPEAKER_LABEL.sub(r"(s\1\2):", text)
     every_mark = list(_SPEAKER_MARK.finditer(text))
     marks = [mark for mark in every_mark if not _is_mention(mark)]
     if not any(map(_starts_a_sentence, marks)):

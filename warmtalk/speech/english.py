@@ -154,6 +154,10 @@ _REWRITES: list[tuple[str, str | Callable[[Match], str]]] = [
         r"(?P<scale>(?i:[kmbt]|bn| thousand| [mb]illion| trillion)\b)?(?:/(?P<per>[a-z]+))?",
         _price,
     ),
+    (  # 1.5M and 3M users, but not 4K video or room 2B
+        rf"{_START}(\d+\.\d+|\d+(?=M \p{{Ll}}))([KMB])\b",
+        lambda match: f"{match[1]} {_SCALES[match[2].lower()]}",
+    ),
     (r"\b(\d)['’′] ?(\d\d?)(?:[\"”″]|′′)?(?!\w)", r"\1 foot \2"),
     (r"(?<=\d)(?:″|′′)", " inches"),
     (r"(?<=\d)′", " feet"),

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmtalk.errors import InputError, UnavailableError
-from warmtalk.speech.pronounce import SYMBOL, find_unspeakable, pronounce
+from warmtalk.speech.pronounce import SYMBOL, find_mispronounced, find_unspeakable, pronounce
 from warmtalk.speech.text import Sentence, quote_some
 from warmtalk.speech.voice import PIPER_NAME
 
@@ -41,7 +41,10 @@ class Piper:
                 "Speaking a text needs Piper: run `python3 -m bootstrap install tts`, "
                 "or install warmtalk[tts] with pip."
             )
-        self._refuse([part for sentence in sentences for part in find_unspeakable(sentence.text, self._locale)])
+        texts = [sentence.text for sentence in sentences]
+        self._refuse([part for text in texts for part in find_unspeakable(text, self._locale)])
+        if foreign := [word for text in texts for word in find_mispronounced(text, self._locale)]:
+            return [f"The voice is English, and will mispronounce {quote_some(foreign)}: choose one of that language."]
         return []
 
     def speak(self, sentences: Iterable[Sentence]) -> Iterator[tuple[int, Iterable[Samples]]]:

@@ -20,6 +20,7 @@ _UNREADABLE = regex.compile(
     r"|\\[a-zA-Z]+|\$[a-zA-Z][^$ ]{0,80}\$"  # LaTeX
     r"|_{3,}"  # a blank to fill in
 )
+_NOT_ENGLISH = regex.compile(r"(?V1)\b(?=\p{Ll})\p{L}*[[ßãõøå\u0100-\u024f]--[œ]]\p{L}*")
 _COMPATIBILITY_FORM = regex.compile(r"(?V1)[[[\p{Latin}\p{Common}\p{Han}]&&[\p{L}\p{S}\p{N}]]--[\0-\xff⁰-⁻⅐-⅞]]")
 _PLAIN = [
     (regex.compile(pattern), replacement)
@@ -58,6 +59,11 @@ def find_unspeakable(sentence: str, locale: str) -> list[str]:
         sentence, known = SYMBOL_IN_CONTEXT.sub(" ", sentence), known + ENGLISH_SYMBOLS
     symbols = [symbol for symbol in SYMBOL.findall(sentence) if symbol not in known]
     return _foreign_words(language).findall(sentence) + symbols
+
+
+def find_mispronounced(sentence: str, locale: str) -> list[str]:
+    """Words, other than names, whose letters show that they are not in an English voice's language."""
+    return _NOT_ENGLISH.findall(sentence) if locale.startswith("en") else []
 
 
 def pronounce(sentence: str, locale: str) -> str:

@@ -51,6 +51,7 @@ def espeak(sentences):
         ("It costs $49.95, and we start at 8:00.", "It costs 49 dollars and 95 cents, and we start at 8 o'clock."),
         ("Pay £0.99, €1.01 or $1.00/mo.", "Pay 99 pence, 1 euro and 1 cent or 1 dollar per month."),
         ("Come at 9.30am to Elm Ave. or to Main St. today.", "Come at 9 30 AM to Elm Avenue or to Main Street today."),
+        ("We have 1.5M users and 3M fans in 4K.", "We have 1.5 million users and 3 million fans in 4K."),
         ("Take 5 µg, as on p. 4.", "Take 5 micrograms, as on page 4."),
         ("Dr. Lee met Mr. Kay before World War II.", "Doctor Lee met Mister Kay before World War Two."),
         ("Prof. Ng vs. Ms. Day on Henry VIII.", "Professor Ng versus Miz Day on Henry the eighth."),
@@ -158,3 +159,9 @@ def test_checking_a_text_loads_nothing_heavy():
     check = "import sys; from warmtalk.speech import *; check_text('It costs $5.', Voice()); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", check], text=True).split()
     assert not {"torch", "numpy", "onnxruntime", "wetext"} & set(loaded)
+
+
+def test_words_of_another_language_are_named_but_names_and_loan_words_are_not():
+    (note,) = check_text("To jest część pierwsza.", Voice())
+    assert "English" in note and "'część'" in note
+    assert not check_text("Lech Wałęsa ate hors d'œuvres at a café.", Voice())
