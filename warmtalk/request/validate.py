@@ -17,7 +17,6 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.residency import MemoryBudget, Workload
 from warmtalk.config.script import Cue, dialogue_turns
 from warmtalk.config.settings import (
-    DEFAULT_PROMPT,
     FPS,
     SAMPLE_RATE,
     SAMPLES_PER_FRAME,
@@ -28,9 +27,8 @@ from warmtalk.config.settings import (
 )
 from warmtalk.config.windows import WindowSpec, plan_windows, prompt_of
 from warmtalk.errors import InputError
+from warmtalk.request.continuation import count_kept_frames, inherited_settings
 from warmtalk.request.files import FILES, SILENCE
-from warmtalk.request.model_record import model_change_notes
-from warmtalk.request.prompts import INHERITED, find_prompt, text_hash
 from warmtalk.request.request import Request
 from warmtalk.request.script import refuse_file_name
 from warmtalk.speech import Voice, check_text, estimate_seconds
@@ -187,50 +185,14 @@ class _Check:
             source = files["source"] if found.source and not is_draft else None  # hashing it takes too long for a draft
             check_continues(record, name("continue_from"), self.settings.region, source)
             found.earlier = earlier
-            self._inherit(earlier, record)
-
-    def _inherit(self, earlier: Source, record: dict[str, Any]) -> None:
-        """Where the request leaves them open, the size, the focus and the prompts are the earlier video's."""
-        settings, name = self.settings, self.request.name("continue_from")
-        size, recorded = _even(earlier.size), record.get("settings", {})
-        if settings.region == "face":
-            has_own_face = settings.focus or settings.boxes
-            framing = {key: recorded.get(key) for key in (("size",) if has_own_face else ("size", "focus", "boxes"))}
-        elif str(size) == recorded.get("output_size", recorded.get("size")):
-            framing = {key: recorded.get(key) for key in ("size", "output_size", "focus")}
-        elif settings.size is None and not (size.width % 16 or size.height % 16) and max(size) <= 1280:
-            framing = {"size": str(size)}
-        else:
-            framing = {"output_size": str(size)}
-        inherited = {key: value for key, value in framing.items() if not getattr(settings, key)}
-        inherited |= self._inherited_prompts(recorded, name)
-        self.settings, self.has_own_prompts = override_settings(settings, inherited), "prompt_at" not in inherited
-        self.note("continue_from", *model_change_notes(record.get("model", {}), self.profile, name))
-        if recorded.get("subtitles") and not settings.subtitles:
-            self.note("continue_from", f"{name} had subtitles, which the result lacks unless they are asked for.")
-
-    def _inherited_prompts(self, recorded: dict[str, Any], name: str) -> dict[str, Any]:
-        """A new prompt replaces them all. The video has only their hashes, unless its record is of format 1."""
-        settings = self.settings
-        if settings.prompt != DEFAULT_PROMPT:
-            is_same_prompt = recorded.get("prompt_sha256") == text_hash(settings.prompt)
-            if is_same_prompt and "prompt_at_sha256" in recorded and not settings.prompt_at:
-                self.note("prompt_at", f"{name} had timed prompts too, which the result lacks unless they are given.")
-            return {}
-        prompts = {}
-        for key in ("prompt",) if settings.prompt_at else INHERITED:
-            if key in recorded:
-                prompts[key] = recorded[key]
-            elif sha256 := recorded.get(f"{key}_sha256"):
-                prompts[key] = find_prompt(sha256, self.profile.paths)
-                if prompts[key] is None:
-                    what = "a prompt that is" if key == "prompt" else "timed prompts (prompt_at) that are"
-                    raise InputError(
-                        f"{name} was made with {what} kept neither in the video nor in this workspace: "
-                        "give the prompt for the rest, the same or a new one.",
-                        "prompt",
-                    )
-        return prompts
+            inherited, notes = inherited_settings(
+                self.settings, earlier.size, record, name("continue_from"), self.profile
+            )
+            self.settings, self.has_own_prompts = (
+                override_settings(self.settings, inherited),
+                "prompt_at" not in inherited,
+            )
+            found.notes += notes
 
     def live(self) -> None:
         if not self.request.live:
@@ -439,7 +401,7 @@ class _Check:
         if found.earlier:
             name = self.request.name("continue_from")
             with self.about("continue_from" if settings.at is None else "at"):
-                found.kept_frames = _kept_frames(found.earlier, name, settings)
+                found.kept_frames = count_kept_frames(found.earlier, name, settings)
                 if not is_estimate and 0 < found.frames <= found.kept_frames:
                     raise InputError(
                         f"Nothing is left to make: {found.kept_frames / FPS:g} s of {name} are kept, and the audio "
@@ -507,19 +469,3 @@ class _Check:
 def _restore_command(profile: Profile) -> str:
     stand_in = " --tiny" if profile.tiny else " --stand-in" if profile.stand_in else ""
     return f"warmtalk restore --two-speakers{stand_in}"
-
-
-def _kept_frames(earlier: Source, name: str, settings: ResolvedSettings) -> int:
-    length = round((earlier.seconds or 0) * FPS)
-    kept = length if settings.at is None else round(settings.at * FPS)
-    if settings.region == "frame" and (size := settings.video_size) != _even(earlier.size):
-        raise InputError(f"{name} is {earlier.size}, and cannot be continued at {size}.", "continue_from")
-    if kept > length:
-        raise InputError(f"at ({settings.at:g} s) is past the end of {name}, at {length / FPS:g} s.")
-    if kept < settings.motion_frames:
-        raise InputError(f"At least {settings.motion_frames / FPS:g} s of {name} must be kept, as the motion frames.")
-    return kept
-
-
-def _even(size: Size) -> Size:
-    return Size(size.width // 2 * 2, size.height // 2 * 2)
