@@ -165,7 +165,7 @@ def test_every_route_but_two_needs_the_token(server):
     job_id = server.submit()
     for headers in ({}, {"Authorization": "Bearer wrong"}):
         with httpx.Client(base_url=server.url, headers=headers, timeout=PATIENCE) as stranger:
-            for route in ours | gradios - {"/login"}:
+            for route in ours | gradios - {"/login", "/logout"}:  # these only set and clear the cookie
                 for method in ("GET", "POST", "DELETE"):
                     status = stranger.request(method, re.sub("{.*?}", job_id, route)).status_code
                     assert (status == 401) == (route not in ("/health", "/ready")), (method, route)

@@ -81,7 +81,7 @@ def test_a_second_restore_changes_nothing_and_reads_no_weights(profile, monkeypa
     before, opened, open_ = snapshot(profile.workspace), [], Path.open
     monkeypatch.setattr(Path, "open", lambda path, *a, **k: opened.append(path.name) or open_(path, *a, **k))
     assert statuses(profile) == "ok ok"
-    assert set(opened) <= {"restore.lock", "digests.json", "record.json", "calibration.json"}
+    assert set(opened) <= {"restore.lock", "digests.json", "record.json", "calibration.json", "found-weights.json"}
     assert snapshot(profile.workspace) == before
 
 

@@ -307,7 +307,8 @@ def test_part_of_a_folder_may_be_a_link_to_another_disk(hub, profile, fill, publ
 def start_restore(profile):
     """The step in a process of its own, with this test's manifest."""
     script = (
-        "import pickle, sys; from bootstrap.restore import runner; from warmtalk.weights import manifest;"
+        "import pickle, signal, sys; from bootstrap.restore import runner; from warmtalk.weights import manifest;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"  # a shell's background jobs inherit it ignored
         "manifest.FILES, manifest.LAYOUT, profile = pickle.load(sys.stdin.buffer);"
         "print(runner.restore(profile, only='weights')[0].status)"
     )
