@@ -205,7 +205,10 @@ def test_a_batch_is_queued_as_far_as_there_is_room_and_never_twice(server, clien
 @pytest.mark.soak
 def test_a_job_with_the_new_options_is_the_same_video_after_a_kill(server, client):
     write_audio("stereo.wav", [voice(3), voice(3, pitch=300)])
-    Path("earlier.mp4").write_bytes(server.video(server.submit(windows=2, size="64x32", output_size="96x54")))
+    earlier = client.submit(
+        PICTURE, "stereo.wav", Settings(steps=1, size="64x32", output_size="96x54", split_channels=True)
+    )
+    client.download(client.wait(earlier["id"])["id"], "earlier.mp4")
     options = {"prompt_at": [(1.5, "Later.")], "at": 1, "keep_motion": 0.5, "focus": "0.4,0.2", "split_channels": True}
     request = PICTURE.with_name("clip.mkv"), "stereo.wav", Settings(steps=4, seed="random", takes=2, **options)
     with server.paused() as reaches:
