@@ -30,7 +30,7 @@ FAULTS = {  # and how often each happens
     "stop_server": 1,
     "damage_database": 4,
     "damage_stream": 8,
-    "damage_carry": 6,
+    "damage_window_state": 6,
     "damage_input": 4,
     "damage_video": 3,
     "cancel": 6,
@@ -73,12 +73,13 @@ class Chaos:
         return outcome(self.server, job_id, self.befell[job_id], self.undisturbed[self.requests[job_id]])
 
     def kill_worker(self, how=signal.SIGKILL):
+        self.server.ready()  # a job can still show as in progress while the last worker is being replaced
         self.running()
         self._count_crash()
         os.kill(worker := self.server.worker(), how)
         if self.rng.random() < 0.3:
             self.cancel()
-        self.server.until(lambda: self.server.worker() != worker, "the worker to be replaced")
+        self.server.until(lambda: self.server.worker() not in (worker, None), "the worker to be replaced")
         if self.rng.random() < 0.5:
             self._damage_resume_state()
 

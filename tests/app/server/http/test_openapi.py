@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from schemathesis.checks import CHECKS, load_all_checks
 
@@ -37,6 +37,16 @@ def test_a_wrong_method_is_told_the_right_ones(http):
     assert (response.status_code, response.headers["allow"]) == (405, "GET, POST")
 
 
+@st.composite
+def cases(draw, operation, mode):
+    try:
+        return draw(operation.as_strategy(generation_mode=mode))
+    except ValueError as error:  # for a few invalid forms, schemathesis's own filter fails on its stand-in for a file
+        if "Unsupported type: 'Binary'" not in str(error):
+            raise
+        reject()
+
+
 def fuzz(schema, http, make_job, examples):
     """Half of the requests name a real job and bring real files, or none would get past the first check."""
     load_all_checks()
@@ -47,7 +57,7 @@ def fuzz(schema, http, make_job, examples):
         @settings(
             max_examples=examples, deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck
         )
-        @given(operation.as_strategy(generation_mode=mode), st.booleans())
+        @given(cases(operation, mode), st.booleans())
         def run(case, is_real):
             nonlocal job_id
             if is_real and "{video_id}" in case.path:
