@@ -16,11 +16,12 @@ from app.cli import remote
 from app.cli.terminal import console, progress_bar, written_files
 from warmtalk.config.profile import Profile, check_weights_folder
 from warmtalk.config.residency import expected_budget
+from warmtalk.request.checked import Capacity
 from warmtalk.request.inputs import Inputs, read_request
 from warmtalk.request.provenance import input_hashes
 from warmtalk.request.request import Request
 from warmtalk.request.speak import speak_request
-from warmtalk.request.validate import Capacity, validate
+from warmtalk.request.validate import validate
 from warmtalk.speech import Voice, as_speech_error
 from warmtalk.system.machine import Gpu, find_gpu
 

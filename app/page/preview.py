@@ -25,8 +25,9 @@ from warmtalk.errors import InputError
 from warmtalk.media.read.framing import framing, resize_and_crop
 from warmtalk.media.read.recording import Recording, read_recording
 from warmtalk.media.read.source import Source, read_source
+from warmtalk.request.checked import CheckedRequest, Readers
 from warmtalk.request.request import Request
-from warmtalk.request.validate import CheckedRequest, Readers, resolve_settings, validate
+from warmtalk.request.validate import resolve_settings, validate
 
 THUMBNAIL_SIDE = 480
 WHOLE_FORM = "form"  # in place of a field's name

@@ -28,8 +28,8 @@ from warmtalk import speech
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS
 from warmtalk.errors import InputError, WarmtalkError
+from warmtalk.request.checked import Capacity
 from warmtalk.request.model_record import model_record
-from warmtalk.request.validate import Capacity
 
 if TYPE_CHECKING:
     from app.server.workers.cluster.fleet import Fleet

@@ -18,10 +18,11 @@ from warmtalk.config.script import Cue
 from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, ResolvedSettings, Settings
 from warmtalk.config.windows import WindowSpec, plan_windows
 from warmtalk.media.footage import SourceWindow
+from warmtalk.request.checked import Capacity, CheckedRequest
 from warmtalk.request.files import StrPath, given_files
 from warmtalk.request.request import Request
 from warmtalk.request.rolling_buffer import with_recorded_speech
-from warmtalk.request.validate import Capacity, CheckedRequest, validate
+from warmtalk.request.validate import validate
 from warmtalk.system.digests import sha256_of
 
 if TYPE_CHECKING:

@@ -20,9 +20,10 @@ from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
 from warmtalk.media.read.clip import fit_within
+from warmtalk.request.checked import Capacity
 from warmtalk.request.prompts import store_prompts
 from warmtalk.request.request import Request
-from warmtalk.request.validate import Capacity, validate
+from warmtalk.request.validate import validate
 from warmtalk.system.atomic import write_atomically
 
 THUMBNAIL_SIDE = 640

@@ -17,8 +17,8 @@ from app.server.workers.messages import MODEL_NAME
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import Settings
 from warmtalk.errors import InputError, WarmtalkError
+from warmtalk.request.checked import Capacity
 from warmtalk.request.provenance import input_hashes
-from warmtalk.request.validate import Capacity
 
 # The settings that the profile or the model fills in.
 SERVER_DEFAULTS = ("size", "window", "first_window", "motion_frames", "schedule")

@@ -13,9 +13,9 @@ from app.server.jobs.queue import JobQueue
 from app.server.jobs.record import JobRecord
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, QueueFullError
+from warmtalk.request.checked import Capacity
 from warmtalk.request.provenance import input_hashes
 from warmtalk.request.request import Request
-from warmtalk.request.validate import Capacity
 from warmtalk.speech import Voice
 
 

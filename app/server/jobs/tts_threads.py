@@ -10,8 +10,8 @@ from app.server.jobs.queue import JobQueue
 from app.server.jobs.record import UNFINISHED, JobRecord
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WarmtalkError
+from warmtalk.request.checked import Capacity
 from warmtalk.request.request import Request
-from warmtalk.request.validate import Capacity
 from warmtalk.speech import SERVER_TIMEOUT_SECONDS, Voice, estimate_seconds
 from warmtalk.system.private import make_private
 from warmtalk.system.process import Child, ChildError

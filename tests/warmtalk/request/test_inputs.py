@@ -7,8 +7,9 @@ from warmtalk import InputError, Limits, Profile, Settings, read_inputs
 from warmtalk.dubbing.tracking import track_face
 from warmtalk.media.read.recording import read_recording
 from warmtalk.media.read.source import read_source
+from warmtalk.request.checked import Capacity, Readers
 from warmtalk.request.request import Request
-from warmtalk.request.validate import Capacity, Readers, validate
+from warmtalk.request.validate import validate
 
 
 def draft(files, text="", **settings):
