@@ -1,8 +1,9 @@
-"""What `validate` is given beside a request, and what it gives back."""
+"""What `validate` is given beside a request, and what its steps fill in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,11 +14,10 @@ from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import MemoryBudget
 from warmtalk.config.script import Cue
-from warmtalk.config.settings import (
-    ResolvedSettings,
-)
+from warmtalk.config.settings import ResolvedSettings, Settings
 from warmtalk.config.windows import WindowSpec
 from warmtalk.errors import InputError
+from warmtalk.request.request import Request
 from warmtalk.speech import Voice
 
 if TYPE_CHECKING:
@@ -52,10 +52,17 @@ class Readers(NamedTuple):
 
 @dataclass
 class CheckedRequest:
-    """What `validate` found. Whatever depends on a missing or faulty part of the request stays empty."""
+    """A request, and what `validate` found. Whatever depends on a missing or faulty part of it stays empty."""
+
+    request: Request
+    profile: Profile
+    capacity: Capacity
+    read: Readers
+    asked: Settings  # the request's, with what it inherits from a video that it continues
 
     problems: list[InputError] = field(default_factory=list)
     notes: list[tuple[str, str]] = field(default_factory=list)  # the role or setting that each is about, and its text
+    speakers: int = 1
     source: Source | None = None
     settings: ResolvedSettings | None = None
     crop: Box | None = None  # the part of each generated frame that the video shows
@@ -68,10 +75,27 @@ class CheckedRequest:
     subtitles: list[Cue] = field(default_factory=list)  # if they are asked for, once the text has been spoken
     earlier: Source | None = None  # the video that is continued
     kept_frames: int = 0  # of that video
+    inherits_timed_prompts: bool = False
     frames: int = 0
     windows: list[WindowSpec] = field(default_factory=list)
     track: FaceTrack | None = None  # with region face, the shots and faces that were found
     dub: DubPlan | None = None  # and what will be done with them
+
+    @contextmanager
+    def about(self, name: str | None) -> Iterator[None]:
+        """An `InputError` within becomes a problem with the field `name`, unless it names a field already."""
+        try:
+            yield
+        except InputError as error:
+            error.field = error.field or name
+            self.problems.append(error)
+
+    def refuse(self, name: str, condition: object, message: str) -> None:
+        if condition:
+            self.problems.append(InputError(message, name))
+
+    def note(self, name: str, *texts: str) -> None:
+        self.notes += [(name, text) for text in texts]
 
     def or_raise(self) -> CheckedRequest:
         if self.problems:

@@ -18,11 +18,10 @@ from warmtalk.config.script import Cue
 from warmtalk.config.settings import FPS, SAMPLES_PER_FRAME, ResolvedSettings, Settings
 from warmtalk.config.windows import WindowSpec, plan_windows
 from warmtalk.media.footage import SourceWindow
-from warmtalk.request.checked import Capacity, CheckedRequest
+from warmtalk.request.checked import Capacity
 from warmtalk.request.files import StrPath, given_files
 from warmtalk.request.request import Request
 from warmtalk.request.rolling_buffer import with_recorded_speech
-from warmtalk.request.validate import validate
 from warmtalk.system.digests import sha256_of
 
 if TYPE_CHECKING:
@@ -112,8 +111,12 @@ def read_inputs(
 
 def read_request(request: Request, profile: Profile, capacity: Capacity | None = None) -> Inputs:
     """Any text must have been spoken. A live session then adds its `live_windows`."""
-    from warmtalk.media.read.recording import place_speakers  # not at the top, as in `validate`
+    # Not at the top, so that the pipeline can be imported, and benchmarked, where there are no media libraries.
+    from warmtalk.media.read.recording import place_speakers
     from warmtalk.media.read.source import footage_of
+    from warmtalk.request.continuation import read_kept_part
+    from warmtalk.request.face_region import open_dub
+    from warmtalk.request.validate import validate
 
     checked = validate(request, profile, capacity or Capacity.of(profile)).or_raise()
     source, settings = checked.source, checked.settings
@@ -133,7 +136,7 @@ def read_request(request: Request, profile: Profile, capacity: Capacity | None =
         files=tuple(path.absolute() for path in request.input_paths),
         model=profile.model_spec,
         crop=checked.crop if settings.output_size else None,
-        kept=None if checked.dub else _kept_part(checked, request, profile),
+        kept=None if checked.dub else read_kept_part(checked),
         continue_from=request.files.get("continue_from"),
         hashes={role: sha256_of(path) for role, path in request.files.items()},
         inherited=checked.inherited,
@@ -141,33 +144,8 @@ def read_request(request: Request, profile: Profile, capacity: Capacity | None =
         music=checked.recordings.get("music"),
         subtitles=tuple(checked.subtitles),
     )
-    return _with_dub(inputs, checked, request) if checked.dub else inputs
-
-
-def _with_dub(inputs: Inputs, checked: CheckedRequest, request: Request) -> Inputs:
-    from warmtalk.dubbing.dub import Dub
-    from warmtalk.dubbing.framing import FaceFraming
-    from warmtalk.media.read.clip import VideoClip, open_clip
-    from warmtalk.media.read.video import VideoFile
-
-    assert checked.source and checked.dub
-    clip, settings = open_clip(checked.source, request.name("source")), inputs.settings
-    earlier = VideoClip(checked.earlier) if isinstance(checked.earlier, VideoFile) else None
-    framing = FaceFraming(clip, checked.dub.track, Size.parse(settings.size).width)
-    dub = Dub(framing, checked.dub, settings.color_correction, earlier)
-    speech, samples = inputs.waveforms[0], inputs.frames * SAMPLES_PER_FRAME
+    if not checked.dub:
+        return inputs
+    dub, speech, samples = open_dub(checked), inputs.waveforms[0], inputs.frames * SAMPLES_PER_FRAME
     fitted = np.pad(speech[:samples], (0, max(0, samples - len(speech))))
     return replace(inputs, waveforms=(fitted,), footage=dub.footage, dub=dub, dub_windows=tuple(checked.dub.windows))
-
-
-def _kept_part(checked: CheckedRequest, request: Request, profile: Profile) -> KeptPart | None:
-    """An output size crops each frame. In the motion frames, their edges are repeated in place of what it removed."""
-    from warmtalk.media.read.earlier_video import KeptPart
-
-    if not (checked.earlier and checked.settings and (crop := checked.crop)):
-        return None
-    count, (width, height) = checked.kept_frames, Size.parse(checked.settings.size)
-    last = [checked.earlier.frame(index, crop.size) for index in range(count - checked.settings.motion_frames, count)]
-    margins = (0, 0), (crop.top, height - crop.bottom), (crop.left, width - crop.right), (0, 0)
-    path, name = request.files["continue_from"], request.name("continue_from")
-    return KeptPart(path.absolute(), name, profile.limits, count, np.pad(last, margins, "edge"))

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from warmtalk.config.settings import Settings, format_settings
-from warmtalk.media.read.earlier_video import PROVENANCE_FORMAT, read_provenance
+from warmtalk.media.read.earlier_video import PROVENANCE_FORMAT, read_provenance, recorded_files
 from warmtalk.media.read.kept_speech import SPEECH_LEVELS, speech_levels
-from warmtalk.request.earlier_sound import recorded_files
 from warmtalk.request.inputs import Inputs
 from warmtalk.request.model_record import ModelRecord, is_same_model
 from warmtalk.request.prompts import hash_words

@@ -10,7 +10,7 @@ BUFFER_FRAMES = 200  # 8 s, as FlashTalk was trained
 
 def with_speech(window_spec: WindowSpec, heard: np.ndarray) -> WindowSpec:
     """`heard` is the speech up to the window's end. Silence goes before it, and its loudness is set afresh."""
-    from warmtalk.media.read.recording import normalize_loudness  # not at the top, as in `validate`
+    from warmtalk.media.read.recording import normalize_loudness  # not at the top, as in `read_request`
 
     buffer = np.zeros(buffer_samples(window_spec.length), np.float32)
     recent = heard[-len(buffer) :]

@@ -60,5 +60,11 @@ def read_provenance(path: Path) -> dict[str, Any]:
     return {}
 
 
+def recorded_files(record: dict[str, Any]) -> dict[str, str]:
+    """The hashes of a video's inputs, with those whose sound it took over from an earlier video."""
+    inherited = record.get("inherited")
+    return (inherited if isinstance(inherited, dict) else {}) | record.get("inputs", {})
+
+
 def _open(path: Path, name: str) -> Any:
     return open_media(path, Segment(0, path.stat().st_size), name, "a video")
