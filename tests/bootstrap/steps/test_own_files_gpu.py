@@ -1,10 +1,14 @@
 """A DiT in one scaled FP8 file restores and makes a video, in no more RAM than the published layout takes.
 
-Run it with `pytest -s -m 'gpu and soak'`. At full size it takes 60 GB of disk under --basetemp.
+Run it with `pytest -s -m 'gpu and soak'`. At full size it restores both layouts, in 75 GB under --basetemp. Two
+variables spare what has been done on this machine already, and with both it takes 40 GB:
+- STAND_INS: the weights folder of a restore with --stand-in, which is only read.
+- PUBLISHED_PEAK_GB: that restore's peak, by the measure of `held_bytes`.
 """
 
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -18,13 +22,16 @@ import pytest
 import torch
 
 from bootstrap.install.pins import ROOT
-from bootstrap.steps.host import RAM
 from tests.support.reference import PORTRAIT, SPEECH
 from tests.support.repackaged import E4M3, quantise
 from tests.support.server import descendants
+from warmtalk.config.profile import Profile
 from warmtalk.media.read.earlier_video import read_provenance
 from warmtalk.weights import layout
 from warmtalk.weights.stand_in import StandIn
+
+MAPPING = re.compile(r"^[0-9a-f]+-[0-9a-f]+ \S+ \S+ \S+ \S+ *(.*)\n((?:[A-Z].*\n)+)", re.MULTILINE)
+NOISE = 1.05  # the peak is sampled, and the processes that compile kernels overlap differently in each run
 
 
 def write_scaled_dit(path, name, device):
@@ -50,21 +57,49 @@ def write_scaled_dit(path, name, device):
                 file.write(each.cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 
-def anonymous_bytes(pid):
-    """The page cache is left out, since the kernel takes that back as it needs."""
+def link_all_but_the_dit(stand_ins, folder):
+    for path in stand_ins.rglob("*"):
+        if path.is_file() and not path.name.startswith((".", Path(layout.DIT).name.partition(".")[0])):
+            link = folder / path.relative_to(stand_ins)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path)
+    (folder / layout.STAND_IN_MARKER).unlink(missing_ok=True)  # the restore writes to it
+    shutil.copy(stand_ins / layout.STAND_IN_MARKER, folder)
+
+
+def held_bytes(pid):
+    """The heap, pinned memory and other anonymous maps.
+
+    A mapped file's pages are left out: on a disk the kernel takes them back, and on a tmpfs they are the file itself.
+    So is the process that writes stand-ins, in whose place a real restore downloads.
+    """
+    total = 0
     with suppress(OSError):  # it has just ended
-        return sum(1024 * int(kb) for kb in re.findall(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()))
-    return 0
+        if b"stand_ins:_write" in Path(f"/proc/{pid}/cmdline").read_bytes():
+            return 0
+        for name, fields in MAPPING.findall(Path(f"/proc/{pid}/smaps").read_text(errors="replace")):
+            is_file = re.match(r"/(?!dev/(nvidia|zero))", name) and "(deleted)" not in name
+            kilobytes = re.search(rf"^{'Anonymous' if is_file else 'Pss'}: +(\d+)", fields, re.MULTILINE)
+            total += 1024 * int(kilobytes[1]) if kilobytes else 0
+    return total
 
 
 def peak_ram(*arguments):
-    peak = 0
+    peak, start = 0, time.monotonic()
     with subprocess.Popen([sys.executable, "-m", "warmtalk", *map(str, arguments)], cwd=ROOT) as command:
         while command.poll() is None:
-            peak = max(peak, sum(map(anonymous_bytes, descendants(command.pid))))
-            time.sleep(0.1)
+            peak = max(peak, sum(map(held_bytes, descendants(command.pid))))
+            time.sleep(0.25)
+    print(f"Peak RAM: {peak / 1e9:.3f} GB, in {time.monotonic() - start:.0f} s of", *arguments[:3], flush=True)
     assert command.returncode == 0
     return peak
+
+
+def restore_and_generate(video, *flags):
+    """The peak of RAM."""
+    restores = [("restore", "--only", step) for step in ("weights", "calibrate", "prove")]
+    commands = [*restores, ("generate", PORTRAIT, SPEECH, "-o", video)]
+    return max(peak_ram(*command, *flags, "--backend", "int8") for command in commands)
 
 
 @pytest.mark.soak
@@ -74,18 +109,23 @@ def peak_ram(*arguments):
 )
 def test_one_scaled_file_restores_and_makes_a_video(tmp_path, flag, name, device):
     models, workspace, video = tmp_path / "models", tmp_path / "workspace", tmp_path / "video.mp4"
-    flags = [flag, "--weights", models, "--workspace", workspace, "--backend", "int8"]
+    flags = [flag, "--workspace", workspace]
     try:
+        if not (published_peak := 1e9 * float(os.environ.get("PUBLISHED_PEAK_GB") or 0)):
+            published_peak = restore_and_generate(tmp_path / "published.mp4", *flags)
+            shutil.rmtree(workspace)
+        if stand_ins := os.environ.get("STAND_INS"):
+            profile = Profile(workspace=workspace, tiny=name == "tiny", stand_in=name != "tiny")
+            link_all_but_the_dit(Path(stand_ins).absolute(), profile.paths.weights)
         write_scaled_dit(models / "diffusion_models/wan.safetensors", name, device)
         torch.cuda.empty_cache()
-        peaks = {step: peak_ram("restore", "--only", step, *flags) for step in ("weights", "calibrate", "prove")}
-        peaks["generate"] = peak_ram("generate", PORTRAIT, SPEECH, "-o", video, *flags)
+        peak = restore_and_generate(video, *flags, "--weights", models)
         assert not list(workspace.rglob(Path(layout.DIT).name))
     finally:
         for folder in (models, workspace):
             shutil.rmtree(folder, ignore_errors=True)
-    print("Peak RAM:", ", ".join(f"{step} {peak / 1e9:.1f} GB" for step, peak in peaks.items()))
-    assert 0 < max(peaks.values()) <= RAM, "which is what the host step requires for the published layout"
+    print(f"Peak RAM: {peak / 1e9:.3f} GB from one scaled file, {published_peak / 1e9:.3f} GB as published")
     assert read_provenance(video)["model"]["own_files"].keys() == {"dit"}
     with av.open(video) as container:
         assert len(list(container.decode(video=0))) == 37
+    assert 0 < peak <= NOISE * published_peak
