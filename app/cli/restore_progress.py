@@ -32,7 +32,8 @@ def show_restore(console: Console) -> Iterator[Callable[[Event], None]]:
         tasks: dict[tuple[str, str], rich.TaskID] = {}  # by step and label: two steps may run at once
         lock = threading.Lock()
         started: dict[str, float] = {}
-        logged = time.monotonic()
+        under_way: dict[tuple[str, str], float] = {}  # since when
+        began = logged = time.monotonic()
 
         def line(*parts: str | tuple[str, str]) -> None:
             console.print(Text.assemble(*parts), soft_wrap=True)
@@ -56,13 +57,18 @@ def show_restore(console: Console) -> Iterator[Callable[[Event], None]]:
                         line((textwrap.indent(f"Warning: {text}", "  "), "yellow"))
                     case Note(_, text):
                         line(textwrap.indent(text, "  "))
-                    case StepProgress(step, label, done, total, unit):
-                        amount = f"{done} of {total} {unit}"
+                    case StepProgress(step, label, done, total, unit, at):
+                        amount = f"{done} of {total} {unit}".rstrip()
                         if unit == "bytes":
                             amount = f"{gigabytes(done)} of {gigabytes(total)}"
                         if (key := (step, label)) not in tasks:
                             tasks[key] = bars.add_task(f"  {label[-46:]}", completed=done, amount=amount)
                         bars.update(tasks[key], completed=done, total=total, amount=amount, visible=done < total)
+                        if not live and unit != "bytes":  # those are by file, and too many
+                            if done < total:
+                                under_way.setdefault(key, at)
+                            elif since := under_way.pop(key, None):
+                                line(f"  {label}: from {since - began:.1f} s to {at - began:.1f} s")
                         if not live and now - logged > LOG_EVERY:
                             logged = now
                             for task in bars.tasks:

@@ -4,7 +4,7 @@ import importlib
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import pairwise
 from multiprocessing.pool import AsyncResult, ThreadPool
@@ -14,11 +14,12 @@ from typing import cast
 from bootstrap.restore import STEPS
 from bootstrap.restore.disk import explain_full_disk
 from bootstrap.restore.privacy import protect_workspace
+from bootstrap.restore.spare import SpareWorker
 from bootstrap.restore.step import Event, Note, Step, StepContext, StepState
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.system.digests import Digests
-from warmtalk.system.machine import find_gpu, is_disk_full
+from warmtalk.system.machine import Gpu, find_gpu, is_disk_full
 from warmtalk.system.records import locked
 
 
@@ -55,9 +56,12 @@ def restore(
             for warning in protect_workspace(profile.home):
                 on_event(Note(names[0], warning, warning=True))
         digests, gpu = Digests(profile.home, remember=not check), find_gpu()  # once: nvidia-smi can take a second
+        spare = None if check or only or lock_error else stack.enter_context(closing(SpareWorker(profile)))
+        if spare and (profile.tiny or isinstance(gpu, Gpu)) and not profile.paths.calibration.exists():
+            spare.start()  # for `calibrate`
 
         def run(name: str) -> StepState:
-            context = StepContext(name, profile, digests, calibrate_with, report, gpu)
+            context = StepContext(name, profile, digests, calibrate_with, report, gpu, spare)
             failed = next((state.step for state in states if state.status == "failed"), None)
             if failed and not check:
                 state = StepState(name, "needed", f"not tried, because {failed} failed")

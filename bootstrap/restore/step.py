@@ -1,11 +1,13 @@
 """What a restore step is: a module with `check` and `run`, both given a `StepContext`."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, Protocol
 
+from bootstrap.restore.spare import SpareWorker
 from warmtalk.config.profile import Profile
 from warmtalk.system.digests import Digests
 from warmtalk.system.machine import Gpu, find_gpu
@@ -44,6 +46,7 @@ class StepProgress:
     done: int
     total: int
     unit: str = ""  # "bytes", or a plural such as "blocks"
+    at: float = field(default_factory=time.monotonic, compare=False)  # a worker's may be read much later
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class StepContext:
     calibrate_with: tuple[Path, Path] | None = None  # a picture and a recording
     on_event: Callable[[Event], None] = lambda event: None
     gpu: Gpu | str = field(default_factory=find_gpu)  # or why there is none
+    spare: SpareWorker | None = None  # in a restore of every step
 
     def progress(self, label: str, done: int, total: int, unit: str = "") -> None:
         self.on_event(StepProgress(self.step, label, done, total, unit))

@@ -1,4 +1,4 @@
-"""Running the 16-bit model on a sample: the forwards that are measured, and one more that the proof repeats."""
+"""Running the 16-bit model on a sample: the forwards that are measured, and the inputs of one for the proof."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +25,6 @@ class Calibration(NamedTuple):
     measurements: Measurements
     frames: np.ndarray  # the 16-bit model's window
     probe: Probe  # a forward that was not measured
-    answer: Tensor  # the 16-bit model's velocity for it
 
 
 @torch.no_grad()
@@ -38,6 +37,8 @@ def calibrate(pipeline: DevicePipeline, inputs: Inputs, on_progress: Callable[[i
     own = timesteps(settings.schedule, settings.steps, settings.shift)
     further = _further_passes(own, inputs.model)
     total = len(own) + len(further) + 1
+    on_progress(0, total)
+    pipeline = replace(pipeline, encode=_remembering(pipeline.encode))  # the probe and the window share their picture
     first = first_window_probe(pipeline, inputs)
     with Observer(dit, first.text, first.image) as observer:
         window = next(
@@ -53,9 +54,23 @@ def calibrate(pipeline: DevicePipeline, inputs: Inputs, on_progress: Callable[[i
     covered = sorted({*own, *(timestep for timestep, _ in further)})
     probe_timestep = min(covered, key=lambda timestep: abs(timestep - PROBE_TIMESTEP))
     probe = _later_window_probe(pipeline, first, window.frames, probe_timestep)
-    answer, _ = probe.run(dit)
+    measurements = observer.measurements(covered)
     on_progress(total, total)
-    return Calibration(observer.measurements(covered), window.frames, probe, answer)
+    return Calibration(measurements, window.frames, probe)
+
+
+def _remembering(encode: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`encode`, which does not repeat its work for equal frames."""
+    known: list[tuple[Tensor, int | None, Tensor]] = []
+
+    def encode_once(frames: Tensor, length: int | None = None) -> Tensor:
+        for known_frames, known_length, latent in known:
+            if known_length == length and known_frames.equal(frames):
+                return latent
+        known.append((frames, length, latent := encode(frames, length)))
+        return latent
+
+    return encode_once
 
 
 def _further_passes(covered: list[float], model: ModelSpec) -> list[tuple[float, bool]]:

@@ -1,6 +1,7 @@
 """This process's device, and the known-answer checks that tell `select` which kernels work on it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
@@ -94,3 +95,14 @@ def choose_device(profile: Profile) -> torch.device:
 def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """16 bits on a GPU, as the model was published to run; 32 on a CPU, where 16 would gain nothing."""
     return torch.float32 if device.type == "cpu" else dtype
+
+
+@contextmanager
+def tf32_products(device: torch.device) -> Iterator[None]:
+    """For simulating 8 bits on a GPU, on every thread. TF32 is much faster than fp32, and 8 times finer than bf16."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)

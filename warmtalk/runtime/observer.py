@@ -22,6 +22,7 @@ from warmtalk.kernels.fused.rows import row_norms
 from warmtalk.kernels.gemm.plain import emulated_linear, output_scale_terms
 from warmtalk.model.block import Block
 from warmtalk.model.layers import EPS, HEAD_WIDTH, apply_rope, relative_error, split_heads
+from warmtalk.runtime.device import tf32_products
 from warmtalk.weights.offload import streamed
 
 SAMPLED_TOKENS = 512  # a linear's error is measured on about this many of its tokens, and its range on all
@@ -150,7 +151,8 @@ class Observer:
             slope, offset = output_scale_terms(Quantised(linear.weight, x.new_ones(())), linear.bias)
             self._gelu_scale = slope * row_norms(sample) + offset
         elif name.endswith("self_attn.qkv"):
-            self._measure_self_attention(x, output)
+            with tf32_products(x.device):
+                self._measure_self_attention(x, output)
         elif name.endswith("cross_attn.q"):
             self._measure_cross_attention(x)
 

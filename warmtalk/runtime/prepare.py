@@ -1,7 +1,7 @@
 """Writing the prepared weights, as a side effect of reading the checkpoint."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,25 +58,38 @@ def write_prepared(
             on_block(index + 1, source.blocks)
 
 
-def apply_plan(folder: Path, checkpoint: Checkpoint, plan: PrecisionPlan, device: torch.device) -> None:
-    """Promote the plan's linears in a folder that was written with none promoted. Only they are read again."""
+def apply_plan(
+    folder: Path,
+    checkpoint: Checkpoint,
+    plan: PrecisionPlan,
+    device: torch.device,
+    on_finished: Callable[[list[Path]], None] = lambda files: None,
+) -> None:
+    """Promote the plan's linears in a folder that was written with none promoted. Only they are read again.
+
+    It has a stream of its own, so that its copies do not wait for a forward pass that another thread has queued.
+    """
     prepared, one_on_the_gpu = open_prepared(folder), threading.Lock()
+    stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
-    def promote(index: int) -> None:
-        formats = plan.formats(index)
-        if promoted := [name for name in LINEARS if formats.get(name) != plan.format]:
-            state = prepared.read_block(index, torch.device("cpu"))
-            for name in promoted:
-                del state[f"{name}.weight_scale"]
-                with one_on_the_gpu:
-                    merged = {f"{name}.weight": checkpoint.read(f"blocks.{index}.{name}.weight", device)}
-                    stored = quantise_block(merged, {name: formats[name]} if name in formats else {})
-                    state |= {key: value.cpu() for key, value in stored.items()}
-                    del merged, stored
-            save_file(state, block_path(folder, index))
+    def promote(index: int) -> Path:
+        formats, state = plan.formats(index), prepared.read_block(index, torch.device("cpu"))
+        for name in (name for name in LINEARS if formats.get(name) != plan.format):
+            del state[f"{name}.weight_scale"]
+            with one_on_the_gpu, torch.cuda.stream(stream):
+                merged = {f"{name}.weight": checkpoint.read(f"blocks.{index}.{name}.weight", device)}
+                stored = quantise_block(merged, {name: formats[name]} if name in formats else {})
+                state |= {key: value.cpu() for key, value in stored.items()}
+                del merged, stored
+        (path := block_path(folder, index)).unlink()  # or the disk would have to take both for a while
+        save_file(state, path)
+        return path
 
+    blocks = range(prepared.blocks)
+    changed = [index for index in blocks if plan.formats(index) != prepared.plan.formats(index)]
+    on_finished([folder / STEM, *(block_path(folder, index) for index in blocks if index not in changed)])
     with ThreadPoolExecutor(WRITERS) as pool:
-        list(pool.map(promote, range(prepared.blocks)))
+        on_finished(list(pool.map(promote, changed)))
     write_description(folder, checkpoint, plan)
 
 

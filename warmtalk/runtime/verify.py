@@ -25,7 +25,7 @@ from warmtalk.model.vae import Vae
 from warmtalk.pipeline.core import DevicePipeline
 from warmtalk.pipeline.memory import apply_residency
 from warmtalk.request.inputs import Inputs, read_inputs
-from warmtalk.runtime.device import DeviceChecks
+from warmtalk.runtime.device import DeviceChecks, tf32_products
 from warmtalk.weights.derived import calibration, proof
 from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.results import Candidate, CheckResult, has_passed, is_transient
@@ -106,7 +106,9 @@ def _load_probe(pipeline: DevicePipeline, budget: MemoryBudget | None) -> tuple[
     return Probe.load(profile.paths.calibration / calibration.PROBE, device), answer
 
 
-def verify_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> CheckResult:
+def verify_dit(
+    pipeline: DevicePipeline, artifacts: Artifacts, after_timing: Callable[[], object] = lambda: None
+) -> CheckResult:
     """Run the forward pass that the calibration kept, and compare it with the 16-bit model's answer."""
     variant, report = pipeline.runtime.variant, calibration.read_report(pipeline.profile)
     noise = report["rounding_error"], report.get("rounding_region_error", MARGINS[1] * report["rounding_error"])
@@ -114,6 +116,7 @@ def verify_dit(pipeline: DevicePipeline, artifacts: Artifacts) -> CheckResult:
     budget = None if variant.uses_engines or pipeline.profile.cuda_graphs else pipeline.runtime.budget
     probe, answer = _load_probe(pipeline, budget and budget.for_proving())
     velocity, seconds = probe.run(pipeline.dit)
+    after_timing()
     errors = measure_errors(velocity, answer)
     if variant.uses_engines:
         baselines = iter([artifacts.results[str(variant.without_engines())].errors or noise])
@@ -145,13 +148,8 @@ def _baselines(dit: Dit, probe: Probe, answer: Tensor) -> Iterator[Errors]:
 
 
 def _simulate(probe: Probe, dit: Dit) -> Tensor:
-    """With TF32 products, which halve its time, and whose rounding is lost under that of 8 bits."""
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if probe.latent.is_cuda else precision)
-    try:
+    with tf32_products(dit.device):
         return probe.run(simulated(dit))[0]
-    finally:
-        torch.set_float32_matmul_precision(precision)
 
 
 def verify_fast_vae(profile: Profile, checks: DeviceChecks, fp16_encoder: bool) -> CheckResult:

@@ -68,7 +68,7 @@ class Child:
         on_warning: Callable[[str], None] = log.warning,
         show_stderr: bool = False,
     ) -> None:
-        self._on_warning = on_warning
+        self.on_warning = on_warning
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         for limit in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
@@ -121,7 +121,7 @@ class Child:
             if isinstance(message, _Ended):
                 raise message.error or EOFError
             if isinstance(message, logging.LogRecord):
-                self._on_warning(message.getMessage())
+                self.on_warning(message.getMessage())
             elif has_message:
                 return message
             elif not was_alive:  # a compiler that it started may hold the connection open

@@ -40,7 +40,9 @@ def warm_up(pipeline: Pipeline, emit: Emit, live_preset: Preset = "standard") ->
         boxes = ";".join([f"0,0,{size.width},{size.height}"] * 2) if speakers == 2 else None
         settings = Settings(size=str(size), steps=1, boxes=boxes).resolved(pipeline.profile, size)
         if pipeline.is_loaded_for(settings, speakers):
-            timings[size] = settings, _run_sample_job(pipeline, settings, speakers, emit)
+            seconds = _run_sample_job(pipeline, settings, speakers, emit)
+            if speakers == 1:
+                timings[size] = settings, seconds
             if pipeline.profile.model_spec.streams_audio:
                 live = Settings(size=str(size), preset=live_preset).resolved(pipeline.profile, size)
                 emit(judge_real_time(live, _run_sample_session(pipeline, live), (done + 1) / len(plan)))
@@ -79,9 +81,9 @@ def _run_sample_session(pipeline: Pipeline, settings: ResolvedSettings) -> float
 
 
 def _run_sample_job(pipeline: Pipeline, settings: ResolvedSettings, speakers: int, emit: Emit) -> dict[str, float]:
-    """Two windows, or three if the first is shorter. Returns the seconds of the last, which compiled nothing."""
+    """Windows until one is of full length. One speaker gets one more, which compiles nothing: returns its seconds."""
     seconds = []
-    later_windows = 1 if settings.first_window == settings.window else 2
+    later_windows = (0 if settings.first_window == settings.window else 1) + (1 if speakers == 1 else 0)
     first = settings.first_window - (settings.motion_frames if pipeline.profile.model_spec.streams_audio else 0)
     frames = first + later_windows * settings.new_frames
 

@@ -5,6 +5,7 @@ It is the one step that has to read all of the DiT, so it does the work of `prep
 
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 
 from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker, start_worker
@@ -41,14 +42,21 @@ def run(context: StepContext) -> None:
     with ExitStack() as stack:
         if context.profile.compile and _has_room_to_precompile(workspace):
             for part in ("dit", "gemm", "vae"):  # their messages are never read
-                stack.enter_context(start_worker(context, f"{WORKER}:precompile", part, format))
+                stack.enter_context(start_worker(replace(context, spare=None), f"{WORKER}:precompile", part, format))
         to_prepare = None if stored and stored.format == format else stack.enter_context(prepared.building(workspace))
         # Prepared weights cannot be proved, and so cannot serve, without a calibration.
         folder = stack.enter_context(calibration.new_folder(workspace).building(keep_old=True))
         sample.write(folder)
         has_fp8 = not workspace.lacks_fp8
-        (measured,) = run_worker(context, f"{WORKER}:calibrate_and_prepare", folder, to_prepare, format, has_fp8)
-        (folder / calibration.REPORT).write_text(json.dumps({"sample": sample.name} | measured, indent=1) + "\n")
+        for message in run_worker(context, f"{WORKER}:calibrate_and_prepare", folder, to_prepare, format, has_fp8):
+            match message:
+                case "loaded" if context.spare:
+                    context.spare.start()  # for `prove`, now that the CPU has little to do
+                case list(finished):
+                    context.sha256(*finished)  # which the folder's record then need not wait for
+                case dict(measured):
+                    report = {"sample": sample.name} | measured
+                    (folder / calibration.REPORT).write_text(json.dumps(report, indent=1) + "\n")
 
 
 def _has_room_to_precompile(workspace: WorkspaceState) -> bool:

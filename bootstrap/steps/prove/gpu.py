@@ -1,17 +1,20 @@
-"""Try what has no result yet: the calibration's forward pass, and then a whole window as a job would make it."""
+"""Try what has no result yet: a whole window as a job would make it, and the calibration's forward pass."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 
-from bootstrap.restore.worker import progress_sender
-from bootstrap.steps.prove.video import write_comparison
+from bootstrap.restore.worker import progress_sender, stage
+from bootstrap.steps.prove.video import encode_comparison
 from warmtalk.backends.attention import WrongAnswerError, attention_named, time_attention
 from warmtalk.backends.probe import Probe
 from warmtalk.config.profile import Profile
 from warmtalk.config.runtime import Variant
 from warmtalk.errors import GenerationError, UnavailableError
+from warmtalk.media.write.mp4 import mp4_writer
 from warmtalk.runtime.device import DeviceChecks, choose_device
 from warmtalk.runtime.load import load_pipeline
 from warmtalk.runtime.select import Capabilities, best_variant, formats_of, next_candidate, runtime_for, select_vae
@@ -35,7 +38,8 @@ def run_checks(parent: Parent, profile: Profile, capabilities: Capabilities, art
         elif isinstance(candidate, Timing):
             result = _time_alone(candidate.attention, profile, checks)
         else:
-            result = _try_fast_vae(profile, checks)
+            with stage(parent, "compare the fast VAE with the plain one"):
+                result = _try_fast_vae(profile, checks)
         if result.outcome != "passed" and is_transient(result.reason):
             raise ChildError(result.reason.rstrip("."))
         artifacts.results[str(candidate)] = result
@@ -79,8 +83,9 @@ def _try_variant(
 ) -> CheckResult:
     pinned = replace(profile, backend=variant.backend, gpus=1)
     try:
-        checks.check_variant(variant, formats_of(variant, artifacts))
-        runtime = runtime_for(variant, pinned, checks, artifacts)
+        with stage(parent, f"check the kernels of {variant}"):
+            checks.check_variant(variant, formats_of(variant, artifacts))
+            runtime = runtime_for(variant, pinned, checks, artifacts)
         on_block = progress_sender(parent, f"load {variant}", "blocks")
         pipeline = load_pipeline(pinned, runtime, checks.weights, checks.device, on_block)
     except UnavailableError as reason:
@@ -88,9 +93,6 @@ def _try_variant(
         return CheckResult(
             "rejected" if wrong else "unavailable", str(reason), engines=artifacts.fingerprint_for(variant)
         )
-    result = verify_dit(pipeline, artifacts)
-    if result.outcome != "passed":
-        return result
 
     size, window, _ = calibration.calibrated_shape(profile)
     inputs = sample_inputs(profile, size, window)
@@ -98,7 +100,13 @@ def _try_variant(
     try:
         (made,) = pipeline.windows(inputs, on_progress=lambda at: show(round(100 * at.fraction), 100))
     except GenerationError as error:
-        return replace(result, outcome="rejected", reason=f"in a whole window: {error}")
+        result = verify_dit(pipeline, artifacts)
+        return replace(result, outcome="rejected", reason=result.reason or f"in a whole window: {error}")
+
+    with ThreadPoolExecutor(1) as pool, stage(parent, "compare a forward pass with the 16-bit model's"):
+        encoding = cache(partial(pool.submit, encode_comparison, made.frames, str(variant), inputs, profile))
+        result = verify_dit(pipeline, artifacts, after_timing=encoding)  # x264 works while the GPU does
     if best_variant(profile, capabilities, artifacts.results | {str(variant): result}) == variant:
-        write_comparison(made.frames, str(variant), inputs, profile)
+        with mp4_writer(profile.paths.proof_video, len(made.frames)) as append:
+            append(encoding().result())
     return result

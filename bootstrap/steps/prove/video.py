@@ -7,7 +7,6 @@ from safetensors.numpy import load_file
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.media.write.encoder import FragmentEncoder
-from warmtalk.media.write.mp4 import mp4_writer
 from warmtalk.media.write.soundtrack import Soundtrack
 from warmtalk.request.inputs import Inputs
 from warmtalk.weights.derived import calibration
@@ -15,15 +14,14 @@ from warmtalk.weights.derived import calibration
 CAPTION_HEIGHT = 24
 
 
-def write_comparison(served: np.ndarray, caption: str, inputs: Inputs, profile: Profile) -> None:
+def encode_comparison(served: np.ndarray, caption: str, inputs: Inputs, profile: Profile) -> bytes:
     """A calibration in the older format has no frames, and the served ones are then shown alone."""
     stored = profile.paths.calibration / calibration.FRAMES
     reference = [_captioned(load_file(stored)["frames"], "16-bit model")] if stored.exists() else []
     frames = np.concatenate([*reference, _captioned(served, f"served: {caption}")], axis=2)
     count, height, width, _ = frames.shape
     encoder = FragmentEncoder(Size(width, height), Soundtrack(inputs.recordings, count, False), inputs.settings.crf, "")
-    with mp4_writer(profile.paths.proof_video, count) as append:
-        append(encoder.encode(frames, last=True))
+    return encoder.encode(frames, last=True)
 
 
 def _captioned(frames: np.ndarray, text: str) -> np.ndarray:

@@ -45,6 +45,8 @@ def check(context: StepContext) -> StepCheck:
 
 
 def run(context: StepContext) -> None:
+    if context.spare:
+        context.spare.close()  # it has imported packages that are about to change
     environment = Environment(ROOT, context.info)
     if drift := environment.drift(*SERVING):
         if environment.is_sealed():

@@ -3,8 +3,10 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
+import time
 
 import pytest
 from rich.console import Console
@@ -58,3 +60,13 @@ def test_progress_is_shown_on_a_terminal_and_in_a_log(monkeypatch, terminal):
         show(StepProgress("weights", "vae[1].pth", 10**9, 4 * 10**9, "bytes"))
         show(StepState("weights", "done", "17 files"))
     assert all(text in console.file.getvalue() for text in ("vae[1].pth", "1.0 GB of 4.0 GB", "17 files"))
+
+
+def test_a_log_says_when_each_part_of_a_step_began_and_ended():
+    console = Console(file=io.StringIO(), force_terminal=False, force_interactive=False)
+    with show_restore(console) as show:
+        now = time.monotonic()
+        for done in range(4):
+            show(StepProgress("calibrate", "load", min(done, 2), 2, "blocks", at=now + 10 + 20 * done))
+    (line,) = console.file.getvalue().splitlines()
+    assert re.fullmatch(r"  load: from 10\.\d s to 50\.\d s", line)

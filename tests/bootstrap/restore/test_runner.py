@@ -14,9 +14,11 @@ import pytest
 
 from bootstrap.restore import runner
 from bootstrap.restore.step import StepCheck, StepState
+from bootstrap.restore.worker import start_worker
 from tests.support.restore import flip_a_byte, snapshot
 from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WeightsError
+from warmtalk.system.process import Child
 from warmtalk.weights.derived.folder import DerivedFolder
 
 
@@ -198,3 +200,27 @@ def test_two_at_once_take_turns(profile, steps):
     assert inside.wait(30)
     assert statuses(profile) == "ok ok"
     other.join()
+
+
+def test_a_spare_worker_is_taken_once_replaced_if_it_died_and_ended_with_the_restore(profile, steps, monkeypatch):
+    def run(context):
+        context.spare.start()
+        with start_worker(context, "unused:unused") as first, start_worker(context, "unused:unused") as second:
+            assert first is spares[0] and second not in spares
+        context.spare.start()
+        spares[1].kill()
+        with start_worker(context, "unused:unused") as third:
+            assert third not in spares
+        context.spare.start()
+        derive(context)
+
+    def spawn(*arguments, **options):
+        spares.append(Child(*arguments, **options))
+        return spares[-1]
+
+    spares, derive = [], steps.merge.run
+    monkeypatch.setattr("bootstrap.restore.spare.Child", spawn)
+    monkeypatch.setattr(runner, "find_gpu", lambda: "there is none")
+    monkeypatch.setattr(steps.merge, "run", run)
+    assert statuses(profile) == "done done" and [spare.alive() for spare in spares] == [False] * 3
+    assert statuses(profile) == "ok ok" and len(spares) == 3

@@ -82,10 +82,11 @@ def test_streaming_changes_no_bit(load, device, backend, caplog):
 @pytest.mark.parametrize("device", DEVICES)
 def test_calibration_and_the_simulation_are_streamed_too(load, device):
     inputs = read_inputs(PORTRAIT, SPEECH, Settings(size="32x32", window=9, motion_frames=1), Profile(tiny=True))
-    expected = calibrate(load(device, backend="reference"), inputs, lambda *_: None)
+    expected = calibrate(resident := load(device, backend="reference"), inputs, lambda *_: None)
     with host_weights_only_copied(pipeline := load(device, all_offloaded(), backend="reference")):
         found = calibrate(pipeline, inputs, lambda *_: None)
-    assert found.measurements == expected.measurements and found.answer.equal(expected.answer)
+        answer, _ = found.probe.run(pipeline.dit)
+    assert found.measurements == expected.measurements and answer.equal(expected.probe.run(resident.dit)[0])
 
     velocity, _ = expected.probe.run(simulated(load(device, backend="int8").dit))
     with host_weights_only_copied(pipeline := load(device, all_offloaded(), backend="int8")):
