@@ -1,57 +1,38 @@
 """The workspace's paths, spelled once."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from warmtalk.config.models import INFINITETALK, ModelName
 from warmtalk.system.server_token import TOKEN_FILE_NAME
 
 
-@dataclass(frozen=True)
-class _Entry:
-    name: str
-
-    def __get__(self, workspace: "Workspace", _: type) -> Path:
-        return workspace.root / self.name
-
-
-class _ModelEntry(_Entry):
-    """Each model has its own, so that restoring one leaves the other's in place."""
-
-    def __get__(self, workspace: "Workspace", _: type) -> Path:
-        suffix = "" if workspace.model == INFINITETALK.name else f"-{workspace.model}"
-        return (workspace.root / self.name).with_stem(Path(self.name).stem + suffix)
-
-
-@dataclass(frozen=True)
 class Workspace:
-    root: Path
-    model: ModelName = INFINITETALK.name
+    def __init__(self, root: Path, model: ModelName = INFINITETALK.name) -> None:
+        self.root = root
+        # Each model has its own of some, so that restoring one leaves the other's in place.
+        suffix = "" if model == INFINITETALK.name else f"-{model}"
 
-    # The user's own, which are never discarded.
-    weights = _Entry("weights")
-    jobs = _Entry("jobs")
-    job_database = _Entry("jobs/queue.sqlite")
-    job_reserve = _Entry("jobs/reserve")
-    job_scratch = _Entry("jobs/scratch")
-    prompts = _Entry("prompts")
-    calibration_sample = _Entry("calibration-sample")
-    server_token = _Entry(TOKEN_FILE_NAME)
+        # The user's own, which are never discarded.
+        self.weights = root / "weights"
+        self.jobs = root / "jobs"
+        self.job_database = self.jobs / "queue.sqlite"
+        self.job_reserve = self.jobs / "reserve"
+        self.job_scratch = self.jobs / "scratch"
+        self.prompts = root / "prompts"
+        self.calibration_sample = root / "calibration-sample"
+        self.server_token = root / TOKEN_FILE_NAME
 
-    # What a restore derives, and can derive again.
-    calibration = _ModelEntry("calibration")
-    prepared = _ModelEntry("prepared")
-    engines = _ModelEntry("engines")
-    proof = _ModelEntry("proof")
-    kernel_cache = _Entry("cache")
-    face_detector = _Entry("face-detector.onnx")
+        # What a restore derives, and can derive again.
+        self.calibration = root / f"calibration{suffix}"
+        self.prepared = root / f"prepared{suffix}"
+        self.engines = root / f"engines{suffix}"
+        self.proof = root / f"proof{suffix}"
+        self.proof_video = self.proof / "window.mp4"
+        self.kernel_cache = root / "cache"
+        self.face_detector = root / "face-detector.onnx"
 
-    # What a restore remembers.
-    accepted_weights = _Entry("weights.json")
-    found_weights = _ModelEntry("found-weights.json")
-    stack_record = _Entry("stack.json")
-    restore_lock = _Entry("restore.lock")
-
-    @property
-    def proof_video(self) -> Path:
-        return self.proof / "window.mp4"
+        # What a restore remembers.
+        self.accepted_weights = root / "weights.json"
+        self.found_weights = root / f"found-weights{suffix}.json"
+        self.stack_record = root / "stack.json"
+        self.restore_lock = root / "restore.lock"

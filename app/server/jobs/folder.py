@@ -6,7 +6,7 @@ import tempfile
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,32 +22,14 @@ from warmtalk.system.atomic import fsync, write_atomically
 from warmtalk.system.private import make_private
 
 
-@dataclass(frozen=True)
 class JobFolder:
-    path: Path
-
-    @property
-    def thumbnail(self) -> Path:
-        return self.path / "thumbnail.jpg"
-
-    @property
-    def stream(self) -> Path:
-        """The windows so far, until they are made into the video."""
-        return self.path / "stream.mp4"
-
-    @property
-    def session_video(self) -> Path:
-        """A live session's windows so far. It has no `stream`."""
-        return self.path / "recording.mp4"
-
-    @property
-    def video(self) -> Path:
-        return self.path / "video.mp4"
-
-    @property
-    def track(self) -> Path:
-        """A dub's shots and faces, as they were found when it was queued."""
-        return self.path / "track.npz"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.thumbnail = path / "thumbnail.jpg"
+        self.stream = path / "stream.mp4"  # the windows so far, until they are made into the video
+        self.session_video = path / "recording.mp4"  # a live session's windows so far. It has no `stream`
+        self.video = path / "video.mp4"
+        self.track = path / "track.npz"  # a dub's shots and faces, as they were found when it was queued
 
     def input(self, role: str) -> Path:
         return self.path / role
