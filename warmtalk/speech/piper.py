@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import re
@@ -17,6 +16,7 @@ from warmtalk.errors import InputError, UnavailableError
 from warmtalk.speech.pronounce import SYMBOL, find_mispronounced, find_unspeakable, pronounce
 from warmtalk.speech.text import Sentence, quote_some
 from warmtalk.speech.voice import PIPER_NAME
+from warmtalk.system.machine import is_disk_full
 
 if TYPE_CHECKING:
     from piper import PiperVoice
@@ -114,7 +114,7 @@ def voice_file(name: str, suffix: str = "") -> Path:
     try:
         return Path(hf_hub_download(PIPER_VOICES, file))
     except Exception as error:  # which ones depends on the client's version, and on its HTTP library
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, OSError) and is_disk_full(error):
             raise
         raise UnavailableError(
             f"The Piper voice {name} could not be fetched from {PIPER_VOICES} ({type(error).__name__}): "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ from warmtalk.speech.subtitles import sentence_subtitles, without_overlaps
 from warmtalk.speech.text import Sentence, find_emoji, has_words, prepare_text, quote_some
 from warmtalk.speech.voice import DEFAULT_PIPER_VOICE, Voice
 from warmtalk.speech.wav import SpeechWriter, Transcript, is_our_speech
+from warmtalk.system.machine import is_disk_full
 from warmtalk.system.outputs import check_output
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def as_speech_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise UnavailableError("The spoken text could not be stored: the disk is full.") from error
         raise InputError(f"{path} cannot be written: {error.strerror}.") from error
 

@@ -1,16 +1,17 @@
-"""SHA-256 of large files, read once and then trusted for as long as size, mtime and ctime stay the same."""
+"""Hashes of large files, read once and then trusted for as long as size, mtime and ctime stay the same."""
 
 import hashlib
 import json
 import os
 import threading
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from warmtalk.system.records import read_record, write_record
 
@@ -26,17 +27,34 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def crc32_of(path: Path, start: int = 0, end: int = 2**63) -> int | None:
+    """Of that range of the file, or None if the file is missing."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(start)
+        checksum = 0
+        while chunk := file.read(min(2**20, end - file.tell())):
+            checksum = zlib.crc32(chunk, checksum)
+        return checksum
+    return None
+
+
 def cached_sha256(path: Path) -> str | None:
     """Read once in this process, for as long as the file stays the same. None if it cannot be read."""
-    try:
-        return _sha256_at(path.absolute(), *_stamp(path)) if path.is_file() else None
-    except OSError:
-        return None
+    with suppress(OSError):
+        return _digest_at(sha256_of, path.absolute(), *_stamp(path)) if path.is_file() else None
+    return None
 
 
-@lru_cache(64)
-def _sha256_at(path: Path, *_stamp: int) -> str:
-    return sha256_of(path)
+def cached_crc32(path: Path) -> int | None:
+    """The same, but None only if it is missing."""
+    with suppress(FileNotFoundError):
+        return _digest_at(crc32_of, path.absolute(), *_stamp(path))
+    return None
+
+
+@lru_cache(1024)
+def _digest_at(digest: Callable[[Path], Any], path: Path, *_stamp: int) -> Any:
+    return digest(path)
 
 
 def sampled_hash(path: Path) -> str | None:

@@ -18,6 +18,7 @@ FIRST_WITH_FP8 = (8, 9)  # compute capability
 HOPPER = (9, 0)  # of the H100 and H200
 NO_GPU = "To try the pipeline on a CPU, with small stand-in weights, add --tiny."
 
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _FIELDS = "index,uuid,name,driver_version,memory.total,memory.used,compute_cap"
 
 
@@ -147,8 +148,10 @@ def disk_problems(to_write: dict[Path, int]) -> list[str]:
 
 
 def is_disk_full(error: BaseException | str) -> bool:
-    """Whether an error is a full disk or an exhausted quota. By its text, which survives safetensors and a child."""
-    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+    """True for a full disk or an exhausted quota. Of one from safetensors or a child, only the text tells."""
+    if getattr(error, "errno", None) in _DISK_FULL or getattr(error, "sqlite_errorname", None) == "SQLITE_FULL":
+        return True
+    return any(os.strerror(code) in str(error) for code in _DISK_FULL)
 
 
 def free_bytes(path: Path) -> int:

@@ -30,7 +30,7 @@ from app.server.http.models import (
 )
 from app.server.http.openapi import CREATE_BODY, ERRORS, REMIX_BODY, sends
 from app.server.http.uploads import UploadForm
-from app.server.jobs.disk import DISK_ERRORS, is_disk_full
+from app.server.jobs.disk import DISK_ERRORS
 from app.server.jobs.estimates import QueueForecast
 from app.server.jobs.record import UNFINISHED, JobRecord, JobStatus
 from app.server.jobs.remix import other_model_notes, remix
@@ -43,6 +43,7 @@ from warmtalk.media.write.subtitles import format_srt, read_subtitle_track
 from warmtalk.request.files import FILES
 from warmtalk.request.request import Request
 from warmtalk.speech import Voice
+from warmtalk.system.machine import is_disk_full
 
 SRT_TYPE = "application/x-subrip"
 Download = Literal["video", "thumbnail", "subtitles", *FILES]  # type: ignore[valid-type]

@@ -25,10 +25,11 @@ from app.server.http.api import router
 from app.server.http.errors import error_response
 from app.server.http.limits import ConnectionLimits, LimitedListener, RequestLimiter, idle_timeout_protocol
 from app.server.http.openapi import router as openapi_router
-from app.server.jobs.disk import DISK_ERRORS, describe_disk_error, is_disk_full
+from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
 from app.server.jobs.submit import ConflictError
 from app.server.service import Service
 from warmtalk.errors import InputError, QueueFullError, WarmtalkError
+from warmtalk.system.machine import is_disk_full
 
 FAILURE_GRACE_SECONDS = 3  # for which a server that has failed still answers, so that an open page can show why
 

@@ -1,37 +1,15 @@
-"""Checksums of a job's files, and what to tell a user when the disk fails."""
+"""A job's files: their checksums, and what to tell a user when the disk fails."""
 
-import errno
 import sqlite3
-import zlib
-from functools import lru_cache
-from pathlib import Path
 
 import av
 
+from warmtalk.system.digests import cached_crc32
+from warmtalk.system.machine import is_disk_full
+
 DISK_ERRORS = (OSError, sqlite3.Error, av.FFmpegError)
 
-
-def file_checksum(path: Path) -> int | None:
-    """CRC-32, or None if the file is missing. A file is read again only after it has changed."""
-    try:
-        stat = path.stat()
-        return _file_checksum(path, stat.st_size, stat.st_ctime_ns)
-    except FileNotFoundError:
-        return None
-
-
-@lru_cache(1024)
-def _file_checksum(path: Path, *_cache_key: int) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(2**20):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
-
-
-def is_disk_full(error: BaseException) -> bool:
-    in_sqlite = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-    return in_sqlite or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+file_checksum = cached_crc32  # as a job's record stores it
 
 
 def describe_disk_error(error: BaseException) -> str:

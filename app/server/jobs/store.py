@@ -16,10 +16,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from app.server.jobs.disk import is_disk_full
 from app.server.jobs.record import JobRecord
 from warmtalk.config.workspace import Workspace
 from warmtalk.errors import InputError, UnavailableError
+from warmtalk.system.machine import is_disk_full
 from warmtalk.system.private import make_private
 
 FORMAT = 3  # of the whole jobs folder

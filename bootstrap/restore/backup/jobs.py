@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from warmtalk.config.workspace import Workspace
 from warmtalk.errors import UnavailableError
+from warmtalk.system.digests import crc32_of
 
 StoredJob = dict[str, Any]  # a record, as JSON
 
@@ -59,7 +59,7 @@ def damaged_files(folders: list[Path], rows: dict[str, StoredJob]) -> list[str]:
 
 def _damaged_in(folder: Path, job: StoredJob) -> Iterator[str]:
     checksums, video, stream = job.get("checksums", {}), folder / "video.mp4", folder / "stream.mp4"
-    yield from (name for name, checksum in checksums.items() if _crc32(folder / name) != checksum)
+    yield from (name for name, checksum in checksums.items() if crc32_of(folder / name) != checksum)
     if video.name in checksums:
         return
     if job.get("status") == "completed" or video.exists():  # format 1 has no checksums
@@ -68,20 +68,10 @@ def _damaged_in(folder: Path, job: StoredJob) -> Iterator[str]:
     elif job.get("status") != "failed":
         start = 0
         for _, end, checksum, _ in job.get("resume_points", []):
-            if _crc32(stream, start, end) != checksum:
+            if crc32_of(stream, start, end) != checksum:
                 yield stream.name
                 return
             start = end
-
-
-def _crc32(path: Path, start: int = 0, end: int = 2**63) -> int | None:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(start)
-        checksum = 0
-        while chunk := file.read(min(2**20, end - file.tell())):
-            checksum = zlib.crc32(chunk, checksum)
-        return checksum
-    return None
 
 
 def _decodes(video: Path) -> bool:

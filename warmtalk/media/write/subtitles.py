@@ -15,6 +15,7 @@ from av.container import OutputContainer
 from warmtalk.config.script import Cue, format_timestamp
 from warmtalk.errors import GenerationError, InputError
 from warmtalk.media.write.encoder import AI_NOTICE
+from warmtalk.system.digests import sha256_of
 from warmtalk.system.outputs import check_output, output_file
 
 log = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ def write_srt(video: Path, *, overwrite: bool = False, earlier: bytes = b"") -> 
         with output_file(srt_path(video), is_ours, overwrite=overwrite) as partial:
             partial.write_bytes(content)
             with suppress(OSError, AttributeError):  # not every system has them
-                os.setxattr(partial, _HASH_ATTRIBUTE, _sha256(partial))
+                os.setxattr(partial, _HASH_ATTRIBUTE, sha256_of(partial).encode())
     except OSError as error:
         raise GenerationError(f"{srt_path(video)} could not be written: {error.strerror}.") from error
 
@@ -106,11 +107,6 @@ def srt_beside(video: Path, *, overwrite: bool = False) -> Iterator[None]:
 def _is_our_srt(path: Path, video: Path) -> bool:
     """SRT has no room for a seal. So it must equal its video's track or, once that is gone, the hash in its inode."""
     with suppress(OSError, AttributeError):
-        if os.getxattr(path, _HASH_ATTRIBUTE) == _sha256(path):
+        if os.getxattr(path, _HASH_ATTRIBUTE) == sha256_of(path).encode():
             return True
-    return _sha256(path) == hashlib.sha256(format_srt(read_subtitle_track(video))).digest()
-
-
-def _sha256(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    return sha256_of(path) == hashlib.sha256(format_srt(read_subtitle_track(video))).hexdigest()
