@@ -22,7 +22,8 @@ from warmtalk.request.provenance import input_hashes
 from warmtalk.request.request import Request
 from warmtalk.request.speak import speak_request
 from warmtalk.request.validate import validate
-from warmtalk.speech import Voice, as_speech_error
+from warmtalk.speech import Voice
+from warmtalk.speech.synthesis import as_speech_error
 from warmtalk.system.machine import Gpu, find_gpu
 
 log = logging.getLogger(__name__)

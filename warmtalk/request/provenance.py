@@ -1,5 +1,6 @@
 """What a video records of how it was made, so that it can be made again, or need not be."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -10,9 +11,9 @@ from warmtalk.media.read.earlier_video import PROVENANCE_FORMAT, read_provenance
 from warmtalk.media.read.kept_speech import SPEECH_LEVELS, speech_levels
 from warmtalk.request.inputs import Inputs
 from warmtalk.request.model_record import ModelRecord, is_same_model
-from warmtalk.request.prompts import hash_words
-from warmtalk.request.request import Request
-from warmtalk.speech import Voice, with_text_hash
+from warmtalk.request.prompts import hash_words, text_hash
+from warmtalk.request.request import Request, spoken_roles
+from warmtalk.speech import Voice
 from warmtalk.system.digests import cached_sha256, sha256_of
 
 
@@ -25,7 +26,10 @@ def input_hashes(request: Request, voice: Voice, sha256: Callable[[Path], str] =
     voice_files = [cached_sha256(Path(each.voice)) for each in voices if each.voice and not each.url]
     if any(voice_files):  # an .onnx file may be replaced under its name
         hashes["voice"] = " ".join(filter(None, voice_files))
-    return with_text_hash(hashes, request.text, voices)
+    # A text and its voices stand for the recordings made of them, which need not come out the same twice.
+    described = json.dumps([request.text, [(Path(each.voice or "").name, each.model) for each in voices]])
+    files = {role: digest for role, digest in hashes.items() if role not in spoken_roles(request.text)}
+    return files | {"text": text_hash(described)}
 
 
 def provenance(inputs: Inputs, model: ModelRecord) -> dict[str, Any]:

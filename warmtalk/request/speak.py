@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from warmtalk.request.request import Request, spoken_roles
-from warmtalk.speech import Voice, write_speech
+from warmtalk.speech import Voice
+from warmtalk.speech.synthesis import write_speech
 
 
 def speak_request(request: Request, voice: Voice, folder: Path) -> Request:

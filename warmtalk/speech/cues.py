@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from warmtalk.config.script import Cue, Turn, dialogue_turns, format_timestamp
+from warmtalk.config.script import Cue, Turn, dialogue_turns, format_timestamp, parse_time
 from warmtalk.errors import InputError
 from warmtalk.speech.text import has_words, quote_some
 
@@ -98,7 +98,7 @@ def _demux(text: str) -> list[Cue]:
         where = f"Line {index + 1} of the subtitles, {lines[index].strip()!r:.70},"
         if not _TIMES[format].fullmatch(lines[index]):
             raise InputError(f"{where} must be like {_EXAMPLES[format]}.", "text")
-        start, end = (_milliseconds(time.split()[0]) for time in lines[index].split("-->")[:2])
+        start, end = (parse_time(time.split()[0]) or 0 for time in lines[index].split("-->")[:2])
         if end <= start:
             raise InputError(f"{where} must end after it starts.", "text")
         if format == "webvtt" and all(lines[max(index - 2, 0) : index]):
@@ -111,11 +111,6 @@ def _demux(text: str) -> list[Cue]:
             for packet in container.demux()
             if packet.pts is not None
         ]
-
-
-def _milliseconds(timestamp: str) -> int:
-    units = 1, 1000, 60_000, 3_600_000
-    return sum(int(part) * unit for part, unit in zip(reversed(re.split("[:.,]", timestamp)), units, strict=False))
 
 
 def _without_rolled_lines(cues: list[Cue]) -> Iterator[Cue]:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -78,10 +75,3 @@ class Voice(Validated):
         if len(chosen) < speakers:
             raise InputError("A dialogue needs a second voice: list one as speech.voices in the profile.", "voice")
         return [listed[name] for name in chosen[:speakers]]
-
-
-def with_text_hash(hashes: Mapping[str, str], text: str, voices: list[Voice]) -> dict[str, str]:
-    """A text and its voices stand for the recordings made of them, which need not come out the same twice."""
-    described = json.dumps([text, [(Path(each.voice or "").name, each.model) for each in voices]])
-    files = {role: digest for role, digest in hashes.items() if role not in ("audio", "second_audio")[: len(voices)]}
-    return files | {"text": hashlib.sha256(described.encode()).hexdigest()}

@@ -12,7 +12,8 @@ from warmtalk.config.profile import Profile
 from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.request.checked import Capacity
 from warmtalk.request.request import Request
-from warmtalk.speech import SERVER_TIMEOUT_SECONDS, Voice, estimate_seconds
+from warmtalk.speech import Voice, estimate_seconds
+from warmtalk.speech.server import SERVER_TIMEOUT_SECONDS
 from warmtalk.system.private import make_private
 from warmtalk.system.process import Child, ChildError
 

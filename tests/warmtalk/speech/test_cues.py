@@ -12,9 +12,10 @@ from warmtalk import InputError
 from warmtalk.config.script import Cue, Turn
 from warmtalk.media.read.recording import read_recording
 from warmtalk.request.script import parse_script
-from warmtalk.speech import Voice, write_speech
+from warmtalk.speech import Voice
 from warmtalk.speech.cues import is_timed, read_timed_script
 from warmtalk.speech.subtitles import sentence_subtitles, without_overlaps
+from warmtalk.speech.synthesis import write_speech
 from warmtalk.speech.wav import read_transcript
 
 CLEAN = "1\n00:00:01,000 --> 00:00:02,500\nIt’s a café,\nQ&A too.\n\n2\n00:00:03,000 --> 00:00:04,000\n42\n"
