@@ -15,7 +15,7 @@ from app.cli.options import Overwrite, with_profile
 from app.cli.restore_progress import show_restore
 from app.cli.terminal import console
 from bootstrap.restore.step import Event, StepState
-from warmtalk.config.profile import Profile
+from warmtalk.config.profile import Profile, expand_home
 from warmtalk.errors import InputError, UnavailableError
 from warmtalk.system.outputs import check_output, output_file
 
@@ -39,7 +39,7 @@ def backup(
 
     try:
         with _open_output(file, overwrite) as output, show_restore(Console(stderr=True)) as show:
-            earlier = _path(file) if file != PIPE and _path(file).is_file() else None
+            earlier = expand_home(file) if file != PIPE and expand_home(file).is_file() else None
             pack(profile, output, jobs=jobs, replaces=earlier, on_event=show)
     except OSError as error:
         where = "the pipe" if file == PIPE else file
@@ -52,7 +52,7 @@ def unpack_backup(profile: Profile, file: str, on_event: Callable[[Event], None]
     if file == PIPE and sys.stdin.isatty():
         raise InputError("--from - reads a backup from a pipe, and the input is a terminal.")
     try:
-        source = nullcontext(sys.stdin.buffer) if file == PIPE else _path(file).open("rb")
+        source = nullcontext(sys.stdin.buffer) if file == PIPE else expand_home(file).open("rb")
     except OSError as error:
         raise InputError(f"The backup {file} cannot be read: {error.strerror}.") from error
     with source as stream:
@@ -67,7 +67,7 @@ def _open_output(file: str, overwrite: bool) -> Iterator[IO[bytes]]:
     if file == PIPE and sys.stdout.isatty():
         raise InputError("`backup -` writes to a pipe, and the output is a terminal.")
     with ExitStack() as stack:
-        target = sys.stdout.fileno() if file == PIPE else _path(file)
+        target = sys.stdout.fileno() if file == PIPE else expand_home(file)
         if isinstance(target, Path) and (target.is_file() or not target.exists()):
             if not target.parent.is_dir():
                 raise InputError(f"The backup cannot be written to {file}: there is no folder {target.parent}.")
@@ -80,7 +80,3 @@ def _open_output(file: str, overwrite: bool) -> Iterator[IO[bytes]]:
             if os.fstat(output.fileno()).st_mode & 0o077:
                 console.print("Other users can read the backup: its permissions cannot be changed.", style="yellow")
         yield output
-
-
-def _path(file: str) -> Path:
-    return Path(os.path.expanduser(file))  # noqa: PTH111  (pathlib's raises on an unknown ~user)

@@ -51,9 +51,6 @@ class ModelSpec:
     def adapter_for(self, speakers: int) -> str | None:
         return self.adapter if speakers == 1 else self.two_speaker_adapter
 
-    def is_distilled_for(self, steps: int) -> bool:
-        return self.distilled_steps is None or steps in self.distilled_steps
-
     def check_sampling(self, preset: Preset, **guidance: float | None) -> None:
         if preset not in self.presets:
             raise InputError(f"preset must be {' or '.join(self.presets)} for {self.name}, not {preset}.", "preset")

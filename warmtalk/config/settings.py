@@ -262,10 +262,10 @@ class Settings(Validated):
         model = profile.model_spec
         model.check_windows(window, chosen["first_window"], motion_frames)
         model.check_sampling(self.preset, text_guidance=self.text_guidance, audio_guidance=self.audio_guidance)
-        if not self.schedule and not model.is_distilled_for(chosen["steps"]):
+        if not self.schedule and model.distilled_steps and chosen["steps"] not in model.distilled_steps:
             chosen["schedule"] = "upstream"  # as its authors do
         has_lora = profile.lora_scale or profile.extra_loras
-        distilled = has_lora or not model.distillation_lora or profile.tiny or profile.stand_in
+        distilled = has_lora or not model.distillation_lora or profile.uses_stand_ins
         if not distilled and chosen["steps"] < MIN_UNDISTILLED_STEPS:
             log.warning(
                 "With no LoRA, %d steps are too few for a clean picture. The recipe for that is schedule upstream, "

@@ -1,7 +1,5 @@
 """A frame's Y, Cb and Cr planes as arrays, and the conversions between them and RGB."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

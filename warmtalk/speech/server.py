@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -113,13 +113,13 @@ def _pcm_parameter(headers: httpx.Headers, name: str, allowed: range) -> int | N
 
 def _decode(answer: bytes) -> Iterator[tuple[int, Samples]]:
     """A streamed WAV misstates its length, and some servers send MP3 whatever is asked."""
-    from warmtalk.media.read.audio import open_audio
+    from warmtalk.media.read.audio import AudioReader
 
     with tempfile.NamedTemporaryFile() as file:
         file.write(answer)
         file.flush()
         try:
-            with open_audio(Path(file.name), "The speech server's answer") as sound:
+            with closing(AudioReader(Path(file.name), "The speech server's answer")) as sound:
                 yield from ((sound.rate, block) for block in sound)
         except InputError as error:
             raise UnavailableError(str(error)) from error

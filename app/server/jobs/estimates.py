@@ -1,6 +1,7 @@
 """How long jobs will take, from how long windows have taken on this server."""
 
 import heapq
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Estimator:
 
     def record(self, settings: ResolvedSettings, seconds: dict[str, float]) -> None:
         """Learn from a full-length window's seconds by stage."""
-        pixels = _area(settings) * settings.window
+        pixels = math.prod(Size.parse(settings.size)) * settings.window
         other = sum(took for stage, took in seconds.items() if stage not in ("denoise", "compress"))
         rate = _Rate(seconds["denoise"] / forward_passes(settings) / pixels, other / pixels)
         before = self._rates.get(pixels, rate)
@@ -32,14 +33,14 @@ class Estimator:
 
     def estimate(self, settings: ResolvedSettings, frames: int, kept_frames: int = 0) -> float | None:
         """Seconds, or None until something has been measured."""
-        rates, pixels = self._rates, _area(settings) * settings.window
+        rates, pixels = self._rates, math.prod(Size.parse(settings.size)) * settings.window
         if not rates:
             return None
         nearest = min(rates, key=lambda measured: abs(measured - pixels))
         attention = (1 + pixels / nearest) / 2  # about half of a forward pass, and quadratic in the pixels
         per_pixel = rates[nearest].forward_pass * attention * forward_passes(settings) + rates[nearest].other_stages
         windows = plan_windows(frames, settings, kept=kept_frames)
-        return per_pixel * _area(settings) * sum(window_spec.length for window_spec in windows)
+        return per_pixel * math.prod(Size.parse(settings.size)) * sum(window_spec.length for window_spec in windows)
 
 
 class QueueForecast(NamedTuple):
@@ -57,11 +58,7 @@ def forecast_queue(
         seconds = estimator.estimate(job.settings, job.frames, job.kept_frames) if workers else None
         done_in = free_in[0] + (seconds or 0) * (1 - progress(job))
         heapq.heapreplace(free_in, done_in)
-        position += (queued := job.status == "queued")
+        if queued := job.status == "queued":
+            position += 1
         forecasts[job.id] = QueueForecast(position if queued else None, None if seconds is None else done_in)
     return forecasts
-
-
-def _area(settings: ResolvedSettings) -> int:
-    size = Size.parse(settings.size)
-    return size.width * size.height

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack
 from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -125,12 +125,6 @@ class AudioReader:
             if format == "flac" and (self.lost_packets > lost_before or (is_short and has_gaps)) and stream.duration:
                 raise damaged_error(self._name) if last_decoded else truncated_error(self._name)
             self.shorter_than_stated |= is_short
-
-
-@contextmanager
-def open_audio(path: Path, name: str) -> Iterator[AudioReader]:
-    with closing(AudioReader(path, name)) as reader:
-        yield reader
 
 
 def is_longer_than(path: Path, name: str, seconds: float) -> bool:

@@ -1,7 +1,5 @@
 """A source frame by frame, at its own times and in its own pixel format, so that most of it can be left untouched."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """What a file says about how to display its frames (crop, rotation, pixel shape, colour, transparency), applied."""
 
-from __future__ import annotations
-
 import math
 import re
 import struct

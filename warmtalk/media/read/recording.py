@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from warmtalk.config.limits import DEFAULT_LIMITS, Limits
 from warmtalk.config.settings import SAMPLE_RATE, SAMPLES_PER_FRAME
 from warmtalk.errors import InputError
-from warmtalk.media.read.audio import Samples, is_longer_than, open_audio, resample
+from warmtalk.media.read.audio import AudioReader, Samples, is_longer_than, resample
 from warmtalk.media.read.files import check_file
 
 TARGET_LUFS = -23
@@ -131,7 +132,7 @@ class _Downmix:
     """One pass over a file: the mean of its channels at 16 kHz, and statistics of the original."""
 
     def __init__(self, path: Path, name: str, limits: Limits, gains: NDArray[np.float64] | None = None) -> None:
-        with open_audio(path, name) as audio:
+        with closing(AudioReader(path, name)) as audio:
             self.rate, self.start = audio.rate, audio.start
             self.channels = tuple(channel.name for channel in audio.layout.channels)
             count = len(self.channels)

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from itertools import accumulate, chain
 
 import numpy as np
 
 from warmtalk.config.settings import FPS, SAMPLE_RATE
 from warmtalk.errors import GenerationError, InputError
-from warmtalk.media.read.audio import Samples, open_audio, resample, silence
+from warmtalk.media.read.audio import AudioReader, Samples, resample, silence
 from warmtalk.media.read.recording import MAX_PEAK, Recording
 from warmtalk.media.write.music import music_blocks, music_gains
 
@@ -96,7 +97,7 @@ class Soundtrack:
             matrix = _to_stereo(recording.channels) @ matrix[:2]
         matrix = (matrix / (recording.peak if recording.peak > MAX_PEAK else 1)).astype(np.float32)
         try:
-            with open_audio(recording.path, recording.name) as audio:
+            with closing(AudioReader(recording.path, recording.name)) as audio:
                 yield from resample((block @ matrix for block in audio), audio.rate, self.rate, self.channels)
         except InputError as error:  # the file was fine when the job began
             raise GenerationError(str(error)) from error
