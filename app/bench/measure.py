@@ -141,7 +141,7 @@ def bench(
         "window": inputs.settings.window,
         "motion_frames": inputs.settings.motion_frames,
         "preset": inputs.settings.preset,
-        "video_seconds_a_window": (inputs.settings.window - inputs.settings.motion_frames) / FPS,
+        "video_seconds_a_window": inputs.settings.new_frames / FPS,
         "tokens": tokens,
         "cuda_graphs": profile.cuda_graphs,
         "streamed_blocks": len(for_chosen.blocks),
@@ -185,7 +185,7 @@ def _measure(
         "forward_seconds": forward,
         "over_floor": forward / floor if on_gpu else None,
         "window_seconds": window,
-        "frames_a_second": (inputs.settings.window - inputs.settings.motion_frames) / window,
+        "frames_a_second": inputs.settings.new_frames / window,
         "stage_seconds": by_stage,
         "peak_gb": peak_gb,
         "error": error,
@@ -208,7 +208,7 @@ def random_inputs(profile: Profile, asked: Settings, windows: int) -> Inputs:
     settings = asked.resolved(profile, profile.default_sizes[0])
     if not profile.model_spec.has_fixed_window:
         settings = replace(settings, first_window=settings.motion_frames + 4)
-    frames = settings.first_window + windows * (settings.window - settings.motion_frames)
+    frames = settings.first_window + windows * settings.new_frames
     width, height = Size.parse(settings.size)
     random = np.random.default_rng(0)
     picture = random.integers(0, 256, (height, width, 3), dtype=np.uint8)

@@ -69,8 +69,6 @@ def _open_output(file: str, overwrite: bool) -> Iterator[IO[bytes]]:
     with ExitStack() as stack:
         target = sys.stdout.fileno() if file == PIPE else expand_home(file)
         if isinstance(target, Path) and (target.is_file() or not target.exists()):
-            if not target.parent.is_dir():
-                raise InputError(f"The backup cannot be written to {file}: there is no folder {target.parent}.")
             check_output(target, is_our_backup, overwrite=overwrite)
             target = stack.enter_context(output_file(target, is_our_backup, overwrite=overwrite, private=True))
         output = stack.enter_context(open(target, "wb", closefd=file != PIPE))

@@ -106,9 +106,7 @@ def _text_to_speak() -> Component:
 
 def _region(profile: Profile) -> Component:
     """Only the face, as `warmtalk dub` does, where the server has a face detector or its restore fetches one."""
-    finds_faces = (
-        profile.face_detector or profile.paths.face_detector.is_file() or not (profile.tiny or profile.stand_in)
-    )
+    finds_faces = profile.face_detector or profile.paths.face_detector.is_file() or not profile.uses_stand_ins
     choices = [("Only the face", "face"), ("The whole frame", "frame")]
     return gr.Radio(choices, value="face" if finds_faces else "frame", **_described(FORM_OPTIONS["region"]))
 

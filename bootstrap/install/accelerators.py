@@ -12,14 +12,11 @@ WHEEL_VARIABLE = "FLASH_ATTN_WHEEL"  # a URL or a path to take in place of the r
 
 
 def install(environment: Environment, name: str) -> None:
-    if name == "tensorrt":
-        # Its two source packages compile nothing: one is plain Python, and the other fetches NVIDIA's wheel.
-        return environment.install(name, from_source=True)
-    environment.install(name)
-    if not is_installed(environment, name):
+    # TensorRT's two source packages compile nothing: one is plain Python, and the other fetches NVIDIA's wheel.
+    environment.install(name, from_source=name == "tensorrt")
+    if name == "flash-attn" and not is_installed(environment, name):
         wheel = os.environ.get(WHEEL_VARIABLE) or flash_attn_url(environment)
         environment.pip("install", "--no-deps", "--no-build", "--reinstall", wheel)
-    return None
 
 
 def is_installed(environment: Environment, name: str) -> bool:

@@ -64,15 +64,15 @@ def write_lock(uv: Path, uv_options: list[str]) -> None:
     (ROOT / LOCK).write_text(HEADER + body)
 
 
-def versions_text(root: Path = ROOT) -> str:
-    pinned = {pin.name: pin.version for pin in locked_pins(root, "base", "xformers", "tensorrt")}
+def versions_text() -> str:
+    pinned = {pin.name: pin.version for pin in locked_pins(ROOT, "base", "xformers", "tensorrt")}
     rows = {
         "Python": ", ".join(PYTHONS),
         "CUDA": ".".join(pinned["nvidia-cuda-runtime-cu12"].split(".")[:2]),
         "minimum driver": machine.MINIMUM_DRIVER,
         "cuDNN": pinned["nvidia-cudnn-cu12"],
         "TensorRT": pinned["tensorrt-cu12"],
-        "flash-attn": constrained_version(root, "flash-attn"),
+        "flash-attn": constrained_version(ROOT, "flash-attn"),
         **{name: pinned[name] for name in ("torch", "triton", "xformers", "transformers", "cuda-bindings")},
     }
     repositories = dict.fromkeys(file.repository for file in manifest.FILES)

@@ -48,7 +48,7 @@ def load_on_device(
     device, artifacts = choose_device(profile), artifacts or Artifacts()
     restored = artifacts.is_calibrated and profile.weights_folder.exists()
     weights = WeightsFolder.of(profile) if restored else open_weights(profile, device)
-    if profile.tiny or profile.stand_in or (profile.weights_folder / layout.STAND_IN_MARKER).exists():
+    if profile.uses_stand_ins or (profile.weights_folder / layout.STAND_IN_MARKER).exists():
         log.warning("These are stand-in weights: the video will be coloured noise.")
 
     checks = DeviceChecks(device, weights)

@@ -35,7 +35,7 @@ class _AfterFetching(WorkspaceState):
 
     def fingerprints(self, *names: str) -> dict[str, str | None]:
         expected = {file.path: file.sha256 for file in manifest.FILES}
-        if self.profile.tiny or self.profile.stand_in:
+        if self.profile.uses_stand_ins:
             expected = read_record(self.profile.download_folder / layout.STAND_IN_MARKER, 1).get("files", {})
         else:
             accepted = read_record(self.profile.paths.accepted_weights, 1).get("accepted", {})

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import mmap
 import struct
 import wave
 from collections.abc import Iterable, Iterator
@@ -67,10 +66,16 @@ class SpeechWriter(ExitStack):
 
 
 def is_our_speech(path: Path) -> bool:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if not data[-_SEAL_BYTES:].startswith(_SEAL_START):
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _SEAL_BYTES))
+        if not (seal := file.read()).startswith(_SEAL_START):
             return False
-        return data[-_SEAL_BYTES:] == _SEAL_START + hashlib.sha256(memoryview(data)[:-_SEAL_BYTES]).digest()
+        unread, digest = file.tell() - _SEAL_BYTES, hashlib.sha256()
+        file.seek(0)
+        while block := file.read(min(unread, 2**20)):
+            digest.update(block)
+            unread -= len(block)
+    return seal == _SEAL_START + digest.digest()
 
 
 def read_transcript(path: Path) -> Transcript:

@@ -38,17 +38,15 @@ def crc32_of(path: Path, start: int = 0, end: int = 2**63) -> int | None:
     return None
 
 
+def cached_digest(digest: Callable[[Path], Any], path: Path) -> Any:
+    """Read once in this process, for as long as the file stays the same."""
+    return _digest_at(digest, path.absolute(), *_stamp(path))
+
+
 def cached_sha256(path: Path) -> str | None:
-    """Read once in this process, for as long as the file stays the same. None if it cannot be read."""
+    """None if it cannot be read."""
     with suppress(OSError):
-        return _digest_at(sha256_of, path.absolute(), *_stamp(path)) if path.is_file() else None
-    return None
-
-
-def cached_crc32(path: Path) -> int | None:
-    """The same, but None only if it is missing."""
-    with suppress(FileNotFoundError):
-        return _digest_at(crc32_of, path.absolute(), *_stamp(path))
+        return cached_digest(sha256_of, path) if path.is_file() else None
     return None
 
 

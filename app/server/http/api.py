@@ -180,7 +180,7 @@ def status(service: ServiceDep) -> Status:
     return Status(
         **service.status.as_json(),
         model=dict(service.model_record),
-        stand_in=profile.tiny or profile.stand_in,
+        stand_in=profile.uses_stand_ins,
         sizes=[str(size) for size in profile.default_sizes],
         voices=list(service.voice.listed),
         speech=_describe_speech(service.voice),

@@ -1,15 +1,22 @@
 """A job's files: their checksums, and what to tell a user when the disk fails."""
 
 import sqlite3
+from contextlib import suppress
+from pathlib import Path
 
 import av
 
-from warmtalk.system.digests import cached_crc32
+from warmtalk.system.digests import cached_digest, crc32_of
 from warmtalk.system.machine import is_disk_full
 
 DISK_ERRORS = (OSError, sqlite3.Error, av.FFmpegError)
 
-file_checksum = cached_crc32  # as a job's record stores it
+
+def file_checksum(path: Path) -> int | None:
+    """CRC-32, or None if the file is missing."""
+    with suppress(FileNotFoundError):
+        return cached_digest(crc32_of, path)
+    return None
 
 
 def describe_disk_error(error: BaseException) -> str:

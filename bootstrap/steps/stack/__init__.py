@@ -32,7 +32,7 @@ def check(context: StepContext) -> StepCheck:
 
     if untried := _untried(context, environment):
         # The download needs neither package. Stand-ins are written with transformers, which imports flash-attn.
-        downloads = not (context.profile.tiny or context.profile.stand_in)
+        downloads = not context.profile.uses_stand_ins
         return StepCheck("needed", f"{' and '.join(untried)} not yet tried on this GPU", overlaps_next=downloads)
     details = [f"torch {environment.version('torch')} and the rest as locked"]
     trials, record = _trials(context, environment), context.profile.paths.stack_record

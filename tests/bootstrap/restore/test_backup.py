@@ -314,7 +314,7 @@ def test_a_failed_backup_is_one_sentence_and_keeps_the_earlier_file(old, new, tm
 
     assert backup(old, tmp_path / "b.tar")[0] == 0
     earlier = (tmp_path / "b.tar").read_bytes()
-    failures = {"there is no folder": backup(old, tmp_path / "no/b.tar"), "No space left": backup(old, "/dev/full")}
+    failures = {"does not exist": backup(old, tmp_path / "no/b.tar"), "No space left": backup(old, "/dev/full")}
     flip_a_byte(old.home / "prepared/block0.safetensors")
     failures["block0.safetensors missing or damaged"] = backup(old, tmp_path / "b.tar")
     failures["nothing to back up"] = backup(new, tmp_path / "b.tar")

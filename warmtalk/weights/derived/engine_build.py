@@ -8,6 +8,7 @@ from pathlib import Path
 
 from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.errors import UnavailableError
+from warmtalk.system.records import read_record
 
 GRAPH = 1  # raise it when the same weights and build config should give other plans, or other known answers
 BUILD_CONFIG, TIMING_CACHE = "calibration.json", "timing.cache"
@@ -46,11 +47,8 @@ class EngineBuildConfig:
 
     @classmethod
     def read(cls, folder: Path) -> "EngineBuildConfig":
-        try:
-            stored = json.loads((folder / BUILD_CONFIG).read_bytes())
-        except (OSError, ValueError):
-            stored = {}
-        if stored.pop("format", None) != GRAPH:
+        stored = read_record(folder / BUILD_CONFIG, GRAPH)
+        if not stored.pop("format", None):
             raise UnavailableError(f"{folder} has no engines of this release; `warmtalk restore` builds them.")
         return cls(EngineSpec(**stored.pop("fit")), **stored)
 
