@@ -36,8 +36,8 @@ def check(context: StepContext) -> StepCheck:
     if isinstance(gpu, machine.Gpu) and len(gpus) < profile.gpus:
         problems.append(f"--gpus asks for {profile.gpus} GPUs, and this machine shows {len(gpus)}.")
     if not profile.tiny and isinstance(gpu, machine.Gpu):
-        if profile.needs_engines and (fault := machine.tensorrt_driver_problem(gpu)):
-            problems.append(f"TensorRT cannot run, because {fault}: use --backend auto.")
+        if profile.needs_engines:
+            problems += _engine_problems(profile, gpu)
         if profile.compile and profile.backend != "reference":
             problems += toolchain_problems()
     if not machine.is_writable(profile.home):
@@ -68,6 +68,14 @@ def run(context: StepContext) -> None:
     """Never needed: what this step finds is not ours to fix, so its check fails outright."""
 
 
+def _engine_problems(profile: Profile, gpu: machine.Gpu) -> list[str]:
+    if fault := machine.tensorrt_driver_problem(gpu):
+        return [f"TensorRT cannot run, because {fault}: use --backend auto."]
+    if problem := expected_budget(profile, gpu).for_engines().problem():
+        return [f"Engines cannot be streamed, and need {problem}: use --backend auto."]
+    return []
+
+
 def _budgets(context: StepContext, gpu: machine.Gpu) -> dict[str, MemoryBudget]:
     """Of each stage that is still to come, the hungriest first. RAM is left to `_ram_problems`."""
     profile = context.profile
@@ -84,8 +92,6 @@ def _gpu_memory_problems(profile: Profile, gpu: machine.Gpu, budgets: dict[str, 
         return [str(shortage)]
     if profile.cuda_graphs and residencies["serving"].encoders:
         return [NO_ROOM_FOR_GRAPHS]
-    if profile.needs_engines and (problem := expected_budget(profile, gpu).for_engines().problem()):
-        return [f"Engines cannot be streamed, and need {problem}: use --backend auto."]
     if "calibrating" not in budgets and (problem := budgets["proving"].problem(shape := calibrated_shape(profile))):
         return [
             f"The calibration was made on {shape}, and a proof on that needs {problem}: "

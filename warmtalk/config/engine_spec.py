@@ -10,7 +10,7 @@ from warmtalk.config.settings import PRESETS, ResolvedSettings, Schedule
 from warmtalk.config.windows import latent_frames
 from warmtalk.errors import InputError
 
-PIXELS_A_TOKEN = 16 * 16
+PIXELS_PER_TOKEN = 16 * 16
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class EngineSpec:
 
     @property
     def frame_tokens(self) -> int:
-        return math.prod(Size.parse(self.size)) // PIXELS_A_TOKEN
+        return math.prod(Size.parse(self.size)) // PIXELS_PER_TOKEN
 
     @property
     def tokens(self) -> int:
@@ -36,19 +36,19 @@ class EngineSpec:
 
     def why_unsupported(self, settings: ResolvedSettings, speakers: int) -> str | None:
         """Why the engines cannot serve a request, as what follows "the engines"."""
-        return self._beyond_rebuilding(settings, speakers) or self._other_shape(settings)
+        return self._why_no_engine_fits(settings, speakers) or self._why_shape_differs(settings)
 
     def require(self, settings: ResolvedSettings, speakers: int) -> None:
-        if why := self._beyond_rebuilding(settings, speakers):
+        if why := self._why_no_engine_fits(settings, speakers):
             raise InputError(f"The TensorRT engines {why}: use --backend auto or fp8.")
-        if why := self._other_shape(settings):
+        if why := self._why_shape_differs(settings):
             raise InputError(
                 f"The TensorRT engines {why}: use --backend auto, or put `sizes: [{settings.size}]` and "
                 f"`window: {settings.window}` in a profile and rebuild them with "
                 "`warmtalk restore --backend tensorrt --profile FILE`."
             )
 
-    def _beyond_rebuilding(self, settings: ResolvedSettings, speakers: int) -> str | None:
+    def _why_no_engine_fits(self, settings: ResolvedSettings, speakers: int) -> str | None:
         if speakers > 1:
             return "take one speaker"
         if settings.region == "face":
@@ -60,7 +60,7 @@ class EngineSpec:
                 return f"were calibrated on the presets' timesteps, and {timestep:.1f} is not one of them"
         return None
 
-    def _other_shape(self, settings: ResolvedSettings) -> str | None:
+    def _why_shape_differs(self, settings: ResolvedSettings) -> str | None:
         if (math.prod(Size.parse(settings.size)), settings.window) == (math.prod(Size.parse(self.size)), self.window):
             return None
         return f"take {self.window} frames of {self.size}, not {settings.window} of {settings.size}"

@@ -173,7 +173,7 @@ def _require_backend(
 ) -> None:
     """Raises `UnavailableError` if the backend or the attention that the profile names cannot run here."""
     needed = profile.named_format
-    emulated = profile.tiny and not capabilities.gpu and not profile.needs_engines
+    emulated = profile.tiny and not capabilities.gpu and profile.backend in EIGHT_BIT_BACKENDS
     cannot_run = f"The {profile.backend} backend cannot run, because"
     if needed and needed not in capabilities.hardware and not emulated:
         lack = f"{checks.device_name} has no {needed.upper()}" if capabilities.gpu else NO_GPU

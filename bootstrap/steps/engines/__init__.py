@@ -40,7 +40,7 @@ class _Attempt(NamedTuple):
 
 def check(context: StepContext) -> StepCheck:
     workspace, optional = context.workspace_state, context.profile.backend == "auto"
-    if why := engines.not_applicable(workspace):
+    if why := engines.why_not_applicable(workspace):
         return StepCheck("skipped", why)
     if optional and (plan := prepared.usable_plan(workspace)) and plan.format == "int8":
         return StepCheck("skipped", "int8 serves, with half the error of engines, which are FP8")

@@ -137,7 +137,7 @@ def test_another_version_of_the_graph(built, monkeypatch):
 )
 def test_another_profile(built, measured, change, said):
     changed = replace(built, **change, backend="tensorrt")
-    assert why(changed) == f"{said}, and they follow calibrate, which has to run"
+    assert why(changed) == f"{said}, and the calibrate step has to run first"
     assert run_step("calibrate", changed, check=True)[0].status == "needed"
     write_calibration(changed, measured)
     assert why(changed) == said

@@ -92,7 +92,7 @@ def find_artifacts(profile: Profile) -> Artifacts:
         return artifacts
     if why := artifacts.why_proof_stale:
         log.warning("The restore is out of date (%s), so each start proves again until `warmtalk restore` runs.", why)
-    elif not artifacts.engines and not engines.not_applicable(workspace):
+    elif not artifacts.engines and not engines.why_not_applicable(workspace):
         stored = proof.read_results(profile.paths.proof)
         attentions = [name for name in ATTENTION_SPECS if profile.attention in ("auto", name)]
         if any(engines_won(stored, Variant(ENGINE_FALLBACK, name, profile.compile)) for name in attentions):

@@ -45,7 +45,7 @@ class BlockTimes(NamedTuple):
         return self.engine < self.fp8
 
 
-def not_applicable(workspace: WorkspaceState) -> str | None:
+def why_not_applicable(workspace: WorkspaceState) -> str | None:
     """Why this profile has no use for engines on this machine."""
     profile = workspace.profile
     if profile.backend != "auto" and not profile.needs_engines:
@@ -69,16 +69,16 @@ def why_unsupported(workspace: WorkspaceState) -> str | None:
 
 
 def can_be_built(workspace: WorkspaceState) -> bool:
-    return not (not_applicable(workspace) or why_unsupported(workspace))
+    return not (why_not_applicable(workspace) or why_unsupported(workspace))
 
 
 def why_unusable(workspace: WorkspaceState) -> str | None:
-    if why := not_applicable(workspace) or why_unsupported(workspace):
+    if why := why_not_applicable(workspace) or why_unsupported(workspace):
         return why
     store = EngineStore(workspace)
     if not store.is_calibrated:
         why = store.why_stale()
-        calibrate_first = "they follow calibrate, which has to run"
+        calibrate_first = "the calibrate step has to run first"
         return f"{why}, and {calibrate_first}" if why else calibrate_first
     return store.why_incomplete()
 
