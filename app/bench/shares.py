@@ -1,4 +1,4 @@
-"""What `--gpus N` should come to: one rank's share of a window, timed on one GPU, and the bytes that it would send."""
+"""Projects the time of `--gpus N` from one rank's share of a window, timed on one GPU, and the bytes it would send."""
 
 import time
 from dataclasses import dataclass, field

@@ -89,9 +89,9 @@ class _Batch:
         self.recordings = recordings  # of the texts, until the batch ends
         self.failed: set[str] = set()
         self._sha256 = cache(sha256_of)
-        self._voice = self.server.voice() if self.server else self.voice
+        self._speaking_voice = self.server.voice() if self.server else self.voice
         self._model = self.server.model_record() if self.server else model_record(self.profile)
-        self._unavailable = 0
+        self._unavailable_in_a_row = 0
         self._spoken: dict[str, Request] = {}  # by label, since an entry's takes share their speech
 
     def read(self, entries: list[Entry], folder: Path) -> list[BatchVideo]:
@@ -174,7 +174,7 @@ class _Batch:
             raise InputError(f"{video.output} is a retake that differs from this job: replace it with --overwrite.")
 
     def _hashes(self, request: Request) -> dict[str, str]:
-        hashes = input_hashes(request, self._voice, self._sha256)
+        hashes = input_hashes(request, self._speaking_voice, self._sha256)
         if self.server:
             hashes.pop("voice", None)  # of a file here that has the name of the server's
         return hashes
@@ -192,11 +192,15 @@ class _Batch:
             self.failed.add(label)
             has_label = str(error).startswith((f"{label} ", f"In {label},"))
             console.print(str(error) if has_label else f"{label}: {error}", style="red")
-            self._unavailable = self._unavailable + 1 if isinstance(error, UnavailableError) else 0
-            if self._unavailable >= MAX_UNAVAILABLE and not self.server:  # a server's status tells if it is gone
-                raise UnavailableError(f"The batch stops, since {MAX_UNAVAILABLE} jobs in a row failed so.") from error
+            self._unavailable_in_a_row = self._unavailable_in_a_row + 1 if isinstance(error, UnavailableError) else 0
+            if (
+                self._unavailable_in_a_row >= MAX_UNAVAILABLE and not self.server
+            ):  # a server's status tells if it is gone
+                raise UnavailableError(
+                    f"The batch stops, since {MAX_UNAVAILABLE} jobs in a row failed this way."
+                ) from error
         else:
-            self._unavailable = 0
+            self._unavailable_in_a_row = 0
 
 
 @contextmanager

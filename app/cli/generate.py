@@ -64,7 +64,7 @@ def generate(
     is_batch = job is not None and (is_table or os.path.isdir(job))  # noqa: PTH112  (pathlib's raises on a long name)
     if preview and settings.region != "face" and not job:
         raise InputError("--preview shows where a face is dubbed: use `warmtalk dub`, or add --region face.")
-    if preview and (extra := _typed(context, "job", "server", "takes")):
+    if preview and (extra := _first_given(context, "job", "server", "takes")):
         raise InputError(f"--preview draws one video on this machine, so it cannot go with {extra}.")
     if output is None and (is_batch or not detach):
         raise InputError(f"Give --output, or -o: the {'folder for the videos' if is_batch else 'MP4 to write'}.")
@@ -74,7 +74,7 @@ def generate(
         raise InputError("--overwrite has no effect without -o.")
     contents = {"text", "script", *FILES}
     in_job_file = contents - {"source"} if is_table else contents | {"speaking", "boxes"}
-    if job and (extra := _typed(context, *in_job_file)):
+    if job and (extra := _first_given(context, *in_job_file)):
         raise InputError(f"{extra} cannot be given with --job, whose file sets that for each video.")
     if has_words and audio is not None and prompt is None and not _looks_like_a_file(audio):
         settings, audio = replace(settings, prompt=audio or settings.prompt), None  # the second argument is the prompt
@@ -86,7 +86,7 @@ def generate(
     from warmtalk.request.job_file import read_job_file
 
     remote, path = Server(server, detach) if server else None, None if output is None else Path(output)
-    if remote and _typed(context, "profile") and [*voice.listed] != (theirs := [*remote.voice().listed]):
+    if remote and _first_given(context, "profile") and [*voice.listed] != (theirs := [*remote.voice().listed]):
         raise InputError(f"The server speaks the text, and its voices are {', '.join(theirs)}: leave out --profile.")
     if job and path and is_batch:
         entries = table_entries(job, settings, source) if is_table else folder_entries(job, settings, profile)
@@ -136,13 +136,13 @@ def _refuse_model_flags(context: typer.Context, server: str, speaks: bool) -> No
     """Only flags count: a shell's WARMTALK_* variables may well be those that the server was started with."""
     if not server.strip():
         raise InputError("--server needs an address, such as http://localhost:7860.")
-    if flag := _typed(context, *Profile.__dataclass_fields__.keys() - Settings.__dataclass_fields__.keys()):
+    if flag := _first_given(context, *Profile.__dataclass_fields__.keys() - Settings.__dataclass_fields__.keys()):
         raise InputError(f"{flag} cannot be given with --server: a server chooses its models when it starts.")
-    if _typed(context, "profile") and not speaks:
+    if _first_given(context, "profile") and not speaks:
         raise InputError("--profile cannot be given with --server: a server reads its own when it starts.")
 
 
-def _typed(context: typer.Context, *names: str) -> str | None:
+def _first_given(context: typer.Context, *names: str) -> str | None:
     """The first of these parameters that is on the command line, as the help spells it."""
     for parameter in context.command.params:
         origin = context.get_parameter_source(parameter.name or "")

@@ -53,7 +53,7 @@ def run(arguments: list[str]) -> int:
     usage_error: Any = typer.BadParameter.__base__  # click's, or that of typer's own copy of click, which is private
     try:
         with memory_explained():
-            words = _join_pairs(map(_not_a_flag, arguments)) or ["--help"]
+            words = _join_prompt_at(map(_escape_file_name, arguments)) or ["--help"]
             command = typer.main.get_command(cli)
             _hide_switch_types(command)
             return command(words, prog_name="warmtalk", standalone_mode=False) or 0
@@ -75,7 +75,7 @@ def _hide_switch_types(command: Any) -> None:
         _hide_switch_types(subcommand)
 
 
-def _join_pairs(words: Iterable[str]) -> list[str]:
+def _join_prompt_at(words: Iterable[str]) -> list[str]:
     """`--prompt-at SECONDS TEXT` as one value, because typer cannot repeat a flag that takes two."""
     joined: list[str] = []
     for word in words:
@@ -87,6 +87,6 @@ def _join_pairs(words: Iterable[str]) -> list[str]:
     return joined
 
 
-def _not_a_flag(word: str) -> str:
+def _escape_file_name(word: str) -> str:
     """A file called -y.png is meant as a file."""
     return f"./{word}" if re.fullmatch(r"-[^-].*\.\w+", word) and os.path.isfile(word) else word  # noqa: PTH113

@@ -54,7 +54,7 @@ class Option:
 
     @property
     def words(self) -> tuple[str, ...]:
-        """What it takes beside its numbers, as in `int | Literal["random"]`."""
+        """The words that are accepted in place of a number, as in `int | Literal["random"]`."""
         others = get_args(self.annotation)[1:]
         return tuple(word for other in others if get_origin(other) is Literal for word in get_args(other))
 

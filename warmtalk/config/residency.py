@@ -138,7 +138,7 @@ class MemoryBudget:
         return self.choose(workload)
 
     def problem(self, workload: Workload | None = None) -> str | None:
-        """What it needs and does not have."""
+        """The memory that the workload lacks, as the end of "it needs ...". None if it fits."""
         workload = workload or self.usual
         residency = self.choose(workload)
         if (needed := self.gpu_bytes(workload, residency)) > self.gpu:
@@ -157,7 +157,7 @@ class MemoryBudget:
         return None
 
     def choose(self, workload: Workload) -> Residency:
-        """The first that fits the GPU, or else the last."""
+        """The residency that offloads least and fits the GPU, or else the one that offloads most."""
         return next((it for it in self.residencies if self.gpu_bytes(workload, it) <= self.gpu), self.residencies[-1])
 
     def gpu_bytes(self, workload: Workload, residency: Residency) -> float:
@@ -183,7 +183,7 @@ class MemoryBudget:
 
 
 def expected_budget(profile: Profile, gpu: Gpu, backend: BackendName = "auto") -> MemoryBudget:
-    """By what nvidia-smi shows, for those who cannot wait for the models to load."""
+    """Estimated from what nvidia-smi shows, for checks that run before the models are loaded."""
     if backend == "auto":
         has_no_product = profile.backend == "auto" and gpu.lacks_fp8 and not profile.compile  # INT8's is our kernel
         backend = "reference" if profile.backend == "reference" or has_no_product else "int8"  # as large as fp8

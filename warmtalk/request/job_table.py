@@ -84,7 +84,7 @@ def _parse_table(text: str, path: Path) -> list[Row]:
         for column, cell in zip_longest(columns, map(str.strip, line), fillvalue=""):
             if cell and column is not None:
                 cells[column] = f"{cells[column]}\n{cell}" if column in cells else cell
-        if cells and _compared(line) != _compared(headings):  # joined tables repeat their headings
+        if cells and _normalized(line) != _normalized(headings):  # joined tables repeat their headings
             name = unquoted(cells.get("output", "")).replace("\xa0", " ") or f"{path.stem}-{len(rows) + 1:02}"
             rows.append(Row(number, cells, name if name.lower().endswith(".mp4") else f"{name}.mp4"))
     if not 0 < len(rows) <= _MAX_ROWS:
@@ -92,7 +92,7 @@ def _parse_table(text: str, path: Path) -> list[Row]:
     return rows
 
 
-def _compared(line: list[str]) -> list[str]:
+def _normalized(line: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in line if cell.strip()]
 
 

@@ -77,7 +77,7 @@ def read_recordings(check: CheckedRequest) -> None:
 
 
 def _sync_with_source(check: CheckedRequest) -> None:
-    """The recordings wait together, since vocals that were taken from a video's sound must stay in time with it."""
+    """All recordings get one delay, since vocals that were taken from a video's sound must stay in time with it."""
     in_turn = check.asked.speaking == "in-turn"
     if not check.source:
         return

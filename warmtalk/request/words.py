@@ -42,7 +42,7 @@ def check_cue_times(check: CheckedRequest) -> None:
 
 
 def read_subtitles_and_notes(check: CheckedRequest) -> None:
-    """What a recording that we spoke says of itself: its notes, and its subtitles."""
+    """A recording that warmtalk spoke holds its own subtitles and notes."""
     request, is_wanted = check.request, check.asked.subtitles
     if request.live or not (check.speech and (request.text or is_wanted)):
         return

@@ -84,7 +84,8 @@ def _price(match: Match) -> str:
     currency = wetext_normalize(f"{sign}{1 if is_one else 2}").partition(" ")[2] or sign
     words = [amount, _SCALES.get(scale, scale), match["country"], currency]
     if cents:
-        change = f"{cents} {_CENTS[sign][cents != 1]}"
+        one, several = _CENTS[sign]
+        change = f"{cents} {one if cents == 1 else several}"
         words = [change] if amount == "0" else [*words, "and", change]
     if per := match["per"]:
         words += ["per", _PERIODS.get(per, per)]

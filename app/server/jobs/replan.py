@@ -43,10 +43,9 @@ def replan(job: JobRecord, queue: JobQueue, profile: Profile, capacity: Capacity
 
 def _changes(job: JobRecord, folder: JobFolder, profile: Profile, capacity: Capacity, restart: str) -> dict[str, Any]:
     def with_new_notes(fields: dict[str, Any]) -> list[str]:
-        """Such as that a retake now has other LoRAs than its first part. A text's come once it is spoken."""
-        return (
-            job.notes if job.needs_speech else job.notes + [note for note in fields["notes"] if note not in job.notes]
-        )
+        """For example, that a retake now has other LoRAs than its first part. A text gets its notes when spoken."""
+        new = [] if job.needs_speech else [note for note in fields["notes"] if note not in job.notes]
+        return job.notes + new
 
     request, is_same_model = folder.request(job), job.model_name in (None, profile.model)
     if job.windows_done and is_same_model:  # its windows are kept, if this server can make more like them
