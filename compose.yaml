@@ -16,7 +16,7 @@ services:
       - WARMTALK_BACKEND
       - WARMTALK_STAND_IN
       - WARMTALK_TOKEN
-    stop_grace_period: 30s
+    stop_grace_period: 150s # server.live_drain_seconds, and time to store a recording
     restart: on-failure:3
     deploy:
       resources:

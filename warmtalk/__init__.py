@@ -17,9 +17,13 @@ if TYPE_CHECKING:
     from warmtalk.config.profile import Profile as Profile
     from warmtalk.config.settings import Settings as Settings
     from warmtalk.loading import load as load
+    from warmtalk.media.utterances import Interrupted as Interrupted
+    from warmtalk.media.utterances import SpeechEnded as SpeechEnded
+    from warmtalk.media.utterances import SpeechStarted as SpeechStarted
     from warmtalk.pipeline.core import Pipeline as Pipeline
     from warmtalk.pipeline.generation import generate as generate
     from warmtalk.pipeline.live import LiveSession as LiveSession
+    from warmtalk.pipeline.timeline import LiveFrame as LiveFrame
     from warmtalk.request.inputs import Inputs as Inputs
     from warmtalk.request.inputs import read_inputs as read_inputs
     from warmtalk.request.job_file import Job as Job
@@ -36,6 +40,10 @@ _MODULES = {
     "load": "loading",
     "Pipeline": "pipeline.core",
     "LiveSession": "pipeline.live",
+    "LiveFrame": "pipeline.timeline",
+    "SpeechStarted": "media.utterances",
+    "SpeechEnded": "media.utterances",
+    "Interrupted": "media.utterances",
     "Job": "request.job_file",
     "read_job": "request.job_file",
 }

@@ -39,4 +39,5 @@ class ServerConfig(Validated):
     upload_stall_seconds: float = option(30.0, "A request that stops arriving for this long is dropped.", minimum=1)
     live_preset: Preset = option("standard", "The preset of a live session that names none.")
     live_minutes: float = option(240.0, "The longest live session.", minimum=0.01)
+    live_drain_seconds: float = option(120.0, "After SIGTERM, live sessions have this long to end.", minimum=0)
     live_silence_seconds: float = option(300.0, "A live session with no speech for this long is ended.", minimum=1)

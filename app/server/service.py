@@ -65,6 +65,8 @@ class Service:
         self.metrics.workers.set_function(lambda: self.status.workers)
         self.metrics.queued.set_function(lambda: self._count("queued"))
         self.metrics.running.set_function(lambda: self._count("in_progress"))
+        self.metrics.live_slots.set_function(self.live_slots)
+        self.metrics.running_sessions.set_function(lambda: len(self.queue.sessions()))
         self._dispatcher = self._create_dispatcher()
         self._closed = threading.Event()
         speak = partial(speak_queued_texts, self.queue, profile, voice, self._closed, set())
@@ -77,6 +79,14 @@ class Service:
         for thread in self._threads:
             thread.start()
 
+    def drain(self) -> None:
+        """Take no more live sessions, and give those that run their time to end."""
+        seconds = self.serving.live_drain_seconds
+        self.queue.takes_sessions, self.status.stops_at = False, time.monotonic() + seconds
+        if sessions := len(self.queue.sessions()):
+            log.info(f"Waiting up to {seconds:g} s for live sessions to end ({sessions}). Signal again to stop now.")
+            self.queue.wait_for_sessions(seconds)
+
     def close(self) -> None:
         """Running jobs go back to the queue, and a restore is abandoned: both resume at the next start."""
         self._closed.set()
@@ -85,6 +95,7 @@ class Service:
         if self.status.phase != "restoring":
             for thread in filter(threading.Thread.is_alive, self._threads):
                 thread.join(20)
+            self.queue.wait_for_sessions(20)
             self.queue.store.close()
 
     def with_video(self, job: JobRecord) -> JobRecord:
@@ -115,6 +126,13 @@ class Service:
             two_speakers = profile.has_two_speakers or (profile.two_speakers and self.status.phase == "restoring")
         memory, max_takes = self.status.budget, self.serving.queue
         return Capacity.of(profile, voice=self.voice, two_speakers=two_speakers, memory=memory, max_takes=max_takes)
+
+    def live_slots(self) -> int:
+        """How many more live sessions could start now."""
+        return max(0, self.status.workers - len(self.queue.sessions())) if self.queue.takes_sessions else 0
+
+    def waits_for_session(self, job: JobRecord) -> bool:
+        return job.status == "queued" and not job.live and 0 < self.status.workers <= len(self.queue.sessions())
 
     def forecast(self, jobs: list[JobRecord]) -> dict[str, QueueForecast]:
         """By id, for each unfinished job of a `queue.store.all()`."""

@@ -1,25 +1,48 @@
-"""A live session as a job: it is checked, takes a worker, passes its windows on, and leaves a recording."""
+"""A live session as a job: it is checked, takes a worker, passes its video on, and leaves a recording."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from app.server.jobs.commands import CommandQueue
 from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
 from app.server.jobs.new_job import create_job
 from app.server.jobs.queue import JobRun
-from app.server.jobs.record import JobRecord
-from app.server.jobs.session_video import finish_session
+from app.server.jobs.session_video import SessionRecorder, finish_session
 from app.server.service import Service
-from app.server.workers.messages import Report, RunSession, SessionReady, SessionRequest, SessionWindow, WorkerDiedError
+from app.server.workers.messages import (
+    MemoryReport,
+    Report,
+    RunSession,
+    SessionFormat,
+    SessionFrame,
+    SessionReady,
+    SessionRequest,
+    SessionWindow,
+    WindowTimes,
+    WorkerDiedError,
+)
 from warmtalk.config.settings import FPS, Settings
 from warmtalk.errors import InputError, WarmtalkError
+from warmtalk.media.utterances import SpeechEvent, SpeechStarted
 from warmtalk.request.request import Request
+from warmtalk.weights.origin import stand_in_notice
+
+log = logging.getLogger(__name__)
 
 PICTURE_NAME = "the picture"
+
+
+@dataclass(frozen=True)
+class SessionOptions:
+    sample_rate: int
+    idle: bool
+    format: SessionFormat
+    record: bool
+    key: str | None  # a running session with the same one gives up its worker
 
 
 @dataclass(frozen=True)
@@ -30,11 +53,17 @@ class SessionError:
 
 
 @dataclass(frozen=True)
+class SessionNote:
+    message: str
+
+
+@dataclass(frozen=True)
 class SessionEnded:
     job_id: str | None  # None if there is no recording
 
 
-SessionEvent = SessionReady | SessionWindow | SessionError | SessionEnded
+SessionOutput = SessionReady | SessionWindow | SessionFrame | SpeechEvent  # the worker's reports that the client gets
+SessionEvent = SessionOutput | SessionNote | SessionError | SessionEnded
 
 
 class Session:
@@ -43,30 +72,39 @@ class Session:
     def __init__(self, service: Service, deliver: Callable[[SessionEvent], None]) -> None:
         self._service, self._queue, self._deliver = service, service.queue, deliver
         self._error: SessionError | None = None
+        self._recording_error: SessionError | None = None
+        self._disk = ThreadPoolExecutor(1, "warmtalk-recorder")  # so that no frame, and no worker, waits for the disk
 
-    def open(self, picture: bytes, settings: Settings, sample_rate: int, idle: bool) -> None:
+    def open(self, picture: bytes, settings: Settings, options: SessionOptions) -> None:
         """Raises `InputError`, or `NoWorkerError` if every worker has a session."""
         service, workers = self._service, self._service.status.workers
-        self._queue.check_worker_for_session(workers)
-        with self._queue.folders.incoming() as files:
-            (source := Path(files, "source")).write_bytes(picture)
+        self._queue.check_worker_for_session(workers, options.key)
+        with self._queue.folders.incoming() as name:
+            (source := Path(name, "source")).write_bytes(picture)
             request = Request({"source": source}, settings=settings, names={"source": PICTURE_NAME}, live=True)
-            self.job = job = create_job(request, Path(files), service.profile, service.capacity())
-            self.window_seconds = job.settings.new_frames / FPS
-            self._request = SessionRequest(job.settings, picture, sample_rate, idle)
+            job = create_job(request, source.parent, service.profile, service.capacity())
+            if not options.record:
+                job = replace(job, names={}, checksums={})
+                for path in source.parent.iterdir():
+                    path.unlink()
+            self.job, self.window_seconds = job, job.settings.new_frames / FPS
+            self._request = SessionRequest(job.settings, picture, options.sample_rate, options.idle, options.format)
             self.commands = CommandQueue(
                 service.voice.choose(settings.voice)[0],
-                sample_rate,
+                options.sample_rate,
                 self.window_seconds,
                 service.profile.limits.audio_minutes,
                 lambda error: self._deliver(SessionError("text_failed", str(error))),
+                lambda note: self._deliver(SessionNote(note)),
             )
-            self._run = JobRun(job, session=self._run_on)
-            self._queue.add_session(self._run, Path(files), workers)
+            self._run = JobRun(job, session=self._run_on, session_key=options.key)
+            notice = stand_in_notice(service.profile)
+            self._recorder = SessionRecorder(self._queue, self._run, options.sample_rate, notice, options.record)
+            self._queue.add_session(self._run, source.parent, workers)
 
     @property
     def is_stopping(self) -> bool:
-        """Also once its job has been cancelled."""
+        """Also once its job has been cancelled, or a newer session has its key."""
         return self._run.stop.is_set()
 
     def stop(self, error: SessionError | None = None) -> None:
@@ -77,16 +115,8 @@ class Session:
             self._finish()
 
     def _run_on(self, run_session: RunSession) -> None:
-        recorder = ThreadPoolExecutor(1, "warmtalk-recorder")  # so that no window waits for the disk
-
-        def on_report(report: Report) -> None:
-            if isinstance(report, SessionReady | SessionWindow):
-                self._deliver(report)
-                recorder.submit(self._record, report)
-
         try:
-            with recorder:
-                run_session(self._request, on_report, self._run.stop.is_set, self.commands)
+            run_session(self._request, self._on_report, self._run.stop.is_set, self.commands)
         except WorkerDiedError as cause:
             self._error = self._error or SessionError("worker_died", f"The worker died: {cause}.")
         except WarmtalkError as error:
@@ -95,38 +125,55 @@ class Session:
         finally:
             self._finish()
 
-    def _record(self, report: SessionReady | SessionWindow) -> None:
-        if self._error and self._error.code == "disk_error":  # a recording must have no gap
-            return None
+    def _on_report(self, report: Report) -> None:
+        metrics = self._service.metrics
+        if isinstance(report, SessionOutput):
+            self._deliver(report)
+        match report:
+            case SessionFrame(late=True) | SessionWindow(late=True):
+                metrics.late_frames.inc()
+            case SpeechStarted(delay=float(delay)):
+                metrics.speech_delay.observe(delay)
+            case WindowTimes(seconds):
+                metrics.record_window(seconds)
+            case MemoryReport():
+                metrics.record_memory(report)
+        self._disk.submit(self._write, self._recorder.add, report)
+
+    def _write(self, write: Callable[..., None], *arguments: object) -> None:
+        if self._recording_error:  # a recording must have no gap
+            return
         try:
-            if isinstance(report, SessionReady):
-                return self._queue.begin(self._run)
-            with self._queue.folders[self.job.id].session_video.open("ab") as session_video:
-                session_video.write(report.fragment)
-            if report.frames:
-                self._service.metrics.record_window(report.seconds)
-                self._queue.update(self._run, **_after_window(self._run.job, report))
+            write(*arguments)
         except DISK_ERRORS as error:
-            self._error = SessionError("disk_error", describe_disk_error(error))
-            self.stop()
+            self._recording_error = SessionError("disk_error", describe_disk_error(error))
+        except Exception as error:
+            log.exception("A session's recording failed.")
+            self._recording_error = SessionError("generation_failed", f"The recording failed: {error}")
+        if self._recording_error:
+            self._run.stop.set()
 
     def _finish(self) -> None:
-        error = self._error or (SessionError("cancelled", "Its job was cancelled.") if self.is_stopping else None)
-        self._run.stop.set()  # its worker is as good as free
-        with suppress(*DISK_ERRORS):  # the next start of the server then finishes it
-            finish_session(self._queue, self.job.id, error.message if error else None)
-        with suppress(*DISK_ERRORS):
-            self._queue.release(self._run)
+        error = self._error
+        if not error and self._run.replaced:
+            error = SessionError("replaced", "A newer session with the same key took its place.")
+        elif not error and self.is_stopping:
+            error = SessionError("cancelled", "Its job was cancelled.")
+        self._run.stop.set()  # its worker is free
+        self._disk.submit(self._write, self._recorder.close)
+        self._disk.submit(self._store, error)
+        self._disk.shutdown(wait=False)
+
+    def _store(self, error: SessionError | None) -> None:
+        error = self._recording_error or error
+        try:
+            with suppress(*DISK_ERRORS):  # the next start of the server then finishes it
+                finish_session(self._queue, self.job.id, error.message if error else None)
+            job = self._queue.store.get(self.job.id)
+        finally:
+            self._service.metrics.sessions.labels(error.code if error else "ended").inc()
+            with suppress(*DISK_ERRORS):
+                self._queue.release(self._run)
         if error:
             self._deliver(error)
-        job = self._queue.store.get(self.job.id)
         self._deliver(SessionEnded(job.id if job and job.status == "completed" else None))
-
-
-def _after_window(job: JobRecord, window: SessionWindow) -> dict[str, Any]:
-    return {
-        "frames": window.frames + (job.frames if job.windows_done else 0),
-        "windows": job.windows_done + 1,
-        "windows_done": job.windows_done + 1,
-        "seconds": {stage: job.seconds.get(stage, 0) + took for stage, took in window.seconds.items()},
-    }

@@ -11,7 +11,12 @@ from warmtalk.config.residency import MemoryBudget
 
 log = logging.getLogger(__name__)
 
-Phase = Literal["restoring", "starting", "ready", "stalled", "failed"]
+Phase = Literal["restoring", "starting", "ready", "stalled", "stopping", "failed"]
+
+_DETAILS: dict[Phase, str] = {
+    "stalled": "The worker is not answering, and will be replaced",
+    "stopping": "The server stops once its live sessions have ended",
+}
 
 
 class ServerStatus:
@@ -20,6 +25,7 @@ class ServerStatus:
         self.workers = 0  # that are warm
         self.budget: MemoryBudget | None = None  # of the worker with the least GPU memory, once one has loaded
         self.is_stalled: Callable[[], bool] = lambda: False
+        self.stops_at: float | None = None  # a monotonic time, while the server waits for its live sessions to end
         self._phase = phase
         self._fraction: float | None = None
         self._device: str | None = None
@@ -30,6 +36,8 @@ class ServerStatus:
 
     @property
     def phase(self) -> Phase:
+        if self.stops_at and self._phase != "failed":
+            return "stopping"
         return "stalled" if self._phase == "ready" and self.is_stalled() else self._phase
 
     def on_restore_event(self, event: step.Event) -> None:
@@ -73,7 +81,7 @@ class ServerStatus:
         phase, work = self.phase, [each for each in self._work.values() if each.done < each.total]
         return {
             "phase": phase,
-            "detail": "The worker is not answering, and will be replaced" if phase == "stalled" else self.detail,
+            "detail": _DETAILS.get(phase, self.detail),
             "fraction": self._fraction,
             "steps": [state.as_json() for state in self._steps.values()],
             "work": [{"label": at.label, "done": at.done, "total": at.total, "unit": at.unit} for at in work],

@@ -2,10 +2,14 @@
 
 import base64
 import json
+import struct
 import threading
+import time
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
+import av
+import numpy as np
 from websockets.sync.client import connect
 
 from tests.support.loopback import QuietHandler, local_server
@@ -35,13 +39,15 @@ class LiveClient:
     def send(self, kind, **fields):
         self.socket.send(json.dumps({"type": kind} | fields))
 
+    def receive(self):
+        while isinstance(frame := self.socket.recv(PATIENCE), bytes):
+            self.stream += frame
+        return json.loads(frame)
+
     def next(self, *kinds):
         """The next message of one of those types. Any other error fails the test."""
         while True:
-            if isinstance(frame := self.socket.recv(PATIENCE), bytes):
-                self.stream += frame
-                continue
-            self.messages.append(message := json.loads(frame))
+            self.messages.append(message := self.receive())
             if message["type"] in kinds:
                 return message
             assert message["type"] not in ("error", "ended"), message
@@ -51,16 +57,47 @@ class LiveClient:
         self.send("end")
         return self.next("ended")["id"]
 
+    def of_type(self, kind):
+        return [message for message in self.messages if message["type"] == kind]
+
     @property
     def windows(self):
-        return [message for message in self.messages if message["type"] == "window"]
+        return self.of_type("window")
+
+
+class FramesClient(LiveClient):
+    """For the format `frames`. Each frame is also a message, of type "frame"."""
+
+    def __init__(self, socket, sample_rate=16_000):
+        super().__init__(socket)
+        self._picture_at = 8 + 2 * sample_rate // 25
+
+    def receive(self):
+        message, now = self.socket.recv(PATIENCE), time.monotonic()
+        if isinstance(message, str):
+            return json.loads(message) | {"at": now}
+        index, speech_samples, flags = struct.unpack_from("<IHH", message)
+        sound, picture = message[8 : self._picture_at], message[self._picture_at :]
+        fields = {"index": index, "keyframe": flags == 1, "sound": sound, "picture": picture}
+        return {"type": "frame", "at": now, "speech": sound[: 2 * speech_samples]} | fields
+
+    @property
+    def frames(self):
+        return self.of_type("frame")
+
+    def pixels(self):
+        """Each access unit gives its picture at once."""
+        decoder = av.CodecContext.create("h264", "r")
+        decoded = [decoder.decode(av.Packet(frame["picture"])) for frame in self.frames]
+        return np.stack([picture.to_ndarray(format="rgb24") for (picture,) in decoded])
 
 
 @contextmanager
 def session(server, options=None, **start):
     with open_socket(server, **options or {}) as socket:
         socket.send(json.dumps(START | start))
-        yield LiveClient(socket)
+        is_frames = start.get("format") == "frames"
+        yield FramesClient(socket, start.get("sample_rate", 16_000)) if is_frames else LiveClient(socket)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from warmtalk.model.vae import (
     CausalConv,
     CausalSequential,
     Downsample,
+    OnChunk,
     Region,
     ResidualBlock,
     SpatialAttention,
@@ -81,14 +82,14 @@ def fast_decoder(vae: Vae, dtype: torch.dtype = torch.bfloat16) -> Callable[...,
     at_latent_size, upsampling = (_prepare(half, dtype) for half in vae.decoder.halves())
 
     @torch.no_grad()
-    def decode(latent: Tensor, region: Region = WHOLE_FRAME) -> Tensor:
+    def decode(latent: Tensor, region: Region = WHOLE_FRAME, on_chunk: OnChunk = lambda _: None) -> Tensor:
         # At the latent's size the whole clip is small, and a chunk of it would not fill the GPU.
         (x,) = _run(at_latent_size, vae.from_latent(latent).to(dtype), latent.shape[1])
         x = x[..., *region]
         _, length, height, width = x.shape
         frames = latent.new_empty(3, 4 * length - 3, 8 * height, 8 * width, dtype=torch.float32)
         for chunk, target in zip(_run(upsampling, x, CHUNK_FRAMES // 4), _split(frames, CHUNK_FRAMES), strict=True):
-            target.copy_(chunk.clamp_(-1, 1))
+            on_chunk(target.copy_(chunk.clamp_(-1, 1)))
         return frames
 
     return decode

@@ -14,6 +14,7 @@ class WindowSpec(NamedTuple):
     new: slice  # the frames of the window that the video takes from it
     last: bool = False
     speech: "np.ndarray | None" = None  # streamed audio: what this window hears, up to its own end
+    motion: "np.ndarray | None" = None  # after a live session's cut: the frames before it; none at the very start
 
 
 def plan_windows(frames: int, settings: ResolvedSettings, streamed: bool = False, kept: int = 0) -> list[WindowSpec]:

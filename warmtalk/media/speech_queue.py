@@ -2,10 +2,7 @@
 
 import math
 import re
-import threading
-import time
 from collections import deque
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -63,108 +60,115 @@ class SpeechChunk(NamedTuple):
     speech: Samples  # at 16 kHz, for the model: always a whole window's
     sound: Samples  # at the caller's rate, for the soundtrack
     frames: int  # fewer than a window's only at the end
-    last: bool  # an end that comes after a chunk was taken cannot be marked on it
-    speech_seconds: float  # of the caller's speech, up to and including this chunk
+    spoken: range  # the samples of `sound` that the caller fed; the rest are silence
 
 
 class SpeechQueue:
-    """Any thread may feed it, while one iterates over it.
+    """It neither waits nor reads a clock: its owner says what time it is, and when to take a chunk."""
 
-    With `idle`, iteration keeps to the clock, and gives silence while no speech waits. Without, it waits for speech.
-    """
-
-    def __init__(self, sample_rate: int, frames_per_chunk: int, idle: bool, max_minutes: float) -> None:
+    def __init__(self, sample_rate: int, frames_per_chunk: int, max_minutes: float) -> None:
         check_sample_rate(sample_rate)
-        self._rate, self._frames, self._idle, self._max_minutes = int(sample_rate), frames_per_chunk, idle, max_minutes
+        self._rate, self._frames, self._max_minutes = int(sample_rate), frames_per_chunk, max_minutes
+        self._sound_length = frames_per_chunk * self._rate // FPS
+        self._speech_length = frames_per_chunk * SAMPLES_PER_FRAME
         self._resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1, quality="HQ")
-        self._changed = threading.Condition()
         self._pieces: deque[NDArray | None] = deque()  # as they were fed; None is a flush
-        self._ended = self._mid_utterance = False
-        self._last_fed, self._spoken, self._waiting = -math.inf, 0, 0
+        self._first_fed = self._last_fed = -math.inf  # of the speech that waits
         self._utterance = PcmUtterance()
-        self.interrupt()
+        self.ended, self.waiting = False, 0  # samples that have been fed, and not taken
+        self.clear()
 
-    def feed(self, samples: bytes | NDArray) -> None:
-        with self._changed:
-            if self._ended:
-                raise InputError("The session has ended, and takes no more speech.", "audio")
-            is_bytes = isinstance(samples, bytes | bytearray | memoryview)
-            piece = bytes(samples) if is_bytes else _checked(np.asarray(samples))
-            length = len(piece) // 2 if is_bytes else len(piece)
-            if self._waiting + length > self._max_minutes * 60 * self._rate or len(self._pieces) > MAX_PIECES:
-                limit = f"{self._max_minutes:g} minutes, in at most {MAX_PIECES:,} pieces"
-                raise TooMuchSpeechError(f"Too much speech is waiting: the limit is {limit}.", "audio")
-            if isinstance(piece, bytes):
-                array = np.frombuffer(self._utterance.whole_samples(piece), "<i2")
-            else:
-                array, self._utterance = piece, PcmUtterance()
-                if piece.dtype == np.int16:  # np.frombuffer makes one of a file's bytes too
-                    self._utterance.whole_samples(piece.tobytes())
-            if len(array):
-                self._pieces += (array[start : start + self._rate] for start in range(0, len(array), self._rate))
-                self._waiting += len(array)
-                self._last_fed = time.monotonic()
-                self._changed.notify()
+    def feed(self, samples: bytes | NDArray, now: float) -> int:
+        """Returns how many samples that was."""
+        if self.ended:
+            raise InputError("The session has ended, and takes no more speech.", "audio")
+        is_bytes = isinstance(samples, bytes | bytearray | memoryview)
+        piece = bytes(samples) if is_bytes else _checked(np.asarray(samples))
+        length = len(piece) // 2 if is_bytes else len(piece)
+        if self.waiting + length > self._max_minutes * 60 * self._rate or len(self._pieces) > MAX_PIECES:
+            limit = f"{self._max_minutes:g} minutes, in at most {MAX_PIECES:,} pieces"
+            raise TooMuchSpeechError(f"Too much speech is waiting: the limit is {limit}.", "audio")
+        if isinstance(piece, bytes):
+            array = np.frombuffer(self._utterance.whole_samples(piece), "<i2")
+        else:
+            array, self._utterance = piece, PcmUtterance()
+            if piece.dtype == np.int16:  # np.frombuffer makes one of a file's bytes too
+                self._utterance.whole_samples(piece.tobytes())
+        if len(array):
+            self._pieces += (array[start : start + self._rate] for start in range(0, len(array), self._rate))
+            self._first_fed, self._last_fed = self._first_fed if self.waiting else now, now
+            self.waiting += len(array)
+        return len(array)
 
     def flush(self) -> None:
-        with self._changed:
-            if not self._pieces or self._pieces[-1] is not None:
-                self._pieces.append(None)
-            self._utterance = PcmUtterance()
-            self._changed.notify()
+        if not self._pieces or self._pieces[-1] is not None:
+            self._pieces.append(None)
+        self._utterance = PcmUtterance()
 
-    def interrupt(self) -> None:
-        with self._changed:
-            self._pieces.clear()
-            self._utterance = PcmUtterance()
-            self._resampler.clear()
-            # The next chunk is staged at both rates: silence, then this many samples of the caller's, then silence.
-            self._sound = self._speech = np.zeros(0, np.float32)
-            self._lead = self._staged = self._waiting = 0
-            self._mid_utterance = False
+    def clear(self) -> None:
+        self._pieces.clear()
+        self._utterance = PcmUtterance()
+        self._resampler.clear()
+        # The next chunk is staged at both rates: this many samples of the caller's, and then any silence.
+        self._sound = self._speech = np.zeros(0, np.float32)
+        self._staged = self.waiting = 0
+        self._flushed = True  # the staged speech
+        self._last_chunk_ran_on = False
 
-    def end(self) -> None:
-        with self._changed:
-            self._ended = True
-            self._changed.notify()
-
-    def __iter__(self) -> Iterator[SpeechChunk]:
-        seconds, due = self._frames / FPS, time.monotonic()
-        while True:
-            with self._changed:
-                if self._idle:
-                    self._changed.wait_for(lambda: self._ended, due - time.monotonic())
-                while not self._stage():
-                    self._changed.wait()
-                chunk = self._take()
-            if chunk.frames:
-                yield chunk
-            if chunk.last:
-                return
-            due = max(due + seconds, time.monotonic())  # lost time is not made up, which would run ahead of the player
-
-    def _stage(self) -> bool:
-        """Resample what the next chunk needs. False if it has to wait for more."""
-        needed = self._frames * SAMPLES_PER_FRAME
-        while len(self._speech) < needed and self._pieces:
+    def has_chunk(self) -> bool:
+        """Whether the next chunk has all the speech that it can get. Resamples what that takes."""
+        while len(self._speech) < self._speech_length and self._pieces:
             if (piece := self._pieces.popleft()) is None:
                 self._pad_to_chunks(at_least=0)
+                self._flushed, self._last_chunk_ran_on = True, False
             else:
                 self._append(np.divide(piece, 2**15 if piece.dtype.kind == "i" else 1, dtype=np.float32))
-        if len(self._speech) >= needed:
-            return True
-        if self._ended:
-            self._drain_resampler()
-        elif self._idle and (self._mid_utterance or time.monotonic() - self._last_fed > JITTER_FRAMES / FPS):
-            self._pad_to_chunks(at_least=1)
-        elif self._idle:
-            self._delay_utterance()
-        return self._ended or self._idle
+        return len(self._speech) >= self._speech_length or (self.ended and self.waiting > 0)
+
+    def is_mid_utterance(self) -> bool:
+        """Whether silence in place of the next chunk would break an utterance in two."""
+        self.has_chunk()
+        return self._last_chunk_ran_on
+
+    def can_start(self, now: float) -> bool:
+        """Whether the speech that waits can start now, and then be expected to run on with no gap."""
+        if not self.waiting:
+            return False
+        has_chunk = self.has_chunk()
+        is_all_there = self.ended or (self._pieces[-1] is None if self._pieces else self._flushed)
+        outruns_clock = self._last_fed - self._first_fed <= (self._frames - JITTER_FRAMES) / FPS
+        has_reserve = self.waiting >= (self._frames + JITTER_FRAMES) * self._rate // FPS
+        return (has_chunk and (is_all_there or outruns_clock or has_reserve)) or self._has_paused(now)
+
+    def take(self, now: float) -> SpeechChunk:
+        """The next chunk, filled up with silence if its speech is not all there."""
+        is_whole, lead = self.has_chunk() and len(self._speech) >= self._speech_length, 0
+        if not is_whole:
+            if self.ended:
+                self._drain_resampler()
+            elif self._last_chunk_ran_on or self._has_paused(now):
+                self._pad_to_chunks(at_least=1)
+            else:
+                lead = self._delay_utterance()
+        frames = min(self._frames, len(self._speech) // SAMPLES_PER_FRAME)
+        speech, self._speech = _padded(self._speech, self._speech_length), self._speech[self._speech_length :]
+        sound, self._sound = self._sound[: self._sound_length], self._sound[self._sound_length :]
+        taken = min(self._staged, self._sound_length - lead)
+        self._staged, self.waiting = self._staged - taken, self.waiting - taken
+        self._last_chunk_ran_on = taken > 0 and lead + taken == self._sound_length and not self._flushed
+        return SpeechChunk(speech, sound, frames, range(lead, lead + taken))
+
+    def silence(self) -> SpeechChunk:
+        speech, sound = (np.zeros(length, np.float32) for length in (self._speech_length, self._sound_length))
+        return SpeechChunk(speech, sound, self._frames, range(0))
+
+    def _has_paused(self, now: float) -> bool:
+        return now - self._last_fed > JITTER_FRAMES / FPS
 
     def _append(self, sound: Samples) -> None:
         speech = sound if self._rate == SAMPLE_RATE else self._resampler.resample_chunk(sound)
         self._sound, self._speech = np.concatenate([self._sound, sound]), np.concatenate([self._speech, speech])
-        self._staged += len(sound)
+        self._staged, self._flushed = self._staged + len(sound), False
 
     def _drain_resampler(self) -> None:
         rest = self._resampler.resample_chunk(np.zeros(0, np.float32), last=True)
@@ -173,28 +177,20 @@ class SpeechQueue:
 
     def _pad_to_chunks(self, at_least: int) -> None:
         self._drain_resampler()
-        frames = self._frames * max(at_least, math.ceil(len(self._sound) * FPS / self._rate / self._frames))
-        self._sound = _padded(self._sound, frames * self._rate // FPS)
-        self._speech = _padded(self._speech, frames * SAMPLES_PER_FRAME)
+        chunks = max(at_least, math.ceil(len(self._sound) / self._sound_length))
+        self._sound = _padded(self._sound, chunks * self._sound_length)
+        self._speech = _padded(self._speech, chunks * self._speech_length)
 
-    def _delay_utterance(self) -> None:
-        """Speech has begun to arrive, as from a microphone. Silence goes before it, so that it runs on with no gap."""
+    def _delay_utterance(self) -> int:
+        """Speech has begun to arrive, as from a microphone. Silence goes before it, so that it runs on with no gap.
+
+        Returns how many samples of silence that is.
+        """
         frames = self._frames - max(0, len(self._speech) // SAMPLES_PER_FRAME - JITTER_FRAMES)
-        self._lead = frames * self._rate // FPS
-        self._sound = np.pad(self._sound, (self._lead, 0))
+        lead = frames * self._rate // FPS
+        self._sound = np.pad(self._sound, (lead, 0))
         self._speech = np.pad(self._speech, (frames * SAMPLES_PER_FRAME, 0))
-
-    def _take(self) -> SpeechChunk:
-        sound_length, speech_length = self._frames * self._rate // FPS, self._frames * SAMPLES_PER_FRAME
-        frames = min(self._frames, len(self._speech) // SAMPLES_PER_FRAME)
-        last = self._ended and len(self._speech) < speech_length  # a whole chunk may leave some in the resampler
-        speech, self._speech = _padded(self._speech, speech_length), self._speech[speech_length:]
-        sound, self._sound = self._sound[:sound_length], self._sound[sound_length:]
-        taken = min(self._staged, sound_length - self._lead)
-        self._mid_utterance = self._lead + taken == sound_length and taken > 0
-        self._lead, self._staged, self._waiting = 0, self._staged - taken, self._waiting - taken
-        self._spoken += taken
-        return SpeechChunk(speech, sound, frames, last, self._spoken / self._rate)
+        return lead
 
 
 def _checked(samples: NDArray) -> NDArray:

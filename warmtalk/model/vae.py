@@ -5,6 +5,7 @@ first frame alone, then the rest, while a `History` hands each temporal layer th
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -22,6 +23,7 @@ LATENT_STD = (2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743,
 History = dict[nn.Module, Tensor]
 Region = tuple[slice, slice]  # rows and columns of the latent
 WHOLE_FRAME = slice(None), slice(None)
+OnChunk = Callable[[Tensor], None]
 
 # The decoder's attention sees the whole frame, but from its first upsampling on a pixel depends only on its neighbours:
 # on one more for each of seven convolutions at twice the latent's size, seven at four times and eight at eight times.
@@ -227,14 +229,18 @@ class Vae(nn.Module):
         return self.to_latent(torch.cat(parts, dim=1))
 
     @torch.no_grad()
-    def decode(self, latent: Tensor, region: Region = WHOLE_FRAME) -> Tensor:
+    def decode(self, latent: Tensor, region: Region = WHOLE_FRAME, on_chunk: OnChunk = lambda _: None) -> Tensor:
         """A normalised latent [16, 1 + k, h, w] -> frames [3, 1 + 4k, 8h, 8w] in [-1, 1]. NaN stays NaN.
 
         Given a `region`, only that part of the frames, which is right but for `HALO` latent pixels along a cut.
+        `on_chunk` gets the same frames sooner, a few at a time.
         """
         history: History = {}
-        parts = [self.decoder(chunk, history, region) for chunk in chunks(self.from_latent(latent), 1)]
-        return torch.cat(parts, dim=1).clamp_(-1, 1)
+        parts = []
+        for chunk in chunks(self.from_latent(latent), 1):
+            parts.append(self.decoder(chunk, history, region).clamp_(-1, 1))
+            on_chunk(parts[-1])
+        return torch.cat(parts, dim=1)
 
     def to_latent(self, encoded: Tensor) -> Tensor:
         """From the encoder's output. The channels left out are the posterior's variance: nothing is sampled."""

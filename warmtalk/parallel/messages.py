@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from warmtalk.config.runtime import Runtime
 from warmtalk.media.footage import SourceWindow
 from warmtalk.pipeline.core import WindowState
@@ -27,6 +29,16 @@ class RankJob(NamedTuple):
 
 class WindowSpecWanted(NamedTuple):
     """The ranks are ready for a live session's next window."""
+
+
+class DecodedFrames(NamedTuple):
+    """Of a live session's window in progress."""
+
+    frames: np.ndarray
+
+
+class DropWindow(NamedTuple):
+    """Give that window up, unless it is finished."""
 
 
 class NextWindow(NamedTuple):

@@ -10,12 +10,20 @@ import torch
 
 from warmtalk.backends.build import OnBlock
 from warmtalk.config.profile import Profile
-from warmtalk.config.windows import WindowSpec
 from warmtalk.errors import GenerationError, UnavailableError, WarmtalkError
-from warmtalk.parallel.messages import BlocksLoaded, EndJob, NextWindow, RankJob, RankReady, WindowSpecWanted
+from warmtalk.parallel.messages import (
+    BlocksLoaded,
+    DecodedFrames,
+    DropWindow,
+    EndJob,
+    NextWindow,
+    RankJob,
+    RankReady,
+    WindowSpecWanted,
+)
 from warmtalk.parallel.processes import RankProcesses
 from warmtalk.pipeline.core import Pipeline, Progress, Window, WindowState
-from warmtalk.request.inputs import Inputs
+from warmtalk.request.inputs import Inputs, LiveFeed
 from warmtalk.weights.derived.artifacts import Artifacts
 
 log = logging.getLogger(__name__)
@@ -52,8 +60,8 @@ class ParallelPipeline(Pipeline):
             self.runtime.budget.residency(inputs.workload)
         self._busy = True
         try:
-            if inputs.live_windows:
-                yield from self._live_windows(inputs, inputs.live_windows, on_progress)
+            if inputs.live:
+                yield from self._live_windows(inputs, inputs.live, on_progress)
             else:
                 yield from self._planned_windows(inputs, resume, on_progress)
         finally:
@@ -74,15 +82,28 @@ class ParallelPipeline(Pipeline):
                 self.ranks.broadcast(request)
             yield window
 
-    def _live_windows(
-        self, inputs: Inputs, window_specs: Iterator[WindowSpec], on_progress: OnProgress
-    ) -> Iterator[Window]:
+    def _live_windows(self, inputs: Inputs, live: LiveFeed, on_progress: OnProgress) -> Iterator[Window]:
         self.ranks.broadcast(RankJob(_for_ranks(inputs), None, live=True))
         self._receive(WindowSpecWanted, on_progress)
-        for window_spec in window_specs:
+        for window_spec in live.window_specs:
             self.ranks.broadcast(window_spec)
-            yield self._receive(Window, on_progress)
-            self._receive(WindowSpecWanted, on_progress)
+            yield from self._live_window(live, on_progress)
+
+    def _live_window(self, live: LiveFeed, on_progress: OnProgress) -> Iterator[Window]:
+        """Until the ranks want the next. What they had sent of a dropped one is discarded."""
+        is_dropped = False
+        while not isinstance(message := self.ranks.receive(), WindowSpecWanted):
+            if is_dropped:
+                continue
+            if isinstance(message, Window):
+                yield message
+                continue
+            if isinstance(message, DecodedFrames):
+                live.on_frames(message.frames)
+            elif isinstance(message, Progress):
+                on_progress(message)
+            if is_dropped := live.is_dropped():
+                self.ranks.broadcast(DropWindow())
 
     def _receive(self, kind: type[Message], on_progress: OnProgress) -> Message:
         while isinstance(message := self.ranks.receive(), Progress):
@@ -120,4 +141,4 @@ class ParallelPipeline(Pipeline):
 def _for_ranks(inputs: Inputs) -> Inputs:
     """Without what cannot be sent to another process."""
     pictures = {0: inputs.picture(0)} if inputs.still else {}
-    return replace(inputs, picture=pictures.__getitem__, footage=None, dub=None, recordings=(), live_windows=None)
+    return replace(inputs, picture=pictures.__getitem__, footage=None, dub=None, recordings=(), live=None)

@@ -22,6 +22,8 @@ from warmtalk.media.footage import SourceWindow
 from warmtalk.parallel.group import RankGroup
 from warmtalk.parallel.messages import (
     BlocksLoaded,
+    DecodedFrames,
+    DropWindow,
     EndJob,
     NextWindow,
     RankFailure,
@@ -31,6 +33,7 @@ from warmtalk.parallel.messages import (
 )
 from warmtalk.parallel.split import split
 from warmtalk.pipeline.core import Pipeline, Progress
+from warmtalk.request.inputs import LiveFeed
 from warmtalk.runtime.load import load_on_device
 from warmtalk.runtime.verify import verify_split
 from warmtalk.system.process import Parent
@@ -63,14 +66,20 @@ class _RankInbox:
 
     def __init__(self, parent: Parent) -> None:
         self.messages: SimpleQueue[Any] = SimpleQueue()
-        self.job_ended = Event()
+        self.job_ended, self.window_dropped = Event(), Event()
         Thread(target=self._receive_all, args=(parent,), daemon=True).start()
 
     def _receive_all(self, parent: Parent) -> None:
         with suppress(EOFError, OSError):  # the caller is gone, and this process is about to be killed
             while True:
-                if isinstance(message := parent.receive(), EndJob):
-                    self.job_ended.set()
+                match message := parent.receive():
+                    case DropWindow():
+                        self.window_dropped.set()
+                        continue
+                    case WindowSpec():
+                        self.window_dropped.clear()
+                    case EndJob():
+                        self.job_ended.set()
                 self.messages.put(message)
 
 
@@ -100,8 +109,13 @@ def _run_job(pipeline: Pipeline, group: RankGroup, inbox: _RankInbox, report: Ca
     request: Any
     job: RankJob = inbox.messages.get()
     if job.live:
+        live = LiveFeed(
+            live_windows(),
+            lambda: group.any(inbox.window_dropped.is_set()),
+            lambda frames: report(DecodedFrames(frames)),
+        )
         with suppress(_JobEndedError):
-            for window in pipeline.windows(replace(job.inputs, live_windows=live_windows()), None, on_progress):
+            for window in pipeline.windows(replace(job.inputs, live=live), None, on_progress):
                 report(window)
         while not isinstance(inbox.messages.get(), EndJob):
             pass

@@ -13,7 +13,7 @@ from warmtalk.backends.dit import Dit, Loop
 from warmtalk.model.block import Attend, Block, BlockContext
 from warmtalk.model.speakers import affinity, affinity_rope
 from warmtalk.model.stem import TimeEmbedding, unpatchify
-from warmtalk.model.vae import HALO
+from warmtalk.model.vae import HALO, OnChunk
 from warmtalk.parallel.group import RankGroup
 from warmtalk.pipeline.core import DevicePipeline
 
@@ -84,7 +84,9 @@ class SplitDit(Dit):
         return unpatchify(shards.unshard(self.stem.head(x, time.head)), latent.shape)
 
 
-def decode_in_strips(decode: Callable[..., Tensor], group: RankGroup, latent: Tensor) -> Tensor:
+def decode_in_strips(
+    decode: Callable[..., Tensor], group: RankGroup, latent: Tensor, on_chunk: OnChunk = lambda _: None
+) -> Tensor:
     """Each rank decodes a strip across the longer side, with margins so wide that the joins are exact."""
     axis = 2 if latent.shape[2] > latent.shape[3] else 3
     length = latent.shape[axis]
@@ -99,4 +101,5 @@ def decode_in_strips(decode: Callable[..., Tensor], group: RankGroup, latent: Te
     frames = decoded.new_empty(*decoded.shape[:2], *(8 * side for side in latent.shape[2:]))
     for start, strip in zip(starts, strips, strict=True):
         frames.narrow(axis, 8 * start, 8 * width).copy_(strip)
+    on_chunk(frames)
     return frames

@@ -58,7 +58,7 @@ class Conditioning:
         sigmas = noise_levels(settings.schedule, settings.steps, settings.shift, settings.keep_motion)
         self.times = [dit.stem.embed_time(1000 * sigma) for sigma in sigmas[:-1]]
         self._text_kv = lru_cache(2)(lambda prompt: dit.text_kv(encoders.text(prompt)))  # a prompt, and the negative
-        if inputs.live_windows:  # so that its first window is as quick as the rest
+        if inputs.live:  # so that its first window is as quick as the rest
             for branch in guidance_branches(settings):
                 self._text_kv(branch.prompt)
         whole_recordings = () if inputs.streams_audio else inputs.waveforms
@@ -123,7 +123,10 @@ class Conditioning:
 
     def kept_motion(self) -> Tensor | None:
         """The last frames of a video that is continued, encoded."""
-        return self._encode(self._upload(self._inputs.kept.motion)) if self._inputs.kept else None
+        return self.encode_motion(self._inputs.kept.motion) if self._inputs.kept else None
+
+    def encode_motion(self, frames: np.ndarray) -> Tensor:
+        return self._encode(self._upload(frames))
 
     def _next_source_window(self) -> tuple[Tensor, list[KV]]:
         assert self._source_windows

@@ -25,6 +25,7 @@ from warmtalk.model.block import BlockContext
 from warmtalk.model.color import correct_color
 from warmtalk.model.stem import TimeEmbedding, grid_rope
 from warmtalk.pipeline.conditioning import MASK_CHANNELS, Conditioning, Encoders
+from warmtalk.pipeline.live_window import LiveHooks, WindowDropped
 from warmtalk.pipeline.memory import apply_residency
 from warmtalk.pipeline.sampler import Noise, denoise
 from warmtalk.request.inputs import Inputs
@@ -181,31 +182,47 @@ class DevicePipeline(Pipeline):
             motion = resume.motion.to(self.device) if resume else conditioning.kept_motion()
             torch.cuda.empty_cache()  # or the DiT's memory comes on top of what encoding the picture left cached
 
-        for index, window_spec in enumerate(inputs.window_specs(first), first):
-            latent = self._denoise(inputs, conditioning, window_spec, motion, noise, stopwatch, partial(report, index))
-            noise_state = noise.generator.get_state()
-            next_length = lengths[index + 1] if index + 1 < planned else settings.window
-            noise.prefetch((len(latent), latent_frames(next_length), *latent.shape[2:]))
-            with stopwatch.stage("decode"):
-                needed = latent_frames(window_spec.new.stop)  # the last window may not need them all
-                frames = self.decode(latent[:, :needed])
-            with stopwatch.stage("color"):
-                correct = fast_color.correct_color if self.runtime.fast_vae else correct_color
-                frames, motion_frames = conditioning.correct_colors(frames, correct)
-            with stopwatch.stage("encode"):  # up to here, the host has only queued work
-                motion = None if window_spec.last else self.encode(motion_frames)
-            with stopwatch.stage("download"):
-                finite = latent.isfinite().all() & frames.sum().isfinite()
-                latent = latent.to("cpu", non_blocking=True)  # has arrived once the pixels have
-                pixels = _download(frames[:, window_spec.new])
-                del frames, motion_frames
+        correct = fast_color.correct_color if self.runtime.fast_vae else correct_color
+
+        def download(frames: Tensor) -> np.ndarray:
+            finite, pixels = latent.isfinite().all() & frames.sum().isfinite(), _download(frames)
             if not finite:
                 raise GenerationError(
                     f"Window {index + 1} of {planned or 'the session'} came out with values that are not finite "
                     f"({self.describe()}), so no video was made."
                 )
+            return pixels
+
+        def download_chunk(chunk: Tensor) -> np.ndarray:
+            return download(conditioning.correct_colors(chunk, correct)[0])
+
+        for index, window_spec in enumerate(inputs.window_specs(first), first):
+            live = LiveHooks(inputs.live, window_spec.new, download_chunk, self.device) if inputs.live else None
+            if window_spec.motion is not None:
+                with stopwatch.stage("encode"):
+                    motion = conditioning.encode_motion(window_spec.motion) if len(window_spec.motion) else None
+            try:
+                on_step = partial(report, index)
+                latent = self._denoise(inputs, conditioning, window_spec, motion, noise, stopwatch, on_step, live)
+                noise_state = noise.generator.get_state()
+                next_length = lengths[index + 1] if index + 1 < planned else settings.window
+                noise.prefetch((len(latent), latent_frames(next_length), *latent.shape[2:]))
+                with stopwatch.stage("decode"):
+                    needed = latent[:, : latent_frames(window_spec.new.stop)]  # the last window may not need them all
+                    frames = self.decode(needed, on_chunk=live.on_chunk) if live else self.decode(needed)
+            except WindowDropped:
+                stopwatch = Stopwatch(self.device)
+                continue
+            with stopwatch.stage("color"):
+                frames, motion_frames = conditioning.correct_colors(frames, correct)
+            with stopwatch.stage("encode"):  # up to here, the host has only queued work
+                motion = None if window_spec.last else self.encode(motion_frames)
+            with stopwatch.stage("download"):
+                on_host = latent.to("cpu", non_blocking=True)  # has arrived once the pixels have
+                pixels = download(frames[:, window_spec.new])
+                del frames, motion_frames
             window_state = None if motion is None else WindowState(index + 1, motion.cpu(), noise_state)
-            yield Window(index, pixels, latent, window_state, stopwatch.read(), _gpu_memory(self.device))
+            yield Window(index, pixels, on_host, window_state, stopwatch.read(), _gpu_memory(self.device))
 
     def _denoise(
         self,
@@ -216,6 +233,7 @@ class DevicePipeline(Pipeline):
         noise: Noise,
         stopwatch: Stopwatch,
         report: Callable[[float], None],
+        live: LiveHooks | None,
     ) -> Tensor:
         with stopwatch.stage("condition"):
             fold_audio = self._replay is None  # a graph would copy the folded audio
@@ -232,6 +250,8 @@ class DevicePipeline(Pipeline):
             nonlocal done
             done += blocks
             report(done / total)
+            if live:
+                live.after_block(max_queued=0 if self._replay else 1)  # a graph is a whole forward
 
         def forward(latent: Tensor, time: TimeEmbedding, contexts: Sequence[BlockContext]) -> Tensor:
             if self._replay is None:

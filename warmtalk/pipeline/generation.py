@@ -21,7 +21,7 @@ from warmtalk.request.inputs import Inputs
 from warmtalk.request.model_record import ModelRecord, model_record
 from warmtalk.request.prompts import store_prompts
 from warmtalk.request.provenance import provenance
-from warmtalk.weights.origin import weights_origin
+from warmtalk.weights.origin import stand_in_notice
 
 log = logging.getLogger(__name__)
 
@@ -109,11 +109,6 @@ def fragment_encoder(
         crop=inputs.crop,
         kept=inputs.kept,
     )
-
-
-def stand_in_notice(profile: Profile) -> str:
-    is_noise = weights_origin(profile) in ("tiny", "stand-in")
-    return "Made with stand-in weights, so it is coloured noise." if is_noise else ""
 
 
 def encode_windows(

@@ -30,6 +30,15 @@ if TYPE_CHECKING:
     from warmtalk.media.read.recording import Recording
 
 
+@dataclass(frozen=True)
+class LiveFeed:
+    """A live session, as the pipeline sees it."""
+
+    window_specs: Iterator[WindowSpec]  # waits until each is due
+    is_dropped: Callable[[], bool]  # asked often: whether to give up the window in progress, and go on to the next
+    on_frames: Callable[[np.ndarray], None]  # that window's next new frames, as they are decoded
+
+
 @dataclass(frozen=True, eq=False)
 class Inputs:
     settings: ResolvedSettings
@@ -48,7 +57,7 @@ class Inputs:
     hashes: Mapping[str, str] = field(default_factory=dict)  # of the files, by role
     inherited: Mapping[str, str] = field(default_factory=dict)  # of those whose sound comes from the earlier video
     requested: Settings | None = None  # before the preset and the profile filled them in
-    live_windows: Iterator[WindowSpec] | None = None  # a live session's, in place of frames and waveforms
+    live: LiveFeed | None = None  # in place of frames and waveforms
     dub: Dub | None = None  # with region face, the source that the generated frames are blended into
     dub_windows: tuple[WindowSpec, ...] | None = None  # and the windows of its shots
     music: Recording | None = None  # to mix under the recordings
@@ -68,7 +77,7 @@ class Inputs:
 
     @property
     def streams_audio(self) -> bool:
-        return self.model.streams_audio or self.live_windows is not None
+        return self.model.streams_audio or self.live is not None
 
     @property
     def video_length(self) -> tuple[int, float]:
@@ -81,11 +90,11 @@ class Inputs:
         if self.dub_windows is not None:
             return list(self.dub_windows)
         kept = self.kept.frames if self.kept else 0
-        return [] if self.live_windows else plan_windows(self.frames, self.settings, self.streams_audio, kept)
+        return [] if self.live else plan_windows(self.frames, self.settings, self.streams_audio, kept)
 
     def window_specs(self, first: int = 0) -> Iterator[WindowSpec]:
         """The windows to make, from the `first` on. If the audio is streamed, each comes with what it hears."""
-        yield from self.live_windows or ()
+        yield from self.live.window_specs if self.live else ()
         for window_spec in self.planned_windows()[first:]:
             yield with_recorded_speech(window_spec, self.waveforms[0]) if self.streams_audio else window_spec
 
@@ -110,7 +119,7 @@ def read_inputs(
 
 
 def read_request(request: Request, profile: Profile, capacity: Capacity | None = None) -> Inputs:
-    """Any text must have been spoken. A live session then adds its `live_windows`."""
+    """Any text must have been spoken. A live session then adds its `LiveFeed`."""
     # Not at the top, so that the pipeline can be imported, and benchmarked, where there are no media libraries.
     from warmtalk.media.read.recording import place_speakers
     from warmtalk.media.read.source import footage_of

@@ -61,3 +61,8 @@ def unpublished_files(profile: Profile) -> dict[str, str | None]:
         if not set(hashes) <= {published[path] for path in hashed}:
             files[key] = hashes[0]
     return files
+
+
+def stand_in_notice(profile: Profile) -> str:
+    is_noise = weights_origin(profile) in ("tiny", "stand-in")
+    return "Made with stand-in weights, so it is coloured noise." if is_noise else ""

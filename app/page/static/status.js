@@ -5,12 +5,12 @@ import { plainWords } from "./words.js";
 
 export function showStatus(status) {
   setText(byId("device"), status.workers > 1 ? `${status.workers} × ${status.device}` : (status.device ?? ""));
-  const phases = { ready: "Ready", restoring: "Setting up", starting: "Starting", stalled: "Stalled", failed: "Stopped" };
+  const phases = { ready: "Ready", restoring: "Setting up", starting: "Starting", stalled: "Stalled", stopping: "Stopping", failed: "Stopped" };
   setText(byId("server"), phases[status.phase]);
   byId("server").className = byId("starting").dataset.phase = status.phase;
   byId("stand-in").hidden = !status.stand_in;
   byId("starting").hidden = status.phase === "ready";
-  const invitation = status.phase === "failed" ? "." : ". You can queue a video meanwhile.";
+  const invitation = ["failed", "stopping"].includes(status.phase) ? "." : ". You can queue a video meanwhile.";
   setText(byId("starting-detail"), plainWords(status.detail || "Starting").replace(/\.$/, "") + invitation);
   setChildren(byId("steps"), status.steps, (step) =>
     Object.assign(element("li", step.name, step.status), { title: `${step.status}: ${step.detail}` }),

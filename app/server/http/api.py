@@ -51,6 +51,8 @@ IdempotencyKey = Annotated[
     str | None, Header(max_length=255, description="A request that is sent again with the same key is queued once.")
 ]
 
+WAITS_FOR_SESSION = "It is waiting for a live session to end, since each worker has one."
+
 router = APIRouter(responses=ERRORS, generate_unique_id_function=lambda route: route.name)
 _also_head = partial(router.head, include_in_schema=False)
 
@@ -187,6 +189,7 @@ def status(service: ServiceDep) -> Status:
         limits=vars(profile.limits),
         unfinished=unfinished,
         room=max(0, service.serving.queue - unfinished),
+        live_slots=service.live_slots(),
         two_speakers=service.capacity().two_speakers,
         proof_video="v1/proof" if profile.paths.proof_video.is_file() else None,
     )
@@ -341,7 +344,7 @@ def _describe(service: Service, job: JobRecord, forecast: QueueForecast | None) 
         live=job.live,
         files=job.names,
         filename=f"{_stem(job)}.mp4",
-        notes=job.notes,
+        notes=[*job.notes, WAITS_FOR_SESSION] if service.waits_for_session(job) else job.notes,
         windows=job.windows,
         windows_done=job.windows_done,
         queue_position=position,

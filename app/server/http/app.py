@@ -1,11 +1,13 @@
 """The FastAPI application, and running it on a socket."""
 
 import logging
+import signal
 import socket
 import threading
 import time
 from concurrent.futures import CancelledError
 from pathlib import Path
+from types import FrameType
 from typing import cast
 
 import uvicorn
@@ -86,6 +88,25 @@ def _refuse_other_methods(app: FastAPI) -> None:
         )
 
 
+class _DrainingServer(uvicorn.Server):
+    """The first SIGTERM lets live sessions end. Another, or Ctrl-C, stops it at once."""
+
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service, self._is_draining = service, False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGTERM and not self._is_draining:
+            self._is_draining = True
+            threading.Thread(target=self._drain, daemon=True).start()
+        else:
+            super().handle_exit(sig, frame)
+
+    def _drain(self) -> None:
+        self._service.drain()
+        super().handle_exit(signal.SIGTERM, None)
+
+
 def run_server(app: FastAPI, service: Service, listener: socket.socket) -> None:
     """Until a signal, or until the service fails. Takes over `listener`."""
     config = uvicorn.Config(
@@ -101,7 +122,7 @@ def run_server(app: FastAPI, service: Service, listener: socket.socket) -> None:
         timeout_graceful_shutdown=1,  # open streams never end by themselves
         timeout_keep_alive=75,
     )
-    server = uvicorn.Server(config)
+    server = _DrainingServer(config, service)
     logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)  # cutting streams off is no error
 
     def exit_on_failure() -> None:

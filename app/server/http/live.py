@@ -2,9 +2,12 @@
 
 import asyncio
 import base64
+import math
+import struct
 import time
 from contextlib import suppress
-from typing import Annotated, Any, Literal, NoReturn
+from itertools import count
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn
 
 from anyio import to_thread
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
@@ -15,11 +18,12 @@ from app.server.jobs.commands import Text
 from app.server.jobs.disk import DISK_ERRORS, describe_disk_error
 from app.server.jobs.queue import NoWorkerError
 from app.server.service import Service
-from app.server.session import Session, SessionEnded, SessionError, SessionEvent
-from app.server.workers.messages import SessionReady, SessionWindow
+from app.server.session import Session, SessionEnded, SessionError, SessionEvent, SessionNote, SessionOptions
+from app.server.workers.messages import SessionFormat, SessionFrame, SessionReady, SessionWindow
 from warmtalk.config.settings import FPS, SAMPLE_RATE, Settings, override_settings
 from warmtalk.errors import InputError
 from warmtalk.media.speech_queue import check_sample_rate
+from warmtalk.media.utterances import Interrupted, SpeechEnded, SpeechStarted
 
 LIVE_PATH = "/v1/live"
 SUBPROTOCOL, TOKEN_PREFIX = "warmtalk", "bearer."
@@ -27,6 +31,7 @@ MAX_FRAME_BYTES = 2**25  # a picture of 25 MB, in base64
 MAX_UNSENT_BYTES = 2**28  # of video, for a client that reads too slowly
 MAX_UNSENT_EVENTS = 10_000
 WATCH_SECONDS = 0.25  # between checks of a session's limits
+FRAME_HEADER = struct.Struct("<IHH")  # its index, its samples of speech, and flags: 1 for a keyframe
 
 router = APIRouter()
 
@@ -40,6 +45,9 @@ class _Start(_Frame):
     image: str
     sample_rate: int = SAMPLE_RATE
     idle: bool = True
+    format: SessionFormat = "mp4"
+    record: bool = True
+    key: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     settings: dict[str, Any] = {}
 
 
@@ -69,17 +77,22 @@ async def live(websocket: WebSocket) -> None:
         await _Connection(websocket, websocket.app.state.service).serve()
 
 
+class _Stopping(NamedTuple):
+    seconds: float
+
+
 class _Connection:
     def __init__(self, websocket: WebSocket, service: Service) -> None:
-        self._websocket, self._serving = websocket, service.serving
+        self._websocket, self._service, self._serving = websocket, service, service.serving
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[SessionEvent] = asyncio.Queue()
+        self._events: asyncio.Queue[SessionEvent | _Stopping] = asyncio.Queue()
         self._session = Session(service, self._deliver)
         self._is_ready, self._unsent_bytes, self._frames_made = False, 0, 0
-        self._speech_seconds, self._last_speech = 0.0, time.monotonic()
+        self._last_speech = time.monotonic()
 
     async def serve(self) -> None:
         if refusal := await self._open():
+            self._service.metrics.refusals.labels(refusal.code).inc()
             await self._send_error(refusal)
         else:
             tasks = [asyncio.create_task(each()) for each in (self._take_commands, self._watch_limits)]
@@ -117,7 +130,8 @@ class _Connection:
             raise InputError("image must be a picture's file in base64.") from error
         check_sample_rate(start.sample_rate)
         settings = override_settings(Settings(preset=self._serving.live_preset), start.settings)
-        self._session.open(picture, settings, start.sample_rate, start.idle)
+        options = SessionOptions(start.sample_rate, start.idle, start.format, start.record, start.key)
+        self._session.open(picture, settings, options)
 
     async def _receive(self) -> bytes | _TextFrame:
         message = await self._websocket.receive()
@@ -153,8 +167,12 @@ class _Connection:
 
     async def _watch_limits(self) -> NoReturn:
         silence, minutes = self._serving.live_silence_seconds, self._serving.live_minutes
+        is_warned = False
         while True:
             await asyncio.sleep(WATCH_SECONDS)
+            if (stops_at := self._service.status.stops_at) and not is_warned:
+                self._events.put_nowait(_Stopping(max(0, math.floor(stops_at - time.monotonic()))))
+                is_warned = True
             is_silent = time.monotonic() - self._last_speech > silence
             if self._session.is_stopping:
                 self._stop(None)
@@ -177,32 +195,46 @@ class _Connection:
     def _on_event(self, event: SessionEvent) -> None:
         if isinstance(event, SessionReady):
             self._is_ready, self._last_speech = True, time.monotonic()
-        elif isinstance(event, SessionWindow):
-            self._unsent_bytes += len(event.fragment)
-            self._frames_made += event.frames
-            if event.speech_seconds > self._speech_seconds:
-                self._speech_seconds, self._last_speech = event.speech_seconds, time.monotonic()
+        elif isinstance(event, SessionWindow | SessionFrame):
+            self._unsent_bytes += _video_bytes(event)
+            self._frames_made += event.frames if isinstance(event, SessionWindow) else 1
+            if event.audible:
+                self._last_speech = time.monotonic()
         self._events.put_nowait(event)
 
     async def _send_events(self) -> None:
-        job, index = self._session.job, 0
+        job, windows = self._session.job, count()
         while True:
             match event := await self._events.get():
                 case SessionReady():
                     size, seconds = str(job.settings.video_size), self._session.window_seconds
                     await self._send("ready", id=job.id, size=size, fps=FPS, window_seconds=seconds, notes=job.notes)
-                case SessionWindow():
-                    async with asyncio.timeout(self._serving.upload_stall_seconds):
-                        await self._websocket.send_bytes(event.fragment)
-                    self._unsent_bytes -= len(event.fragment)
-                    if event.frames:
-                        seconds = round(sum(event.seconds.values()), 3)
-                        await self._send("window", index=index, seconds=seconds, speech_seconds=event.speech_seconds)
-                        index += 1
+                case SessionFrame(index, (picture, keyframe, sound), speech_samples):
+                    await self._send_video(FRAME_HEADER.pack(index, speech_samples, keyframe) + sound + picture, event)
+                case SessionWindow(fragment, frames, speech_seconds, seconds):
+                    await self._send_video(fragment, event)
+                    if frames:
+                        fields = {"seconds": round(seconds, 3), "speech_seconds": speech_seconds}
+                        await self._send("window", index=next(windows), **fields)
+                case SpeechStarted(utterance, frame):
+                    await self._send("speech_started", utterance=utterance, frame=frame)
+                case SpeechEnded():
+                    await self._send("speech_ended", **vars(event))
+                case Interrupted(frame):
+                    await self._send("interrupted", frame=frame)
+                case SessionNote(message):
+                    await self._send("note", message=message)
+                case _Stopping(seconds):
+                    await self._send("stopping", seconds=seconds)
                 case SessionError():
                     await self._send_error(event)
                 case SessionEnded():
                     return await self._send("ended", id=event.job_id)
+
+    async def _send_video(self, data: bytes, event: SessionWindow | SessionFrame) -> None:
+        async with asyncio.timeout(self._serving.upload_stall_seconds):
+            await self._websocket.send_bytes(data)
+        self._unsent_bytes -= _video_bytes(event)
 
     async def _send_error(self, error: SessionError) -> None:
         param = "image" if error.field == "source" else error.field
@@ -211,3 +243,7 @@ class _Connection:
     async def _send(self, kind: str, **fields: object) -> None:
         async with asyncio.timeout(self._serving.upload_stall_seconds):
             await self._websocket.send_json({"type": kind, **fields})
+
+
+def _video_bytes(event: SessionWindow | SessionFrame) -> int:
+    return len(event.fragment if isinstance(event, SessionWindow) else event.encoded.picture)

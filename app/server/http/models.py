@@ -145,5 +145,7 @@ class Status(_Model):
     unfinished: int
     room: int
     """How many more jobs the queue takes."""
+    live_slots: int
+    """How many more live sessions could start now."""
     two_speakers: bool
     proof_video: str | None

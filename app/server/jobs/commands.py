@@ -1,19 +1,16 @@
 """What a live client has sent, on its way to the worker: in order, and with each text turned into speech."""
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from app.server.workers.messages import Command
+from app.server.workers.messages import Command, Interrupt
 from app.server.workers.tts_process import TtsProcess
 from warmtalk.errors import InputError, WarmtalkError
 from warmtalk.media.speech_queue import PcmUtterance
 from warmtalk.speech import Voice, check_text, estimate_seconds
-
-log = logging.getLogger(__name__)
 
 MIN_COMMAND_SECONDS = 0.005  # that any command counts as, so that the limit also bounds a flood of tiny ones
 FIRST_PIECE_WINDOWS = 1.1  # a text's sound is held until there is this much, so that no silence is put into a word
@@ -33,34 +30,52 @@ class CommandQueue:
         window_seconds: float,
         max_minutes: float,
         on_text_error: Callable[[WarmtalkError], None],
+        on_note: Callable[[str], None],
     ) -> None:
-        self._voice, self._sample_rate, self._on_text_error = voice, sample_rate, on_text_error
+        self._voice, self._sample_rate, self._on_text_error, self._on_note = voice, sample_rate, on_text_error, on_note
         self._window_seconds, self._max_minutes = window_seconds, max_minutes
         self._changed = threading.Condition()
         self._waiting: deque[Command | Text] = deque()
         self._waiting_seconds = 0.0
-        self._utterance = PcmUtterance()
-        self._ended = self._closed = self._interrupted = False
+        self._interrupts: deque[Interrupt] = deque()  # which pass all that waits
+        self._pcm = PcmUtterance()
+        self._ended = self._closed = self._in_pcm_utterance = False
 
-    def put(self, command: Command | Text) -> None:
+    def put(self, command: bytes | Text | Literal["flush", "interrupt", "end"]) -> None:
         """Never blocks. Raises `InputError`."""
         with self._changed:
             if command == "interrupt":
-                self._waiting = deque(["end"] if "end" in self._waiting else [])
-                self._waiting_seconds, self._interrupted = 0, True
+                self._interrupt()
             elif self._ended:
                 raise InputError("The session is ending: only interrupt may follow end.")
-            elif self._waiting_seconds + self._seconds(command) > 60 * self._max_minutes:
-                raise InputError(f"Too much speech is waiting: the limit is {self._max_minutes:g} minutes.", "audio")
+            elif isinstance(command, bytes):
+                samples = self._pcm.whole_samples(command)  # half a sample must not shift the sound of a later text
+                if samples and not self._in_pcm_utterance:
+                    self._append("utterance")
+                    self._in_pcm_utterance = True
+                self._append(samples)
             else:
-                if isinstance(command, bytes):  # half a sample must not shift the sound of a text that follows
-                    command = self._utterance.whole_samples(command)
-                self._waiting.append(command)
-                self._waiting_seconds += self._seconds(command)
+                if isinstance(command, Text):
+                    self._append("utterance")
+                self._append(command)
                 self._ended = command == "end"
             if not isinstance(command, bytes):
-                self._utterance = PcmUtterance()
+                self._pcm, self._in_pcm_utterance = PcmUtterance(), False
             self._changed.notify()
+
+    def _append(self, command: Command | Text) -> None:
+        self._check_room(self._waiting_seconds + self._seconds(command))
+        self._waiting.append(command)
+        self._waiting_seconds += self._seconds(command)
+
+    def _interrupt(self) -> None:
+        self._check_room(len(self._interrupts) * MIN_COMMAND_SECONDS)
+        self._interrupts.append(Interrupt(self._waiting.count("utterance")))
+        self._waiting, self._waiting_seconds = deque(["end"] if "end" in self._waiting else []), 0
+
+    def _check_room(self, seconds: float) -> None:
+        if seconds > 60 * self._max_minutes:
+            raise InputError(f"Too much speech is waiting: the limit is {self._max_minutes:g} minutes.", "audio")
 
     def close(self) -> None:
         with self._changed:
@@ -77,9 +92,8 @@ class CommandQueue:
             self._changed.wait_for(lambda: self._waiting or self._is_cut_off())
             if self._closed:
                 return None
-            if self._interrupted:
-                self._interrupted = False
-                return "interrupt"
+            if self._interrupts:
+                return self._interrupts.popleft()
             self._waiting_seconds -= self._seconds(self._waiting[0])
             return self._waiting.popleft()
 
@@ -87,7 +101,7 @@ class CommandQueue:
         held, wanted = b"", 2 * self._sample_rate * self._window_seconds * FIRST_PIECE_WINDOWS
         try:
             for note in check_text(text, self._voice):
-                log.warning(note)
+                self._on_note(note)
             for piece in tts.speak(text, self._is_cut_off):
                 if len(held := held + piece) >= wanted:
                     yield held
@@ -100,8 +114,12 @@ class CommandQueue:
                 yield "flush"
 
     def _is_cut_off(self) -> bool:
-        return self._interrupted or self._closed
+        return bool(self._interrupts) or self._closed
 
     def _seconds(self, command: Command | Text) -> float:
-        seconds = estimate_seconds(command.text) if isinstance(command, Text) else len(command) / 2 / self._sample_rate
-        return max(seconds, MIN_COMMAND_SECONDS)
+        match command:
+            case Text(text):
+                return max(estimate_seconds(text), MIN_COMMAND_SECONDS)
+            case bytes():
+                return max(len(command) / 2 / self._sample_rate, MIN_COMMAND_SECONDS)
+        return MIN_COMMAND_SECONDS

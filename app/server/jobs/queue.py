@@ -35,6 +35,8 @@ class JobRun:
     stop: threading.Event = field(default_factory=threading.Event)
     counted_until: float = 0  # the monotonic time up to which `job.run_seconds` counts
     session: Callable[[RunSession], None] | None = None  # runs a live session on a worker, and releases the run
+    session_key: str | None = None
+    replaced: bool = False  # by a newer session with its key
 
     @property
     def offered(self) -> bool:
@@ -54,6 +56,7 @@ class JobQueue:
         self._runs: dict[str, JobRun] = {}
         self._waiting_sessions: list[JobRun] = []  # in `_runs`, and not yet handed out
         self.held: set[str] = set()  # jobs that keep their place, but are neither spoken nor run until `unhold`
+        self.takes_sessions = True  # until the server is told to stop
         self._workers = 0  # when the last session was added
 
     def progress(self, job: JobRecord) -> float:
@@ -85,11 +88,17 @@ class JobQueue:
             undo.pop_all()
         self.changed.notify_all()
 
-    def check_worker_for_session(self, workers: int) -> None:
-        """A session may take a worker from a job, but not from another session."""
+    def sessions(self) -> list[JobRun]:
+        """Those that hold a worker, or are about to."""
+        return [run for run in self._active_runs() if run.job.live]
+
+    def check_worker_for_session(self, workers: int, key: str | None) -> None:
+        """A session may take a worker from a job, but from another session only if that has the same `key`."""
+        if not self.takes_sessions:
+            raise NoWorkerError("The server is stopping: use another, or try again when it has started.")
         if not workers:
             raise NoWorkerError("No worker is ready: try again when /ready answers 200.")
-        if sum(run.job.live for run in self._active_runs()) >= workers:
+        if sum(not key or run.session_key != key for run in self.sessions()) >= workers:
             raise NoWorkerError(f"Every worker has a live session ({workers}): try again when one has ended.")
 
     def add_session(self, run: JobRun, files: Path, workers: int) -> None:
@@ -97,11 +106,20 @@ class JobQueue:
         JobFolder(files).session_video.touch()
         JobFolder(files).write_record(run.job)
         with self.changed:
-            self.check_worker_for_session(workers)
+            self.check_worker_for_session(workers, run.session_key)
             self._store([run.job], [files])
+            for earlier in self.sessions():
+                if run.session_key and earlier.session_key == run.session_key:
+                    earlier.replaced = True
+                    earlier.stop.set()
             self._withdraw_offers()
             self._runs[run.job.id], self._workers = run, workers
             self._waiting_sessions.append(run)
+
+    def wait_for_sessions(self, timeout: float) -> None:
+        """Until each has ended, and its recording is stored."""
+        with self.changed:
+            self.changed.wait_for(lambda: not any(run.job.live for run in self._runs.values()), timeout)
 
     def withdraw_session(self, run: JobRun) -> bool:
         """False if it has been handed out, or withdrawn, already."""

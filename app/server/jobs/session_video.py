@@ -1,5 +1,6 @@
 """A live session's recording: its stream as it was sent, and at the end an ordinary video."""
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -10,10 +11,53 @@ import av
 
 from app.server.jobs.disk import DISK_ERRORS, describe_disk_error, file_checksum
 from app.server.jobs.folder import JobFolder
-from app.server.jobs.queue import JobQueue
+from app.server.jobs.queue import JobQueue, JobRun
 from app.server.jobs.record import JobRecord
+from app.server.workers.messages import Report, SessionFrame, SessionReady, SessionWindow, WindowTimes
+from warmtalk.config.settings import FPS
 from warmtalk.errors import GenerationError
+from warmtalk.media.write.frames import EncodedFrame, FrameRecorder
 from warmtalk.media.write.mp4 import cut_stream_to_mp4
+
+
+class SessionRecorder:
+    """Keeps a running session's job up to date and, if it is to `record`, appends the video that was sent."""
+
+    def __init__(self, queue: JobQueue, run: JobRun, sample_rate: int, comment: str, record: bool) -> None:
+        self._queue, self._run, self._record = queue, run, record
+        self._muxer = FrameRecorder(run.job.settings.video_size, sample_rate, comment)
+        self._unwritten: list[EncodedFrame] = []
+        self._frames, self._seconds = 0, dict[str, float]()
+
+    def add(self, report: Report) -> None:
+        match report:
+            case SessionReady():
+                self._queue.begin(self._run)
+            case WindowTimes(seconds):
+                self._seconds |= {stage: self._seconds.get(stage, 0) + took for stage, took in seconds.items()}
+            case SessionWindow(fragment, frames):
+                self._append(fragment, frames)
+            case SessionFrame(encoded=frame):
+                self._unwritten.append(frame)
+                if len(self._unwritten) == FPS:  # so a server that is killed loses at most a second
+                    self._write_frames(last=False)
+
+    def close(self) -> None:
+        self._write_frames(last=True)
+
+    def _write_frames(self, last: bool) -> None:
+        frames, self._unwritten = self._unwritten, []
+        self._append(self._muxer.record(frames, last) if self._record else b"", len(frames))
+
+    def _append(self, fragment: bytes, frames: int) -> None:
+        if self._record and fragment:
+            with self._queue.folders[self._run.job.id].session_video.open("ab") as session_video:
+                session_video.write(fragment)
+        if frames:
+            self._frames += frames
+            windows = math.ceil(self._frames / self._run.job.settings.new_frames)
+            counts = {"frames": self._frames, "windows": windows, "windows_done": windows}
+            self._queue.update(self._run, **counts, seconds=dict(self._seconds))
 
 
 def finish_session(queue: JobQueue, job_id: str, cause: str | None) -> None:
@@ -46,7 +90,7 @@ def assemble_recording(job: JobRecord, folder: JobFolder) -> dict[str, Any] | No
         folder.session_video.replace(folder.video)
     with av.open(f"file:{folder.video}") as container:
         frames = sum(bool(packet.size) for packet in container.demux(video=0))
-    windows = -(-frames // job.settings.new_frames)
+    windows = math.ceil(frames / job.settings.new_frames)
     checksums = job.checksums | {folder.video.name: file_checksum(folder.video)}
     return {"frames": frames, "windows": windows, "windows_done": windows, "checksums": checksums, "notes": notes}
 

@@ -1,15 +1,19 @@
 """All that passes between the queue and a worker. Only a request's input files are named by path."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from warmtalk.config.residency import MemoryBudget
 from warmtalk.config.settings import ResolvedSettings
 from warmtalk.errors import WarmtalkError
+from warmtalk.media.utterances import SpeechEvent
+from warmtalk.media.write.frames import EncodedFrame
 from warmtalk.request.request import Request
 
 MODEL_NAME = "the model"  # the key of a `ModelReport` that the API shows
+
+SessionFormat = Literal["mp4", "frames"]
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,15 @@ class SessionRequest:
     picture: bytes
     sample_rate: int
     idle: bool
+    format: SessionFormat = "mp4"
 
 
-Command = bytes | Literal["flush", "interrupt", "end"]  # the bytes are speech
+@dataclass(frozen=True)
+class Interrupt:
+    unfed_utterances: int = 0  # that it dropped before they reached the worker, which numbers them all
+
+
+Command = bytes | Literal["utterance", "flush", "end"] | Interrupt  # the bytes are speech; "utterance" begins one
 
 
 class Commands(Protocol):
@@ -84,7 +94,23 @@ class SessionWindow:
     fragment: bytes
     frames: int = 0  # none in the fragment that ends the sound
     speech_seconds: float = 0  # of the client's speech, up to this window's end
-    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    seconds: float = 0  # to make it
+    late: bool = False
+    audible: bool = False
+
+
+@dataclass(frozen=True)
+class SessionFrame:
+    index: int
+    encoded: EncodedFrame
+    speech_samples: int
+    late: bool
+    audible: bool
+
+
+@dataclass(frozen=True)
+class WindowTimes:
+    seconds: dict[str, float]  # by stage, of one of a session's windows
 
 
 @dataclass(frozen=True)
@@ -113,7 +139,8 @@ class RequestEnded:
     models_lost: bool  # so that the worker must be replaced
 
 
-Report = ModelReport | EncodedWindow | SessionReady | SessionWindow | WorkerProgress | WorkerWarning | MemoryReport
+SessionReport = SessionReady | SessionWindow | SessionFrame | SpeechEvent | WindowTimes
+Report = ModelReport | EncodedWindow | SessionReport | WorkerProgress | WorkerWarning | MemoryReport
 Emit = Callable[[Report], None]
 # Emits a request's windows in turn, until the last or until the third argument returns True.
 # Raises `WorkerDiedError`, or a `WarmtalkError` if another attempt would not help.

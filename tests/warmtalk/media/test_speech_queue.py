@@ -1,7 +1,6 @@
 """However speech arrives, each window gets the same samples, in step with the sound and with the clock."""
 
 import io
-import time
 import tracemalloc
 
 import av
@@ -22,9 +21,10 @@ from warmtalk.media.write.soundtrack import LiveSoundtrack
 FRAMES, SAMPLES = 28, 17_920  # in a chunk
 
 
-def speech_queue(rate=16_000, idle=False, frames=FRAMES, minutes=60):
-    queue = SpeechQueue(rate, frames, idle, minutes)
-    return queue, iter(queue)
+def speech_queue(rate=16_000, frames=FRAMES, minutes=60):
+    """The queue, and the chunks that have all their speech."""
+    queue = SpeechQueue(rate, frames, minutes)
+    return queue, iter(lambda: queue.take(0) if queue.has_chunk() else None, None)
 
 
 def level(samples):
@@ -37,8 +37,8 @@ def test_any_pieces_give_the_samples_of_the_file(tmp_path_factory, rate, seconds
     speech, (queue, chunks) = pcm(voice(seconds, rate)), speech_queue(rate)
     recording = read_recording(write_wav(tmp_path_factory.getbasetemp() / "live.wav", speech, rate), normalize=False)
     for piece in in_pieces(speech, seed):
-        queue.feed(piece)
-    queue.end()
+        queue.feed(piece, 0)
+    queue.ended = True
     chunks = list(chunks)
     heard = np.concatenate([chunk.speech for chunk in chunks])
     assert sum(chunk.frames for chunk in chunks) == recording.frames
@@ -48,10 +48,10 @@ def test_any_pieces_give_the_samples_of_the_file(tmp_path_factory, rate, seconds
 
 def test_half_a_sample_does_not_outlive_an_interruption():
     queue, chunks = speech_queue()
-    queue.feed(pcm(level(100))[:-1])
-    queue.interrupt()
-    queue.feed(speech := pcm(voice(1)))
-    queue.end()
+    queue.feed(pcm(level(100))[:-1], 0)
+    queue.clear()
+    queue.feed(speech := pcm(voice(1)), 0)
+    queue.ended = True
     assert pcm(next(chunks).sound) == speech
 
 
@@ -61,70 +61,56 @@ def test_wav_headers_are_refused_wherever_the_pieces_are_cut(tmp_path, length):
     queue, _ = speech_queue(24_000)
     with pytest.raises(InputError, match="WAV"):
         for start in range(0, len(sent), length):
-            queue.feed(sent[start : start + length])
+            queue.feed(sent[start : start + length], 0)
 
 
 @pytest.mark.parametrize("kind, codec", [("Ogg", "libopus"), ("FLAC", "flac"), ("MP3", "mp3"), ("WebM", "libopus")])
 def test_a_compressed_file_is_not_played_as_noise(tmp_path, kind, codec):
     file = write_audio(tmp_path / "speech", rate=48_000, codec=codec, format=kind.lower())
     with pytest.raises(InputError, match=kind):
-        speech_queue()[0].feed(file.read_bytes())
+        speech_queue()[0].feed(file.read_bytes(), 0)
 
 
 def test_a_flush_pads_the_window_and_the_next_utterance_starts_a_new_one():
     queue, chunks = speech_queue()
     for length in (SAMPLES + 100, 300):
-        queue.feed(level(length))
+        queue.feed(level(length), 0)
         queue.flush()
         queue.flush()
-    queue.end()
+    queue.ended = True
     chunks = list(chunks)
     assert [(np.count_nonzero(each.sound), each.frames) for each in chunks] == [(SAMPLES, 28), (100, 28), (300, 28)]
-    assert chunks[-1].speech_seconds == (SAMPLES + 400) / 16_000
+    assert [chunk.spoken for chunk in chunks] == [range(SAMPLES), range(100), range(300)]
 
 
-def test_an_interruption_drops_what_is_not_yet_in_a_window():
-    queue, chunks = speech_queue(48_000, idle=True, frames=4)
-    queue.feed(level(480_000))
+def test_clearing_leaves_nothing_in_the_resampler():
+    queue, chunks = speech_queue(48_000, frames=4)
+    queue.feed(level(480_000), 0)
     assert next(chunks).sound.all()
-    queue.interrupt()
-    after = next(chunks)
-    assert not after.sound.any() and not after.speech.any() and after.speech_seconds == 0.16
-
-
-def test_idle_keeps_to_the_clock_and_makes_up_no_lost_time():
-    queue, chunks = speech_queue(idle=True, frames=4)
-    queue.feed(level(2 * SAMPLES))  # speech that waits is no reason to run ahead
-    for pause in (0, 0.5):
-        time.sleep(pause)
-        start = time.monotonic()
-        for _ in range(5):
-            next(chunks)
-        assert time.monotonic() - start >= 3 * 0.16
+    queue.clear()
+    after = queue.take(1)
+    assert not after.sound.any() and not after.speech.any() and not after.spoken
 
 
 def test_speech_from_a_microphone_runs_on_with_no_gap():
-    queue, chunks = speech_queue(idle=True, frames=8)
-    assert not next(chunks).sound.any()
-    time.sleep(8 / 25)
-    sound = []
+    (queue, _), sound = speech_queue(frames=8), []
     for frames in (7, 8, 6, 10):  # each window's worth, give or take the network's jitter
-        queue.feed(level(640 * frames))
-        sound.append(next(chunks).sound)
+        queue.feed(level(640 * frames), 0)
+        sound.append(queue.take(0).sound)
     silence, speech = np.split(np.concatenate(sound), [640 * (8 - 7 + JITTER_FRAMES)])
     assert not silence.any() and speech.all()
 
 
 def test_too_much_speech_and_what_is_not_speech():
     queue, chunks = speech_queue(minutes=0.05)
-    queue.feed(level(48_000))
+    queue.feed(level(48_000), 0)
     with pytest.raises(InputError, match=r"limit is 0\.05 minutes"):
-        queue.feed(b"\0\0")
+        queue.feed(b"\0\0", 0)
     next(chunks)
-    queue.feed(level(SAMPLES))
+    queue.feed(level(SAMPLES), 0)
     for wrong, cause in ((np.zeros((9, 2)), "one channel"), (np.zeros(9, int), "int16"), (np.full(9, np.nan), "NaN")):
         with pytest.raises(InputError, match=cause):
-            queue.feed(wrong)
+            queue.feed(wrong, 0)
 
 
 @pytest.mark.soak
@@ -136,7 +122,7 @@ def test_after_ten_minutes_the_sound_is_in_step_and_memory_is_flat(tmp_path, rat
     tracemalloc.start()
     with (tmp_path / "live.mp4").open("wb") as file:
         for second in range(603):
-            queue.feed(np.where(np.arange(rate) // (rate // 50) == 1, 0.9 * (second == 600), 0))
+            queue.feed(np.where(np.arange(rate) // (rate // 50) == 1, 0.9 * (second == 600), 0), 0)
             while frames + FRAMES < 25 * second:
                 chunk, frames = next(chunks), frames + FRAMES
                 soundtrack.append(chunk.sound)

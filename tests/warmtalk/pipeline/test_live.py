@@ -10,7 +10,7 @@ import pytest
 from tests.support.media_samples import likeness, sound_of, voice, write_video
 from tests.support.reference import PORTRAIT, all_frames
 from tests.support.speech import in_pieces, pcm, write_wav
-from warmtalk import InputError, LiveSession, Settings, read_inputs
+from warmtalk import InputError, LiveFrame, LiveSession, Settings, read_inputs
 
 QUICK = Settings(size="16x16", preset="fast")
 
@@ -84,3 +84,39 @@ def test_what_a_session_cannot_start_from(tiny_pipeline, tmp_path):
         LiveSession(tiny_pipeline(), PORTRAIT, Settings(first_window=17))
     with pytest.raises(InputError, match="sample_rate must be one of"):
         LiveSession(tiny_pipeline(), PORTRAIT, sample_rate=17_000)
+
+
+def test_played_with_idle_off_it_gives_the_frames_of_generate(pipeline, tmp_path):
+    speech, outputs = pcm(voice(1.28)), []
+    inputs = read_inputs(PORTRAIT, write_wav(tmp_path / "speech.wav", speech, 16_000), QUICK, pipeline.profile)
+    session = LiveSession(pipeline, PORTRAIT, QUICK, idle=False)
+    session.feed(speech)
+    session.end()
+    session.play(outputs.append)
+    frames = [output.pixels for output in outputs if isinstance(output, LiveFrame)]
+    assert np.array_equal(frames, all_frames(pipeline.windows(inputs)))
+
+
+def test_after_a_cut_the_model_goes_on_from_the_five_frames_that_were_sent(pipeline, monkeypatch):
+    encoded, frames, encode = [], [], pipeline.encode
+    monkeypatch.setattr(pipeline, "encode", lambda clip, *rest: encoded.append(clip) or encode(clip, *rest))
+    session = LiveSession(pipeline, PORTRAIT, QUICK, idle=False)
+    session.feed(voice(10))
+
+    def on_output(output):
+        if isinstance(output, LiveFrame):
+            frames.append(output)
+        if isinstance(output, LiveFrame) and output.index == 9:
+            session.interrupt()
+            session.feed(voice(0.2))
+            session.end()
+
+    session.play(on_output)
+    assert len(frames) == 10 + 5
+    sent = np.stack([frame.pixels for frame in frames[5:10]]).transpose(3, 0, 1, 2)
+    assert any(clip.shape == sent.shape and np.abs((clip.numpy() + 1) * 127.5 - sent).max() < 1e-3 for clip in encoded)
+
+
+def test_an_error_in_the_viewer_ends_the_session(pipeline):
+    with pytest.raises(ZeroDivisionError):
+        LiveSession(pipeline, PORTRAIT, QUICK).play(lambda _: 1 / 0)

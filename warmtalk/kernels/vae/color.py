@@ -19,7 +19,8 @@ def correct_color(frames: Tensor, target: Tensor | LabStatistics, strength: floa
     if isinstance(target, Tensor):
         target = lab_statistics(_lab(target.float().contiguous()))
     lab = _lab(frames)
-    std, mean = lab_statistics(lab)
+    # Frame by frame, since a reduction's order depends on its size, and a live session corrects a few at a time.
+    std, mean = (torch.cat(each, dim=1) for each in zip(*map(lab_statistics, lab.split(1, dim=1)), strict=True))
     gain, target_mean = matching_gain(std, target.std).contiguous(), target.mean.expand_as(mean).contiguous()
     pixels = frames[0, 0].numel()
     _match_lab[_grid(frames)](frames, lab, mean, gain, target_mean, float(strength), pixels, _XYZ_TO_RGB, BLOCK)

@@ -16,6 +16,7 @@ import av
 import numpy as np
 from av.audio.stream import AudioStream
 from av.container import OutputContainer
+from av.video.codeccontext import VideoCodecContext
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
@@ -29,11 +30,11 @@ from warmtalk.media.write.soundtrack import BLOCK, LiveSoundtrack, Soundtrack
 AI_NOTICE = "AI-generated video, made with warmtalk."
 LEAD_FRAMES = 4  # the stream's clock starts this late, since both codecs begin before zero and a fragment cannot
 REORDER_FRAMES = 2  # by which decoding runs ahead of display
+KEYFRAME_INTERVAL = 2 * FPS
 TIMECODE_TAG = "synopsis"  # carries a timecode and its rate to the finished file, which has a track for them
 
 _PRESET = "veryfast"
 _THREADS = 8  # fixed, because x264's output depends on the count
-_KEYFRAME_INTERVAL = 2 * FPS
 _ACCURATE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP | Interpolation.BITEXACT
 _FRAGMENTED = {
     "movflags": "empty_moov+default_base_moof+frag_custom+frag_discont+skip_trailer",
@@ -88,8 +89,8 @@ class FragmentEncoder:
             if stream.codec_context.extradata == self._extradata() and (packets := kept.whole_packets(stream)):
                 yield self._fragment(len(packets), False, partial(_copy_video, stream, packets, LEAD_FRAMES))
         video = VideoFile(kept.path, kept.name, kept.limits)
-        for start in range(self._next_frame, kept.frames, _KEYFRAME_INTERVAL):
-            indices = range(start, min(start + _KEYFRAME_INTERVAL, kept.frames))
+        for start in range(self._next_frame, kept.frames, KEYFRAME_INTERVAL):
+            indices = range(start, min(start + KEYFRAME_INTERVAL, kept.frames))
             yield self._encode((video.frame(index, self._size) for index in indices), len(indices), last=False)
 
     def _extradata(self) -> bytes | None:
@@ -154,21 +155,26 @@ def stream_parameters(add_video: Callable[[OutputContainer], Packets]) -> bytes 
 
 def add_h264_stream(container: OutputContainer, size: Size, crf: int, rate: Fraction | int = FPS) -> VideoStream:
     # Stitchable: the headers do not depend on the frames, so that fragments encoded separately can be joined.
-    parameters = f"keyint={math.ceil(_KEYFRAME_INTERVAL * rate / FPS)}:cpu-independent=1:stitchable=1"
+    parameters = f"keyint={math.ceil(KEYFRAME_INTERVAL * rate / FPS)}:cpu-independent=1:stitchable=1"
     stream = container.add_stream("libx264", rate, {"crf": str(crf), "preset": _PRESET, "x264-params": parameters})
-    codec = stream.codec_context
+    configure_h264(stream.codec_context, size)
+    stream.codec_context.thread_type, stream.codec_context.thread_count = "FRAME", _THREADS
+    return stream
+
+
+def configure_h264(codec: VideoCodecContext, size: Size) -> None:
     codec.width, codec.height, codec.pix_fmt = size.width, size.height, "yuv420p"
     codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
     codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
-    codec.thread_type, codec.thread_count = "FRAME", _THREADS
-    return stream
 
 
 def _encode_video(
     frames: Iterable[NDArray[np.uint8]], size: Size, crf: int, first_pts: int, container: OutputContainer
 ) -> Packets:
     stream = add_h264_stream(container, size, crf)
-    packets = [packet for frame in _video_frames(frames, size, first_pts) for packet in stream.encode(frame)]
+    reformatter = VideoReformatter()
+    video_frames = (to_video_frame(reformatter, pixels, size, pts) for pts, pixels in enumerate(frames, first_pts))
+    packets = [packet for frame in video_frames for packet in stream.encode(frame)]
     return lambda: packets + stream.encode(None)
 
 
@@ -187,20 +193,18 @@ def _add_audio(container: OutputContainer, soundtrack: Soundtrack | LiveSoundtra
     return stream
 
 
-def _video_frames(frames: Iterable[NDArray[np.uint8]], size: Size, first_pts: int) -> Iterator[av.VideoFrame]:
-    reformatter = VideoReformatter()
-    for pts, pixels in enumerate(frames, first_pts):
-        frame = reformatter.reformat(
-            av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
-            *size,
-            format="yuv420p",
-            dst_colorspace=Colorspace.ITU709,
-            dst_color_range=ColorRange.MPEG,
-            interpolation=_ACCURATE,
-            threads=1 if pixels.shape[1::-1] == size else _THREADS,
-        )
-        frame.pts, frame.time_base = pts, Fraction(1, FPS)
-        yield frame
+def to_video_frame(reformatter: VideoReformatter, pixels: NDArray[np.uint8], size: Size, pts: int) -> av.VideoFrame:
+    frame = reformatter.reformat(
+        av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
+        *size,
+        format="yuv420p",
+        dst_colorspace=Colorspace.ITU709,
+        dst_color_range=ColorRange.MPEG,
+        interpolation=_ACCURATE,
+        threads=1 if pixels.shape[1::-1] == size else _THREADS,
+    )
+    frame.pts, frame.time_base = pts, Fraction(1, FPS)
+    return frame
 
 
 def _encode_audio(soundtrack: Soundtrack | LiveSoundtrack) -> Iterator[av.Packet | None]:

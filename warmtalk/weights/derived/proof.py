@@ -30,6 +30,8 @@ NOT_COMPUTING = (
     "weights/troubles.py",
     "pipeline/generation.py",
     "pipeline/live.py",
+    "pipeline/schedules.py",
+    "pipeline/timeline.py",
 )
 
 

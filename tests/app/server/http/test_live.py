@@ -33,6 +33,8 @@ from warmtalk import Settings, generate, read_inputs
 from warmtalk.client import Client
 from warmtalk.config.geometry import Size
 
+REFUSALS = 'warmtalk_live_refusals_total{code="no_worker"}'
+
 
 @pytest.fixture
 def server(live_server):
@@ -109,14 +111,18 @@ def test_a_job_yields_its_worker_and_resumes_to_the_same_frames(server):
         (live := LiveClient(socket)).next("ready")
         waiting = server.job(job_id)
         assert waiting["status"] == "queued" and 0 < waiting["windows_done"] < waiting["windows"]
+        assert "waiting for a live session" in waiting["notes"][-1] and server.status()["live_slots"] == 0
+        refusals = server.metric(REFUSALS)
         with session(server) as second:
             assert second.next("error")["code"] == "no_worker"
+        assert server.metric(REFUSALS) == refusals + 1
         live.socket.send(speech_for(1))
         live.next("window")
         assert server.job(job_id)["windows_done"] == waiting["windows_done"]
         live.end()
     assert server.video(job_id) == server.video(server.submit(12))
     assert server.job(later)["completed_at"] >= server.job(job_id)["completed_at"]
+    assert server.status()["live_slots"] == 1 and "live session" not in str(server.job(job_id)["notes"])
 
 
 @pytest.mark.parametrize(
@@ -127,6 +133,8 @@ def test_a_job_yields_its_worker_and_resumes_to_the_same_frames(server):
         (["[" * 100_000], "must be JSON with a type"),
         ([{"type": "dance"}], "'dance'"),
         ([START | {"idle": "yes"}], "start.idle"),
+        ([START | {"format": "webm"}], "start.format"),
+        ([START | {"key": ""}], "start.key"),
         ([START | {"rate": 8000}], "start.rate"),
         ([START | {"sample_rate": 0}], "sample_rate must be one of"),
         ([START | {"image": "not base64!"}], "base64"),

@@ -5,13 +5,16 @@ import time
 
 import numpy as np
 import pytest
+from websockets.exceptions import ConnectionClosed
 
 from tests.support.live import FLASHTALK, WINDOW_FRAMES, LiveClient, open_socket, session, speech_for
-from tests.support.server import Server, pixels
+from tests.support.server import PATIENCE, Server, pixels
+from tests.support.speech import pcm
 
 pytestmark = pytest.mark.soak
 
 LIMITS = {"upload_stall_seconds": 3, "live_silence_seconds": 15, "live_minutes": 0.4, "live_preset": "fast"}
+LIMITS |= {"live_drain_seconds": 6}
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +32,7 @@ def test_a_client_that_never_starts_or_stays_silent_is_told(server):
     with open_socket(server) as socket:
         assert LiveClient(socket).next("error")["message"] == "No start frame arrived within 3 s."
     with session(server, idle=True) as live:
+        live.socket.send(pcm(np.random.default_rng(0).normal(0, 0.002, 60 * 16_000)))  # an open microphone's hiss
         assert live.next("error")["message"] == "There was no speech for 15 s."
         assert len(pixels(server.video(live.next("ended")["id"]))) == WINDOW_FRAMES * len(live.windows)
 
@@ -86,6 +90,34 @@ def test_after_a_kill_a_job_resumes_to_the_same_frames_and_a_sessions_recording_
                 recording.write(b"\0\0\1\0moof, cut short")
         server.start()
         assert np.array_equal(pixels(server.video(job_id)), pixels(live.stream))
+
+
+@pytest.mark.parametrize("ending", ["hang up", "the limit", "a second signal"])
+def test_sigterm_lets_a_call_end(server, ending):
+    with session(server, format="frames", idle=True) as live:
+        job_id = live.next("ready")["id"]
+        server.process.terminate()
+        stopping = live.next("stopping")
+        assert 4 <= stopping["seconds"] <= 6
+        assert server.http.get("/ready").json() == {"ready": False, "phase": "stopping"}
+        assert server.status()["live_slots"] == 0
+        with session(server) as refused:
+            assert "is stopping" in refused.next("error")["message"]
+        live.socket.send(speech_for(0.25))
+        live.send("flush")
+        live.next("speech_ended")
+        if ending == "hang up":
+            assert live.end() == job_id
+        else:
+            if ending == "a second signal":
+                server.process.terminate()
+            with pytest.raises(ConnectionClosed, match="1012"):
+                live.next("ended")
+        assert (live.messages[-1]["at"] - stopping["at"] > 5) == (ending == "the limit")
+        server.process.wait(PATIENCE)
+    server.start()
+    assert np.array_equal(pixels(server.video(job_id))[: len(live.frames)], live.pixels())
+    assert ("ended early" in " ".join(server.job(job_id)["notes"])) == (ending != "hang up")
 
 
 def test_a_session_on_two_ranks_can_be_left_and_another_started(tmp_path, tiny_folder):
