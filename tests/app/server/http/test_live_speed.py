@@ -3,13 +3,14 @@
 Run it alone, with `pytest -s -m 'gpu and soak'`.
 """
 
+import mmap
 import random
 import threading
 import time
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from tests.support.live import FLASHTALK, session
@@ -78,7 +79,8 @@ class Conversation:
         self.figures["interrupt"].append(silent["at"] - sent_at)
 
     def _measure_memory(self):
-        ram = sum(psutil.Process(pid).memory_info().rss for pid in (self.server.process.pid, self.server.worker()))
+        processes = self.server.process.pid, self.server.worker()
+        ram = mmap.PAGESIZE * sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in processes)
         is_gpu = "warmtalk_gpu_memory_bytes{" in self.server.http.get("/metrics").text
         self.memory.append((ram, self.server.metric('warmtalk_gpu_memory_bytes{kind="reserved"}') if is_gpu else 0))
 
