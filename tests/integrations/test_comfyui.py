@@ -17,6 +17,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.support.loopback import QuietHandler, local_server
 from tests.support.media_samples import voice
 from tests.support.server import PICTURE, ROOT, Server, pixels, post
 from warmtalk.config.models import Preset
@@ -187,6 +188,48 @@ def test_other_errors_name_their_cause(comfy, monkeypatch, inputs, token, messag
     monkeypatch.setenv("WARMTALK_TOKEN", token)
     with pytest.raises(Exception, match=message):
         run(comfy.nodes["WarmtalkTalkingVideo"], **inputs)
+
+
+def test_a_wrong_token_is_named_though_the_upload_is_large(comfy, monkeypatch):
+    monkeypatch.setenv("WARMTALK_TOKEN", "another-token-for-tests")
+    long = {"waveform": torch.zeros(1, 2, 10_000_000), "sample_rate": 48_000}
+    with pytest.raises(Exception, match="Set WARMTALK_TOKEN"):
+        run(comfy.nodes["WarmtalkTalkingVideo"], image=IMAGE, audio=long)
+
+
+@pytest.mark.parametrize("token", [f"“{TOKEN}”", f"{TOKEN}\nmore"])
+def test_a_token_that_was_pasted_badly_is_named_and_not_shown(comfy, monkeypatch, token):
+    monkeypatch.setenv("WARMTALK_TOKEN", token)
+    with pytest.raises(Exception, match="WARMTALK_TOKEN") as error:
+        run(comfy.nodes["WarmtalkTalkingVideo"], image=IMAGE)
+    assert TOKEN not in str(error.value)
+
+
+class LoginPage(QuietHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b"<html>Log in</html>")
+
+
+def test_another_programs_page_is_named(comfy, monkeypatch):
+    with local_server(LoginPage) as address:
+        monkeypatch.setenv("WARMTALK_SERVER", address)
+        with pytest.raises(Exception, match="Is it a warmtalk server"):
+            run(comfy.nodes["WarmtalkTalkingVideo"], image=IMAGE)
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "NETRC"])
+def test_settings_for_downloading_models_do_not_divert_a_request(comfy, monkeypatch, tmp_path, variable):
+    (netrc := tmp_path / "netrc").write_text("default login me password secret\n")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with local_server(LoginPage) as proxy:
+        monkeypatch.setenv("http_proxy", "")
+        monkeypatch.setenv(variable, proxy if variable == "http_proxy" else str(netrc))
+        with pytest.raises(Exception, match="size"):  # which only our server says, and only with the token
+            run(comfy.nodes["WarmtalkTalkingVideo"], image=IMAGE, size="33x33")
 
 
 def test_a_server_that_is_down_is_named(comfy, monkeypatch):
