@@ -90,14 +90,16 @@ def open_tensors(path: Path) -> Tensors:
             return _open_safetensors(path)
         # The format from before torch 1.6 is no zip file, and cannot be mapped.
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        state = state.get("state_dict", state)  # where a trainer's checkpoint has them
         dtypes = {name: _DTYPE_NAMES.get(value.dtype, str(value.dtype)) for name, value in state.items()}
         return Tensors(str(path), shapes_of(state), state.__getitem__, dtypes=dtypes)
 
 
 def is_safetensors(path: Path) -> bool:
-    """By its name, or else by its content, since a download often loses the first."""
+    """By its content, since people rename files freely; and by its name where that is damaged."""
     with path.open("rb") as file:
-        return path.suffix == ".safetensors" or file.read(10)[8:] == b'{"'
+        start = file.read(10)
+    return start[8:] == b'{"' or (path.suffix.lower() == ".safetensors" and not start.startswith(b"PK\3\4"))
 
 
 def _open_safetensors(path: Path) -> Tensors:

@@ -13,6 +13,7 @@ from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.steps.weights import own_files, stand_ins
 from bootstrap.steps.weights.headers import check_headers
 from bootstrap.steps.weights.hub import HubClient, HubError, Listing
+from bootstrap.steps.weights.report import describe
 from bootstrap.steps.weights.scan import is_foreign
 from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.runtime.required_files import required_files
@@ -33,7 +34,7 @@ def check(context: StepContext) -> StepCheck:
     if why := own_files.why_stale(context):
         return StepCheck("needed", why)
     result = _check_published(context)
-    return replace(result, detail=result.detail + own_files.describe(profile)) if result.status == "ok" else result
+    return replace(result, detail=result.detail + describe(profile)) if result.status == "ok" else result
 
 
 def _check_published(context: StepContext) -> StepCheck:

@@ -4,42 +4,30 @@ What was chosen is recorded in the workspace, where `Profile.own_files` reads it
 a model that is added to the folder later changes nothing.
 """
 
-from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bootstrap.restore.step import StepContext
-from bootstrap.steps.weights.choice import Candidate, Match, choose
-from bootstrap.steps.weights.hub import HubClient
-from bootstrap.steps.weights.samples import Sample, is_same_model, names_to_sample, published_sample
+from bootstrap.steps.weights.choice import Candidate, choose
+from bootstrap.steps.weights.examine import check_named, examine
+from bootstrap.steps.weights.report import announce, report_passed_over, report_unused
 from bootstrap.steps.weights.scan import (
     Scan,
-    file_format,
-    has_published_shards,
     is_foreign,
-    layout_of,
-    needed_shapes,
     scan_folder,
 )
+from bootstrap.steps.weights.walk import is_broken_link
 from warmtalk.config.profile import Profile
 from warmtalk.config.weight_files import FOUND_FORMAT
 from warmtalk.errors import WeightsError, abbreviate
 from warmtalk.runtime.required_files import required_files
-from warmtalk.system.process import Child, ChildError
 from warmtalk.system.records import write_record
-from warmtalk.system.threads import thread_variables
 from warmtalk.weights import manifest
-from warmtalk.weights.origin import unpublished_files
 from warmtalk.weights.parts import Part, WeightPaths, parts_of
 
-_MATCHES: dict[Match, str] = {
-    "identical": "It is the published file.",
-    "same values": "A sample of its values matches the published file's.",
-    "other values": "Its values are not the published ones: it is another model, such as Wan's 720P, or a merge.",
-    "unknown": "It has the published tensors, and its values are not known to be the published ones.",
-}
-_MOST_NAMES = 20  # in one line about files that were passed over
+Entries = dict[str, dict[str, Any]]  # the record's, by part
 
 
 def why_stale(context: StepContext) -> str | None:
@@ -71,61 +59,101 @@ def download_folder(context: StepContext) -> Path:
     return context.profile.paths.weights if _is_searched(context) else context.profile.weights_folder
 
 
-def describe(profile: Profile) -> str:
-    """The end of the step's line."""
-    entries, own, unpublished = profile.found_weights.get("parts", {}), profile.own_files, unpublished_files(profile)
-    files = []
-    for key, part in parts_of(profile.model_spec).items():
-        if key in own:
-            remark = ", not the published file" if key in unpublished else ""
-            files.append(f"{part.label} is {own[key].name} ({entries[key]['precision']}{remark})")
-        elif key in unpublished:
-            files.append(f"{part.label} was prepared from a file that is not the published one")
-    return f"; {', '.join(files)}" if files else ""
-
-
 def search(context: StepContext) -> bool:
     """Choose a file for each part that lacks one, say so, and record it. False if there is nothing to search."""
     profile, is_searched = context.profile, _is_searched(context)
     if not (profile.files.named or is_searched):
         return False
-    if is_searched and not profile.weights_folder.is_dir():
-        raise WeightsError(f"There is no folder of weights at {profile.weights_folder}: check --weights.")
-    wanted, entries = _wanted(profile), _unchanged(context)
-    for part, chosen in _choose_files(context, [part for part in wanted if part.key not in entries]).items():
-        entries[part.key] = {
-            "path": str(chosen.path),
-            "precision": str(chosen.precision),
-            "match": chosen.match,
-            "hashes": _hashes(context, part, chosen.path),
+    if is_searched:
+        _require_mounted(profile)
+    earlier, wanted, kept = profile.found_weights, _wanted(profile), _unchanged(context)
+    candidates = _find(context, [part for part in wanted if part.key not in kept and not _was_fetched(profile, part)])
+    chosen = _choose(context, candidates)
+    lost_before = earlier.get("unused", []) if earlier.get("named") == _named(profile) else []
+    seen = {str(each.path) for found in candidates.values() for each in found}.union(lost_before)
+
+    def record(parts: Iterable[Part]) -> None:
+        entries = kept | {part.key: _entry(context, part, chosen[part]) for part in parts}
+        matched = {key for key, entry in entries.items() if entry["match"] in ("identical", "same values")}
+        fields = {
+            "folder": str(profile.weights_folder.resolve()),
+            "is_searched": is_searched,
+            "named": _named(profile),
+            "sought": [part.key for part in wanted],
+            "parts": entries,
+            "once_matched": sorted(matched.union(earlier.get("once_matched", ()))),
+            "unused": sorted(seen - {entry["path"] for entry in entries.values()}),
         }
-    record = {"named": _named(profile), "sought": [part.key for part in wanted], "parts": entries}
-    where = {"folder": str(profile.weights_folder.resolve()), "is_searched": is_searched}
-    write_record(profile.paths.found_weights, FOUND_FORMAT, record | where)
+        write_record(profile.paths.found_weights, FOUND_FORMAT, fields)
+
+    # A file that lost to a better one, since deleted, must not replace the weights that were prepared from that one.
+    runners_up = [part for part, best in chosen.items() if str(best.path) in lost_before]
+    record(part for part in chosen if part not in runners_up)
+    if runners_up and _is_any_required(context, runners_up):
+        record(chosen)
+    for part, best in chosen.items():
+        if part.key in profile.own_files:
+            announce(context, part, best)
+        else:
+            context.info(f"{best.path} is not used: the prepared weights still serve, with {part.label} from before.")
+    report_unused(context, candidates, {each.path for each in chosen.values()} | {*profile.own_files.values()})
     return True
 
 
-def _choose_files(context: StepContext, parts: list[Part]) -> dict[Part, Candidate]:
-    named, earlier = context.profile.files.named, context.profile.found_weights.get("parts", {})
-    scan = _scan(context, parts)
-    _report_passed_over(context, scan)
-    files = scan.candidates | {part.key: [_check_named(part, named[part.key])] for part in parts if part.key in named}
-    candidates = _examine(context, {part: files[part.key] for part in parts if part.key in files})
+def _require_mounted(profile: Profile) -> None:
+    """Files on a disk that is away must not count as deleted, or the published ones would be fetched."""
+    if not profile.weights_folder.is_dir():
+        raise WeightsError(f"There is no folder of weights at {profile.weights_folder}: check --weights.")
+    for path in profile.own_files.values():
+        if link := next(filter(is_broken_link, path.parents), None):
+            raise WeightsError(f"{link} held {path.name}, and is now a link to nothing: mount its disk, or remove it.")
 
-    chosen = {}
+
+def _was_fetched(profile: Profile, part: Part) -> bool:
+    """Whether an earlier search found no file for it, and the published ones have arrived since."""
+    record = profile.found_weights
+    if part.key not in record.get("sought", ()) or part.key in record["parts"] or part.key in profile.files.named:
+        return False
+    files = [file for file in manifest.files_for(profile) if file.path in part.paths]
+    return bool(files) and all((profile.download_folder / file.path).exists() for file in files)
+
+
+def _is_any_required(context: StepContext, parts: list[Part]) -> bool:
+    return any(file.path in part.paths for file in required_files(context.workspace_state) for part in parts)
+
+
+def _find(context: StepContext, parts: list[Part]) -> dict[Part, list[Candidate]]:
+    named, scan = context.profile.files.named, _scan(context, parts)
+    report_passed_over(context, scan)
+    files = scan.candidates | {part.key: [check_named(part, named[part.key])] for part in parts if part.key in named}
+    return examine(context, {part: files[part.key] for part in parts if part.key in files})
+
+
+def _choose(context: StepContext, candidates: dict[Part, list[Candidate]]) -> dict[Part, Candidate]:
+    """Raises with all of the questions for the user, if there are any."""
+    named, once_matched = context.profile.files.named, context.profile.found_weights.get("once_matched", ())
+    chosen, questions = {}, []
     for part, found in candidates.items():
         # Deleting the right DiT must not bring in the 720P model that lay beside it.
-        had_matched = earlier.get(part.key, {}).get("match") in ("identical", "same values")
-        sought = replace(part, needs_match=True) if had_matched else part
-        if best := found[0] if part.key in named else choose(sought, found, context.sha256):
-            chosen[part] = best
-            _announce(context, part, best)
-    _report_unused(context, candidates, {each.path for each in chosen.values()} | {*context.profile.own_files.values()})
+        sought = replace(part, needs_match=True) if part.key in once_matched else part
+        try:
+            if best := found[0] if part.key in named else choose(sought, found, context.sha256):
+                chosen[part] = best
+        except WeightsError as question:
+            questions.append(str(question))
+    if questions:
+        how = "A profile is a YAML file, such as `files: {vae: /models/my_vae.safetensors}`, given with --profile."
+        raise WeightsError(" ".join([*questions, how]))
     return chosen
 
 
-def _unchanged(context: StepContext) -> dict[str, dict[str, Any]]:
-    """The record's entries that still hold, by part."""
+def _entry(context: StepContext, part: Part, chosen: Candidate) -> dict[str, Any]:
+    hashes = _hashes(context, part, chosen.path)
+    return {"path": str(chosen.path), "precision": str(chosen.precision), "match": chosen.match, "hashes": hashes}
+
+
+def _unchanged(context: StepContext) -> Entries:
+    """Those that still hold."""
     profile, record, named = context.profile, context.profile.found_weights, _named(context.profile)
     return {
         key: entry
@@ -161,101 +189,7 @@ def _scan(context: StepContext, parts: list[Part]) -> Scan:
     return scan_folder(context.profile, unnamed) if unnamed and _is_searched(context) else Scan()
 
 
-def _check_named(part: Part, path: Path) -> Path:
-    try:
-        if not path.is_file():
-            raise WeightsError("is not a file that exists")
-        if file_format(path) == "shards" and not has_published_shards(path, part):
-            raise WeightsError("lacks the published shards beside it")
-    except WeightsError as reason:
-        raise WeightsError(f"files.{part.key} names {path}, which {reason}.") from None
-    return path
-
-
-def _examine(context: StepContext, files: dict[Part, list[Path]]) -> dict[Part, list[Candidate]]:
-    """The files that the loader can read as their parts, each compared with the published one."""
-    if not files:
-        return {}
-    profile, layout, hub = context.profile, layout_of(context.profile), HubClient(context.warn)
-    identical = {part: [path for path in paths if _is_published(context, part, path)] for part, paths in files.items()}
-    samples: dict[Part, Sample | None] = {}
-    wanted = []
-    for part, paths in files.items():
-        needed, is_settled = needed_shapes(part, layout), identical[part] or part.key == "lora"
-        samples[part] = None if profile.uses_stand_ins or is_settled else published_sample(hub, part, needed)
-        wanted.append((part, identical[part] or paths, list(samples[part] or names_to_sample(needed))))
-
-    def match(part: Part, candidate: Candidate, published: Sample | None) -> Match:
-        if candidate.path in identical[part]:
-            return "identical"
-        if published:
-            return "same values" if is_same_model(published, candidate.sample) else "other values"
-        return "other values" if part.key == "lora" else "unknown"  # only the very file will do for the LoRA
-
-    candidates = {}
-    stand_ins_on = "cpu" if profile.tiny else "cuda" if profile.stand_in else None
-    target, env = "bootstrap.steps.weights.reading:read_candidates", thread_variables(profile.tiny)
-    try:
-        with Child(target, wanted, layout, stand_ins_on, env=env, on_warning=context.warn) as child:
-            for part, (results, stand_in) in zip(files, child.messages(), strict=True):
-                for refusal in (each for each in results.values() if isinstance(each, str)):
-                    if part.key in profile.files.named:
-                        raise WeightsError(f"files.{part.key} cannot be used. {refusal}")
-                    context.warn(f"{refusal} It is passed over.")
-                candidates[part] = [
-                    replace(each, match=match(part, each, samples[part] or stand_in))
-                    for each in results.values()
-                    if isinstance(each, Candidate)
-                ]
-    except ChildError as error:
-        raise WeightsError(f"Your files of weights could not be read: {error}.") from error
-    return candidates
-
-
-def _is_published(context: StepContext, part: Part, path: Path) -> bool:
-    """Only what has a published file's size is hashed."""
-    if context.profile.uses_stand_ins:
-        return False
-    paths = WeightPaths.with_files(context.profile, {part.key: path})
-    files = [file for file in manifest.FILES if file.path in part.paths and file.sha256]
-    found = [
-        file.size in (None, paths[file.path].stat().st_size) and context.sha256(paths[file.path]) == [file.sha256]
-        for file in files
-    ]
-    return all(found) if part.key == "dit" else any(found)  # all of the shards, or one of the formats
-
-
 def _hashes(context: StepContext, part: Part, path: Path) -> list[str | None]:
     """Of that file, and of any shards that it lists."""
     paths = WeightPaths.with_files(context.profile, {part.key: path})
     return context.sha256(*dict.fromkeys(paths[each] for each in part.paths))
-
-
-def _announce(context: StepContext, part: Part, chosen: Candidate) -> None:
-    tell = context.warn if chosen.match == "other values" else context.info
-    tell(f"Using {chosen.path} as {part.label}, in {chosen.precision}. {_MATCHES[chosen.match]}")
-    if part.key == "dit" and chosen.precision.is_eight_bit:
-        context.warn(
-            "This DiT is in 8 bits already. The calibration and the proof compare with it, so their errors come on top "
-            "of its own."
-        )
-
-
-def _report_unused(context: StepContext, candidates: dict[Part, list[Candidate]], used: set[Path]) -> None:
-    reasons: dict[Path, str] = {}
-    for part, found in candidates.items():
-        for each in found:
-            if each.match == "other values":
-                reasons.setdefault(each.path, f"it has the tensors of {part.label}, with other values")
-            else:
-                reasons[each.path] = f"another file has {part.label} at least as precisely"
-    for path in sorted(reasons.keys() - used):
-        context.info(f"{path} is not used: {reasons[path]}.")
-
-
-def _report_passed_over(context: StepContext, scan: Scan) -> None:
-    by_reason = defaultdict(list)
-    for path, reason in scan.passed_over.items():
-        by_reason[reason].append(str(path))
-    for reason, paths in by_reason.items():
-        context.warn(f"Passing over {abbreviate(paths, _MOST_NAMES)}: {'each' if paths[1:] else 'it'} {reason}.")

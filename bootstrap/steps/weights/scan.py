@@ -3,11 +3,11 @@
 import os
 import re
 import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from bootstrap.steps.weights.walk import PassedOver, extra_folders, walk
 from warmtalk.config.models import LayoutName
 from warmtalk.config.profile import Profile
 from warmtalk.errors import WeightsError, abbreviate
@@ -21,12 +21,15 @@ _COMFYUI_PLACEHOLDER = re.compile(r"put_\w+_here")
 _SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 _MODEL_SUFFIXES = (*_SAFETENSORS_SUFFIXES, ".pth", ".pt", ".ckpt", ".bin", ".gguf", ".onnx", ".engine")
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.safetensors$")
+_UNFINISHED = "is damaged, or was not downloaded whole"
+_GAP_BYTES = 2**20  # no trained model has so many zeros in a row
+_GAP_PROBES = 256
 
 
 @dataclass
 class Scan:
     candidates: dict[str, list[Path]] = field(default_factory=dict)  # by part
-    passed_over: dict[Path, str] = field(default_factory=dict)  # and why: the rest of a sentence about the file
+    passed_over: PassedOver = field(default_factory=dict)
 
 
 def is_foreign(profile: Profile) -> bool:
@@ -45,19 +48,27 @@ def is_foreign(profile: Profile) -> bool:
     copies = {each for each in folders if any(path.is_relative_to(each) and path.exists() for path in published)}
     return any(
         _is_model(path)
-        for path in _walk(folder, profile.workspace, {})
+        for path in walk([folder], profile.workspace, {})
         if path not in published and copies.isdisjoint(path.parents)
     )
 
 
 def scan_folder(profile: Profile, parts: list[Part]) -> Scan:
-    scan = Scan()
-    for path in _walk(profile.weights_folder, profile.workspace, scan.passed_over):
+    scan, seen = Scan(), set()
+    folders = [profile.weights_folder, *extra_folders(profile.weights_folder, scan.passed_over)]
+    for path in walk(folders, profile.workspace, scan.passed_over):
         try:
-            for part in _parts_in(path, parts, layout_of(profile)):
-                scan.candidates.setdefault(part.key, []).append(path)
+            if not (found := _parts_in(path, parts, layout_of(profile))):
+                continue
+            if _has_gap(path):
+                raise WeightsError(f"{_UNFINISHED}: part of it is still blank")
         except WeightsError as reason:
             scan.passed_over[path] = str(reason)
+            continue
+        if (inode := (path.stat().st_dev, path.stat().st_ino)) not in seen:  # links give one file several names
+            seen.add(inode)
+            for part in found:
+                scan.candidates.setdefault(part.key, []).append(path)
     return scan
 
 
@@ -82,22 +93,25 @@ def why_not(part: Part, found: Shapes, needed: Shapes) -> str | None:
 
 def file_format(path: Path) -> Literal["safetensors", "pickle", "shards"] | None:
     """None for a file that holds no model. Raises for one that cannot be read."""
+    suffix = path.suffix.lower()
     try:
         with path.open("rb") as file:
             start = file.read(10)
     except OSError as error:
-        if path.suffix not in _MODEL_SUFFIXES:
+        if suffix not in _MODEL_SUFFIXES:
             return None
         raise WeightsError(f"cannot be read ({error.strerror})") from error
+    if os.path.exists(f"{path}.aria2"):  # noqa: PTH110  (pathlib's raises on a name that is too long)
+        raise WeightsError("was not downloaded whole: aria2's control file is still beside it")
     if start.startswith(b"GGUF"):
         raise WeightsError("is in GGUF, which is not supported")
-    if start[8:] == b'{"' or path.suffix in _SAFETENSORS_SUFFIXES:
-        return "safetensors"
     if start.startswith(b"PK\3\4"):
         return "pickle"
+    if start[8:] == b'{"' or suffix in _SAFETENSORS_SUFFIXES:
+        return "safetensors"
     if path.name.endswith(f".safetensors{SHARD_INDEX}"):
         return "shards"
-    if path.suffix in _MODEL_SUFFIXES:
+    if suffix in _MODEL_SUFFIXES:
         raise WeightsError("is in a format that is not supported")
     return None
 
@@ -110,13 +124,20 @@ def has_published_shards(index: Path, part: Part) -> bool:
 def _parts_in(path: Path, parts: list[Part], name: LayoutName) -> list[Part]:
     match file_format(path):
         case "shards":
-            return [part for part in parts if has_published_shards(path, part)]
+            similar = _mentioned_in(path.read_bytes(), parts)
+            complete = [part for part in similar if has_published_shards(path, part)]
+            if similar and not complete:
+                raise WeightsError("lists shards, and only the DiT's are read, if all have their published names")
+            return complete
         case "pickle":  # its shapes can be read only with torch
-            listing = _pickle_listing(path)
-            return [part for part in parts if any(name.encode() in listing for name in part.signatures)]
+            return _mentioned_in(_pickle_listing(path), parts)
         case "safetensors":
             return _parts_in_safetensors(path, parts, name)
     return []
+
+
+def _mentioned_in(listing: bytes, parts: list[Part]) -> list[Part]:
+    return [part for part in parts if any(name.encode() in listing for name in part.signatures)]
 
 
 def _parts_in_safetensors(path: Path, parts: list[Part], name: LayoutName) -> list[Part]:
@@ -125,7 +146,7 @@ def _parts_in_safetensors(path: Path, parts: list[Part], name: LayoutName) -> li
     try:
         file = safe_open(path, "numpy", backend="pread")
     except (SafetensorError, OSError) as error:
-        raise WeightsError("is damaged, or was not downloaded whole") from error
+        raise WeightsError(_UNFINISHED) from error
     tensors = file.keys()
     listing = "\n".join(tensors) + "\n"
     similar = [part for part in parts if any(f"{ending}\n" in listing for ending in part.signatures)]
@@ -146,33 +167,25 @@ def _pickle_listing(path: Path) -> bytes:
     try:
         with zipfile.ZipFile(path) as archive:
             return b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
-    except (zipfile.BadZipFile, OSError) as error:
-        raise WeightsError("is damaged, or was not downloaded whole") from error
+    except Exception as error:  # zipfile has a different one for each kind of damage
+        raise WeightsError(_UNFINISHED) from error
+
+
+def _has_gap(path: Path) -> bool:
+    """A downloader with several connections gives the file its full size first, so that its header proves nothing."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        return any(
+            all(
+                os.pread(file.fileno(), length, size * probe // _GAP_PROBES) == bytes(length)
+                for length in (64, _GAP_BYTES)
+            )
+            for probe in range(_GAP_PROBES)
+        )
 
 
 def _is_model(path: Path) -> bool:
     try:
-        return path.suffix in _MODEL_SUFFIXES or file_format(path) == "safetensors"
+        return path.suffix.lower() in _MODEL_SUFFIXES or file_format(path) == "safetensors"
     except WeightsError:
         return True
-
-
-def _walk(folder: Path, workspace: Path, passed_over: dict[Path, str]) -> Iterator[Path]:
-    """Each file once, through links too, and without hidden folders or the workspace."""
-    seen = {os.path.realpath(workspace), os.path.realpath(folder)}
-
-    def is_new(path: Path) -> bool:
-        target = os.path.realpath(path)
-        new = target not in seen
-        seen.add(target)
-        return new
-
-    def on_error(error: OSError) -> None:
-        passed_over[Path(error.filename)] = f"cannot be read ({error.strerror})"
-
-    for parent, folders, files in os.walk(folder.absolute(), onerror=on_error, followlinks=True):
-        folders[:] = [name for name in sorted(folders) if not name.startswith(".") and is_new(Path(parent, name))]
-        for path in (Path(parent, name) for name in sorted(files) if not name.startswith("._")):  # macOS's metadata
-            is_special = os.path.exists(path) and not os.path.isfile(path)  # noqa: PTH110, PTH113  (they never raise)
-            if not is_special and is_new(path):
-                yield path

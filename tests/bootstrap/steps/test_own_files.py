@@ -20,7 +20,7 @@ from bootstrap.restore.backup.unpack import unpack
 from bootstrap.restore.runner import restore, succeeded
 from bootstrap.restore.step import Note
 from bootstrap.steps import weights as step
-from bootstrap.steps.weights import own_files
+from bootstrap.steps.weights import examine
 from bootstrap.steps.weights.reading import read_candidates
 from bootstrap.steps.weights.scan import is_foreign
 from tests.support.hub import published_contents, publishing
@@ -37,7 +37,7 @@ from tests.support.repackaged import (
     tiny,
     transformers_umt5,
 )
-from tests.support.restore import context_of, small_profile, snapshot, statuses, workspace_state_of
+from tests.support.restore import context_of, restore_tiny, small_profile, snapshot, statuses, workspace_state_of
 from warmtalk.config.profile import Profile
 from warmtalk.config.weight_files import WeightFiles
 from warmtalk.errors import InputError
@@ -96,7 +96,7 @@ def profile(hub, models, tmp_path, published, monkeypatch):
         path.write_bytes(published[file.path])
         return context_of(profile).sha256(path)[0]
 
-    monkeypatch.setattr(own_files, "Child", in_this_process)
+    monkeypatch.setattr(examine, "Child", in_this_process)
     monkeypatch.setattr(step.HubClient, "download", copy)
     profile = Profile(workspace=tmp_path / "workspace", weights=models)
     return profile
@@ -221,7 +221,7 @@ def test_other_models_and_formats_are_refused_by_name(profile, models, dit):
     os.mkfifo(models / "pipe.safetensors")
     state, said = run(profile)
     assert (state.status, chosen(profile)["dit"]) == ("done", DIT)
-    for path, reason in (reasons | {gguf: "GGUF", cut: "damaged", gone: "cannot be read"}).items():
+    for path, reason in (reasons | {gguf: "GGUF", cut: "damaged", gone: "a link to nothing"}).items():
         assert any(str(path) in line and reason in line for line in said.splitlines()), path
 
     for path, reason in {gguf: "GGUF", models / "vace": "vace_blocks", gone: "not a file"}.items():
@@ -255,6 +255,34 @@ def test_a_folder_whose_disk_is_not_mounted_is_not_filled(profile, models):
     assert run(profile)[0].status == "done"
     shutil.rmtree(models)
     assert (run(profile)[0].status, models.exists()) == ("failed", False)
+
+
+def test_a_subfolder_whose_disk_is_not_mounted_is_not_replaced_by_a_download(profile, models, tmp_path):
+    (models / "loras").symlink_to(disk := (models / "loras").rename(tmp_path / "disk"))
+    assert run(profile)[0].status == "done"
+    away = disk.rename(tmp_path / "away")
+    state, _ = run(profile)
+    assert (state.status, str(models / "loras") in state.detail, fetched(profile)) == ("failed", True, set())
+    away.rename(disk)
+    assert run(profile)[0].status == "ok"
+
+
+def test_a_later_search_keeps_to_what_was_fetched_and_to_the_published_model(profile, models, dit):
+    clip = (models / CLIP).rename(models.with_name("clip"))
+    save(tuned(dit), models / "720p")
+    assert run(profile)[0].status == "done"
+    (models / DIT).unlink()
+    assert run(profile)[0].status == "done"
+    clip.rename(models / CLIP)
+    next(profile.paths.weights.rglob("*-00003-*")).unlink()
+    assert run(replace(profile, two_speakers=True))[0].status == "done"
+    assert chosen(profile).keys() & {"dit", "image_encoder", "two_speaker_adapter"} == {"two_speaker_adapter"}
+
+
+def test_all_questions_are_asked_at_once(profile, models):
+    save(tiny(layout.VAE), models / "another vae")
+    save(tiny(layout.TEXT_ENCODER), models / "another umt5")
+    assert all(words in run(profile)[0].detail for words in ("files.vae", "files.text_encoder", "--profile"))
 
 
 @pytest.mark.parametrize(
@@ -355,3 +383,19 @@ def test_a_scaled_dit_is_calibrated_proved_and_backed_up_and_still_named_once_it
     assert "the DiT was prepared from a file that is not the published one" in state.detail
     assert (statuses(second)[:2], fetched(second)) == (["ok"] * 2, set())
     assert model_record(second)["own_files"]["dit"] == sha256
+
+
+@pytest.mark.soak
+def test_prepared_weights_outlast_their_file_and_are_not_replaced_by_a_coarser_one(models, tmp_path, dit):
+    save(scaled(dit), models / "fp8")
+    profile = small_profile(tmp_path / "workspace", weights=models)
+    restore_tiny(profile, "weights", "calibrate")
+    (models / DIT).rename(models / "renamed")
+    assert (run(profile)[0].status, chosen(profile)["dit"], statuses(profile)[:2]) == ("done", "renamed", ["ok"] * 2)
+
+    (models / "renamed").unlink()
+    assert f"{models / 'fp8'} is not used" in run(profile)[1]
+    assert ("dit" in chosen(profile), statuses(profile)[:2]) == (False, ["ok"] * 2)
+
+    save(cast(tiny(layout.VAE), torch.bfloat16), models / VAE)  # the calibration that follows needs a DiT
+    assert (run(profile)[0].status, chosen(profile)["dit"], fetched(profile)) == ("done", "fp8", set())
