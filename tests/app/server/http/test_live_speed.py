@@ -69,6 +69,7 @@ class Conversation:
         self.live.send("flush")
         first = self._await("frame", index=self._await("speech_started", utterance=number)["frame"])
         self.figures[kind].append(first["at"] - sent_at)
+        print(f"{number}: {kind}, {self.figures[kind][-1]:.3f} s", flush=True)
 
     def _interrupt(self):
         answered, sent_at = len(self.live.of_type("interrupted")), time.monotonic()
