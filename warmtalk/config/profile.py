@@ -91,14 +91,18 @@ class Profile(Validated):
         when_unset=", ".join(FULL_SIZES),
     )
     window: int = _file_only(
-        None, "Frames generated at once: 4k + 1.", minimum=5, maximum=MAX_WINDOW, when_unset="81, or flashtalk's 33"
+        None,
+        "Frames generated at once: 4k + 1.",
+        minimum=5,
+        maximum=MAX_WINDOW,
+        when_unset="81, flashtalk's 33, or for a face 49",
     )
     motion_frames: int = _file_only(
         None,
         "Frames that a window takes over from the one before: 4k + 1.",
         minimum=1,
         maximum=MAX_WINDOW,
-        when_unset="9, or flashtalk's 5",
+        when_unset="9, or 5 for flashtalk or a face",
     )
     first_window: int | None = _file_only(
         None,

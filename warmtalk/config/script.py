@@ -39,6 +39,16 @@ def parse_time(text: str) -> float | None:
     return 3600 * int(match[1] or 0) + 60 * int(match[2] or 0) + float(match[3].replace(",", "."))
 
 
+class TimecodeSpan(NamedTuple):
+    """The seconds that a video's own timecode shows at its start and at its end."""
+
+    start: float
+    end: float
+
+
+NO_TIMECODE = TimecodeSpan(0, 0)
+
+
 class Cue(NamedTuple):
     """A subtitle. It is stored as a list, so the order of the fields is fixed."""
 

@@ -74,7 +74,7 @@ class Settings(Validated):
         None,
         f"WIDTHxHEIGHT in multiples of 16, or one of {', '.join(SIZE_NAMES)}.",
         check=partial(Size.choose, picture=Size(1, 1)),
-        when_unset="by the picture's orientation",
+        when_unset="by the picture's orientation, or for a face 512x512",
         metavar="SIZE",
     )
     seed: int | Literal["random"] = _video(
@@ -94,7 +94,8 @@ class Settings(Validated):
     )
     focus: str | None = _framing(
         None,
-        "The point of the source to crop around, as X,Y in fractions of its width and height.",
+        "The point of the source to crop around, as X,Y in fractions of its width and height. "
+        "With region face, the face nearest to it is dubbed.",
         check=Focus.parse,
         when_unset="the largest face, or the centre",
         metavar="X,Y",

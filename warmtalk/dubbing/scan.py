@@ -10,6 +10,7 @@ import av
 import numpy as np
 
 from warmtalk.config.geometry import Size
+from warmtalk.dubbing.cuts import MIN_CUT_CHANGE, ChangeMeter, find_cuts
 from warmtalk.dubbing.detector import Detector, Faces
 from warmtalk.media.clock import Clock
 from warmtalk.media.read.clip import VideoClip, fit_within
@@ -20,7 +21,7 @@ DETECTION_SIDE = 640  # at which a face that is a twenty-fourth of the long side
 _PICTURE_SIDE = 1920  # for a second look at a single picture, such as a slide with a small presenter
 _STRIDE_SECONDS = 0.1  # between the frames that are always searched
 _STEADY = 0.08  # of its width: a face that has moved less over a stride is interpolated
-_CUT_SCORE = 7  # of FFmpeg's scdet: cuts score about 20, and other frames under 2
+_FLASH_SECONDS = 0.15  # the longest
 _THREADS = 12
 
 
@@ -42,18 +43,17 @@ def find_faces(source: Source, detect: Detector) -> Faces:
 
 def scan_video(clip: VideoClip, detect: Detector | None) -> Scan:
     times: list[float] = []
-    cuts: list[int] = []
+    changes: list[float] = []
     size, threads = fit_within(clip.size, DETECTION_SIDE), thread_count(_THREADS)
 
     def strides() -> Iterator[list[av.VideoFrame]]:
-        """The first frame alone, and then the frames up to each that is always searched."""
-        is_cut, frames, searched = _CutDetector(), [], -np.inf
+        """The first frame alone, and then the frames up to each that is always searched, or that may be a cut."""
+        change_of, frames, searched = ChangeMeter(), [], -np.inf
         for time, frame in clip.decode():
-            if is_cut(frame):
-                cuts.append(len(times))
+            changes.append(change_of(frame))
             times.append(time)
             frames.append(frame)
-            if time - searched > _STRIDE_SECONDS - 0.005:
+            if time - searched > _STRIDE_SECONDS - 0.005 or changes[-1] > MIN_CUT_CHANGE:
                 yield frames
                 frames, searched = [], time
         if frames:
@@ -72,7 +72,18 @@ def scan_video(clip: VideoClip, detect: Detector | None) -> Scan:
 
     with ThreadPoolExecutor(threads, "warmtalk-faces") as executor:
         faces = [each for stride in results_in_order(searches(executor), 2 * threads) for each in stride]
-    return Scan(clip.clock(times), cuts, faces)
+    clock = clip.clock(times)
+    return Scan(clock, _without_flashes(find_cuts(changes), clock, faces), faces)
+
+
+def _without_flashes(cuts: list[int], clock: Clock, faces: list[Faces]) -> list[int]:
+    """A camera's flash looks like cuts close together, through which the faces stay where they are."""
+    is_close = np.diff(clock.times[cuts], prepend=-np.inf, append=np.inf) < _FLASH_SECONDS
+    return [
+        cut
+        for cut, is_paired in zip(cuts, is_close[:-1] | is_close[1:], strict=True)
+        if not (is_paired and len(faces[cut]) and _are_steady(faces[cut - 1], faces[cut]))
+    ]
 
 
 def _fill_in(
@@ -80,29 +91,14 @@ def _fill_in(
 ) -> list[Faces]:
     """The faces of a stride's frames. Those `between` are searched only if something has happened."""
     first, last = before.result(), after.result()
-    if first.shape == last.shape and (np.abs(last - first) <= _STEADY * first[:, 2:3]).all():
+    if _are_steady(first, last):
         return list(np.linspace(first, last, len(between) + 2)[1:])
     return [*map(search, between), last]
 
 
+def _are_steady(first: Faces, last: Faces) -> bool:
+    return first.shape == last.shape and bool((np.abs(last - first) <= _STEADY * first[:, 2:3]).all())
+
+
 def _rescale(faces: Faces, size: Size, target: Size) -> Faces:
     return faces * np.tile(np.divide(target, size), 2)
-
-
-class _CutDetector:
-    """Call it with each frame in turn."""
-
-    def __init__(self) -> None:
-        self._graph, self._layout = av.filter.Graph(), ""
-
-    def __call__(self, frame: av.VideoFrame) -> bool:
-        layout = (
-            f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/25"
-            f":colorspace={int(frame.colorspace)}:range={int(frame.color_range)}"
-        )
-        if layout != self._layout:
-            graph = self._graph = av.filter.Graph()
-            graph.link_nodes(graph.add("buffer", layout), graph.add("scdet"), graph.add("buffersink")).configure()
-            self._layout = layout
-        self._graph.push(frame)
-        return float(self._graph.pull().metadata["lavfi.scd.score"]) > _CUT_SCORE

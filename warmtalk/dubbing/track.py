@@ -22,7 +22,7 @@ class Shot(NamedTuple):
 
     start: int
     stop: int
-    skipped: Literal["no face", "too small a face"] | None = None  # why it passes through
+    skipped: Literal["no face", "too small a face", "too short a shot"] | None = None  # why it passes through
     faces: int = 1  # of which one was chosen
 
     @property
@@ -70,7 +70,7 @@ class FaceTrack:
         if len(self.shots) > 1:
             seconds = sum(times[shot.stop] - times[shot.start] for shot in dubbed)
             notes.append(f"A face is dubbed in {len(dubbed)} of {len(self.shots)} shots, for {seconds:.1f} s.")
-        spans = [f"{times[it.start]:.1f} to {times[it.stop]:.1f} s ({it.skipped})" for it in self.shots if it.skipped]
+        spans = [f"{times[it.start]:.2f} to {times[it.stop]:.2f} s ({it.skipped})" for it in self.shots if it.skipped]
         if spans:
             notes.append(f"The picture is left as it is from {abbreviate(spans, 5)}.")
         if crowded := [shot for shot in dubbed if shot.faces > 1]:

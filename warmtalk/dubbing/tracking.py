@@ -91,6 +91,9 @@ def _shots(
     """The shots between two cuts, each with its face in every frame, if it has one to dub."""
     times = scan.clock.times[scene.start : scene.stop + 1]  # from here on, frames count from the scene's start
     shortest = min(_MIN_SECONDS, scan.clock.seconds) - 1e-6
+    if times[-1] - times[0] < shortest:
+        yield Shot(scene.start, scene.stop, "too short a shot", 0), None
+        return
     tracklets = _link(scan.faces[scene.start : scene.stop], times)
     tracklets = [each for each in tracklets if times[each.span.stop] - times[each.span.start] >= shortest]
     large = [each for each in tracklets if each.typical[2] >= least]

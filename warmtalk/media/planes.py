@@ -49,11 +49,14 @@ def planes_of(frame: av.VideoFrame) -> list[Plane]:
     ]
 
 
-def copy_frame(frame: av.VideoFrame) -> av.VideoFrame:
-    """Its pixels alone. A decoder still predicts from the frames that it gives out, so those must not be changed."""
-    copy = av.VideoFrame(frame.width, frame.height, frame.format.name)
+def copy_frame(frame: av.VideoFrame, size: tuple[int, int] | None = None) -> av.VideoFrame:
+    """Its pixels alone, or those within a smaller `size`.
+
+    A decoder still predicts from the frames that it gives out, so those must not be changed.
+    """
+    copy = av.VideoFrame(*size or (frame.width, frame.height), frame.format.name)
     for target, plane in zip(planes_of(copy), planes_of(frame), strict=True):
-        target[:] = plane
+        target[:] = plane[: target.shape[0], : target.shape[1]]
     return copy
 
 

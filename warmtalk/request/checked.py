@@ -13,7 +13,7 @@ from warmtalk.config.geometry import Box
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import MemoryBudget
-from warmtalk.config.script import Cue
+from warmtalk.config.script import NO_TIMECODE, Cue, TimecodeSpan
 from warmtalk.config.settings import ResolvedSettings, Settings
 from warmtalk.config.windows import WindowSpec
 from warmtalk.errors import InputError
@@ -64,6 +64,7 @@ class CheckedRequest:
     notes: list[tuple[str, str]] = field(default_factory=list)  # the role or setting that each is about, and its text
     speakers: int = 1
     source: Source | None = None
+    timecode: TimecodeSpan = NO_TIMECODE  # the source's, if a timed script has yet to be spoken
     settings: ResolvedSettings | None = None
     crop: Box | None = None  # the part of each generated frame that the video shows
     boxes: list[Box] = field(default_factory=list)

@@ -16,6 +16,7 @@ from warmtalk.request.checked import CheckedRequest
 from warmtalk.speech.cues import is_timed
 
 _SPEECH_LEVEL = 0.007  # RMS, at the standard loudness: 20 dB below speech
+_MIN_BOX_SIDE = 8  # pixels
 _PADDING_SECONDS = 0.08  # by which a codec may make a sound outlast its picture
 
 
@@ -44,6 +45,8 @@ def _track_face(check: CheckedRequest, settings: Settings, size: Size) -> FaceTr
     box = next(iter(Box.parse_all(settings.boxes)), None)
     if box and (box.right > size.width or box.bottom > size.height):
         raise InputError(f"The box ({settings.boxes}) reaches outside the {size} picture.", "boxes")
+    if box and min(box.size) < _MIN_BOX_SIDE:
+        raise InputError(f"The box ({settings.boxes}) is too small for a face: give its corners in pixels.", "boxes")
     detect = None if box else detector_for(check.profile)
     if not (box or detect):
         raise InputError(

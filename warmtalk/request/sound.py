@@ -65,7 +65,7 @@ def read_recordings(check: CheckedRequest) -> None:
     with check.about("source"):
         _sync_with_source(check)
 
-    text_samples = round(estimate_seconds(request.unspoken_text) * SAMPLE_RATE)
+    text_samples = round(estimate_seconds(request.unspoken_text, check.timecode) * SAMPLE_RATE)
     samples = [text_samples, *(len(each.speech) for each in check.speech)]
     check.frames = (sum(samples) if check.asked.speaking == "in-turn" else max(samples)) // SAMPLES_PER_FRAME
     check.refuse(

@@ -3,8 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from warmtalk.config.script import NO_TIMECODE, TimecodeSpan
+from warmtalk.media.read.timecode import read_timecode_span
 from warmtalk.request.request import Request, spoken_roles
 from warmtalk.speech import Voice
+from warmtalk.speech.cues import is_timed
 from warmtalk.speech.synthesis import write_speech
 
 
@@ -15,6 +18,13 @@ def speak_request(request: Request, voice: Voice, folder: Path) -> Request:
     """
     recordings = {role: folder / role for role in spoken_roles(request.text)}
     voices = voice.choose(request.settings.voice, request.text)
-    write_speech(request.text, dict(zip(recordings.values(), voices, strict=True)), request.settings.subtitles)
+    speakers = dict(zip(recordings.values(), voices, strict=True))
+    write_speech(request.text, speakers, request.settings.subtitles, source_timecode(request))
     names = dict.fromkeys(recordings, "the spoken text")
     return replace(request, files={**request.files, **recordings}, names={**request.names, **names}, spoken=True)
+
+
+def source_timecode(request: Request) -> TimecodeSpan:
+    """What the cues of a timed script may be counted in. The source must have passed its checks."""
+    is_needed = "source" in request.files and is_timed(request.unspoken_text)
+    return read_timecode_span(request.files["source"]) if is_needed else NO_TIMECODE

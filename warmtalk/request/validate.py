@@ -24,6 +24,7 @@ from warmtalk.request.continuation import check_kept_part, read_earlier_video
 from warmtalk.request.face_region import find_face_track
 from warmtalk.request.request import Request
 from warmtalk.request.sound import check_speakers, read_recordings
+from warmtalk.request.speak import source_timecode
 from warmtalk.request.words import check_cue_times, check_words, read_subtitles_and_notes
 
 
@@ -60,6 +61,7 @@ def _read_source(check: CheckedRequest) -> None:
     if "source" in files:
         with check.about("source"):
             check.source = check.read.source(files["source"], check.profile.limits, name("source"))
+            check.timecode = source_timecode(check.request)
             if not check.source.still and check.request.live:
                 raise InputError(f"{name('source')} is a video, and a live session needs a still picture.")
             if not check.source.still and not model.dubs:

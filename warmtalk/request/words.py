@@ -21,7 +21,7 @@ def check_words(check: CheckedRequest) -> None:
         with check.about("text"):
             voices = voice.choose(check.asked.voice, request.text)
             if text:
-                check.note("text", *check_text(text, *voices))
+                check.note("text", *check_text(text, *voices, timecode=check.timecode))
 
 
 def check_cue_times(check: CheckedRequest) -> None:
@@ -29,7 +29,8 @@ def check_cue_times(check: CheckedRequest) -> None:
     if not is_timed(text := check.request.unspoken_text):
         return
     with check.about("text"):
-        script, source, minutes = read_timed_script(text), check.source, check.profile.limits.audio_minutes
+        script = read_timed_script(text, check.timecode)
+        source, minutes = check.source, check.profile.limits.audio_minutes
         if late := next((cue for cue in script.cues if cue.shown.end > 60 * minutes), None):
             raise InputError(f"The subtitles' {script.label(late)} ends past the limit of {minutes:g} minutes.")
         if source and source.seconds and check.asked.region == "face":

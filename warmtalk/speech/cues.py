@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from warmtalk.config.script import Cue, Turn, dialogue_turns, format_timestamp, parse_time
+from warmtalk.config.script import NO_TIMECODE, Cue, TimecodeSpan, Turn, dialogue_turns, format_timestamp, parse_time
 from warmtalk.errors import InputError
 from warmtalk.speech.text import has_words, quote_some
 
@@ -54,12 +54,12 @@ def is_timed(text: str) -> bool:
 
 
 @lru_cache(4)
-def read_timed_script(text: str) -> TimedScript:
-    """For a text that `is_timed`. Raises `InputError`."""
+def read_timed_script(text: str, timecode: TimecodeSpan = NO_TIMECODE) -> TimedScript:
+    """For a text that `is_timed`, and a source with that `timecode`. Raises `InputError`."""
     written, notes = _demux(text), []
     if _WORD_TIME.search(text):
         written = list(_without_rolled_lines(written))
-    if origin := written[0].start // _HOUR * _HOUR if written else 0:
+    if origin := _origin(written[0].start, timecode) if written else 0:
         notes.append(f"The cues are in broadcast time, so the video begins at their {format_timestamp(origin)}.")
 
     is_dialogue, speaker = bool(dialogue_turns(text)), 0
@@ -85,6 +85,12 @@ def read_timed_script(text: str) -> TimedScript:
     if len(set(names := _VOICE_TAG.findall(text))) > 1 and not is_dialogue:
         notes.append(f"One voice speaks for {quote_some(names)}: for two, mark the turns (s1) and (s2).")
     return TimedScript(cues, origin, notes)
+
+
+def _origin(first_cue: float, timecode: TimecodeSpan) -> float:
+    """The source's timecode, if the cue lies within the video only when counted from that. Or else the whole hour."""
+    seconds = timecode.end - timecode.start
+    return timecode.start if max(timecode.start, seconds) <= first_cue < timecode.end else first_cue // _HOUR * _HOUR
 
 
 def _demux(text: str) -> list[Cue]:

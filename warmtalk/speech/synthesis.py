@@ -9,7 +9,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from warmtalk.config.script import Cue, Turn, dialogue_turns
+from warmtalk.config.script import NO_TIMECODE, Cue, TimecodeSpan, Turn, dialogue_turns
 from warmtalk.errors import InputError, UnavailableError, abbreviate
 from warmtalk.speech.cues import TimedScript, is_timed, read_timed_script
 from warmtalk.speech.markup import Pause
@@ -72,12 +72,12 @@ def as_speech_error(path: Path) -> Iterator[None]:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from error
 
 
-def check_text(text: str, *voices: Voice) -> list[str]:
+def check_text(text: str, *voices: Voice, timecode: TimecodeSpan = NO_TIMECODE) -> list[str]:
     """Raise if this voice, or these two in a dialogue, cannot speak this text. Return notes on what is not spoken.
 
     It is quick: it loads no voice, and asks no server.
     """
-    script = read_timed_script(text) if is_timed(text) else None
+    script = read_timed_script(text, timecode) if is_timed(text) else None
     turns = [turn for cue in script.cues for turn in cue.turns] if script else [Turn(0, text)]
     if (characters := sum(len(turn.text) for turn in turns)) > MAX_CHARACTERS:
         raise InputError(
@@ -102,24 +102,26 @@ def check_text(text: str, *voices: Voice) -> list[str]:
     return [*(script.notes if script else ()), *notes]
 
 
-def estimate_seconds(text: str) -> float:
+def estimate_seconds(text: str, timecode: TimecodeSpan = NO_TIMECODE) -> float:
     if is_timed(text):
         with suppress(InputError):  # which `check_text` reports
-            script = read_timed_script(text)
+            script = read_timed_script(text, timecode)
             return max(script.seconds, sum(len(cue.shown.text) for cue in script.cues) / CHARACTERS_PER_SECOND)
     return len(text) / CHARACTERS_PER_SECOND
 
 
-def write_speech(text: str, speakers: dict[Path, Voice], subtitles: bool = False) -> list[str]:
+def write_speech(
+    text: str, speakers: dict[Path, Voice], subtitles: bool = False, timecode: TimecodeSpan = NO_TIMECODE
+) -> list[str]:
     """`speak_turns`, for a caller that reports an `OSError` and the notes in its own way.
 
     A speech server sounds best given many sentences at once. For `subtitles` it gets one at a time, to time them.
     """
-    transcript = Transcript(notes=check_text(text, *speakers.values()))
+    transcript = Transcript(notes=check_text(text, *speakers.values(), timecode=timecode))
     engines = [_engine(voice) for voice in speakers.values()]
     with SpeechWriter(speakers, transcript) as writer:
         if is_timed(text):
-            cues, notes = _speak_cues(read_timed_script(text), engines, writer)
+            cues, notes = _speak_cues(read_timed_script(text, timecode), engines, writer)
             transcript.notes += notes
         else:
             by_sentence = subtitles or not any(voice.url for voice in speakers.values())

@@ -94,3 +94,24 @@ def test_a_dub_has_them_on_the_sources_clock(home, loads, capsys, preview):
     for start, cause in (("01,380", "starts after the end of clip.mp4"), ("01,100", "overran their time: cue 1")):
         Path("es.srt").write_text(SRT.replace("00,200", start))
         assert main.run(command) == 2 and cause in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize(
+    ("timecode", "cue"),
+    [
+        ("00:59:59:00", "01:00:00"),  # a master with a leader
+        ("10:02:15:00", "10:02:16"),
+        ("00:12:30:00", "00:12:31"),
+        ("10:00:00:00", "00:00:01"),
+        ("00:00:00:20", "00:00:01"),  # a camera's, which the cues know nothing of
+        ("14:31:07:00", "01:00:01"),
+    ],
+)
+def test_cues_count_from_the_sources_timecode_or_from_zero(timecode, cue):
+    write_clip(Path("clip.mov"), [draw((96, 64))] * 75, rate=25, tags={"timecode": timecode})
+    Path("es.srt").write_text(f"1\n{cue},000 --> {cue},900\nHola.\n")
+    dub = ["dub", "clip.mov", "--script", "es.srt", "--subtitles", "--boxes", "30,10,60,46", "--profile", "voice.yaml"]
+    assert main.run([*dub, "--preview", "-o", "check.mp4"]) == 0
+    sound, rate = sound_of("check.mp4")
+    assert np.argmax(np.abs(sound[0]) > 0.01) / rate == pytest.approx(1, abs=0.03)
+    assert Path("check.srt").read_text().startswith("1\n00:00:01,000 --> ")

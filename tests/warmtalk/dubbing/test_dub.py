@@ -182,6 +182,25 @@ def test_other_formats_keep_their_times_and_colours(read, tmp_path, name, option
     assert note is None or any(note in each for each in inputs.notes)
 
 
+@pytest.mark.parametrize(
+    ("stored", "result"),
+    [
+        ("yuv420p", (256, 144, "yuv420p")),
+        ("yuv422p10le", (256, 145, "yuv422p10le")),
+        ("yuv444p", (257, 145, "yuv444p")),
+        ("yuv444p12le", (257, 145, "yuv444p10le")),
+    ],
+)
+def test_an_odd_size_or_12_bits_lose_only_what_h264_cannot_hold(read, encoded, tmp_path, stored, result):
+    source = write_clip(tmp_path / "clip.mkv", three_shots((257, 145), 12), pix_fmt=stored, codec="ffv1")
+    warmtalk.generate(CropPipeline(), inputs := read(source), tmp_path / "dub.mp4")
+    assert facts(tmp_path / "dub.mp4")[:3] == result
+    assert any("needs even sides" in note for note in inputs.notes) == (result[0] == 256)
+    for old, new in zip(decode(source)[1][14], encoded[14], strict=True):
+        old = old[: len(new), : new.shape[1]]
+        assert np.abs(old / 4 - new).max() < 1 if "12" in stored else np.array_equal(old, new)
+
+
 def test_a_call_that_changes_its_size_keeps_the_first_with_a_note(read, tmp_path):
     sizes = [(SMALL, (128, 72, 48)), ((384, 216), (192, 108, 72))]
     parts = [write_clip(tmp_path / "part.ts", [draw(size, 0, [face])] * 8).read_bytes() for size, face in sizes]
@@ -310,6 +329,8 @@ def test_without_a_detector_a_box_will_do(profile, clip, tmp_path):
     profile, audio = replace(profile, face_detector=None), write_audio(tmp_path / "a.wav")
     with pytest.raises(InputError, match="no face detector here"):
         warmtalk.read_inputs(clip, audio, warmtalk.Settings(region="face"), profile)
+    with pytest.raises(InputError, match="too small for a face"):
+        warmtalk.read_inputs(clip, audio, warmtalk.Settings(region="face", boxes="0,0,1,1"), profile)
     inputs = warmtalk.read_inputs(clip, audio, warmtalk.Settings(region="face", boxes="60,30,100,80"), profile)
     track = inputs.dub.plan.track
     assert ([shot.start for shot in track.shots], inputs.speakers) == ([0, 20, 30], 1)

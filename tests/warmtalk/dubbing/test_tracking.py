@@ -11,6 +11,7 @@ from tests.support.dubbing import draw, write_clip
 from tests.support.media_samples import write_audio
 from warmtalk import Settings, read_inputs
 from warmtalk.config.geometry import Box, Size
+from warmtalk.dubbing.cuts import find_cuts
 from warmtalk.dubbing.mask import mask_bounds
 from warmtalk.dubbing.steady import smooth_faces, steady_crops
 from warmtalk.dubbing.track import FaceTrack
@@ -40,13 +41,39 @@ def followed(inputs):
 def test_a_few_missed_frames_are_bridged_and_many_are_not(dub_of):
     inputs = dub_of((2, []), (10, [LEFT]), (5, []), (10, [LEFT]), (20, []), (10, [LEFT]))
     assert followed(inputs) == [(0, 70), (27, "no face"), (47, 70)]
-    assert "The picture is left as it is from 1.1 to 1.9 s (no face)." in inputs.notes
+    assert "The picture is left as it is from 1.08 to 1.88 s (no face)." in inputs.notes
 
 
 def test_a_jump_cut_starts_a_shot_and_no_window_spans_it(dub_of):
     inputs = dub_of((11, [LEFT]), (10, [(90, 60, 44)]))
     assert followed(inputs) == [(0, 70), (11, 90)]
     assert [each[:3] for each in inputs.planned_windows()] == [(0, 13, slice(0, 11)), (11, 13, slice(0, 10))]
+
+
+@pytest.mark.parametrize("frames", [1, 2, 4])
+def test_a_shot_of_a_few_frames_is_its_own_and_passes_through(read, tmp_path, frames):
+    talk = [draw(SIZE, 0, [LEFT])] * 10
+    inputs = read(write_clip(tmp_path / "clip.mp4", talk + [draw(SIZE, 1)] * frames + talk, rate=25))
+    assert followed(inputs) == [(0, 70), (10, "too short a shot"), (10 + frames, 70)]
+
+
+def test_a_cut_between_dim_scenes_is_found_though_the_face_stays(read, tmp_path):
+    dim = draw(SIZE, 0, [LEFT])
+    inputs = read(write_clip(tmp_path / "clip.mp4", [dim] * 10 + [dim.clip(0, 240) + 14] * 10, rate=25))
+    assert followed(inputs) == [(0, 70), (10, 70)]
+
+
+def test_a_flash_is_no_cut(read, tmp_path):
+    talk = [draw(SIZE, 0, [LEFT])] * 10
+    assert followed(read(write_clip(tmp_path / "clip.mp4", [*talk, draw(SIZE, 2, [LEFT]), *talk], rate=25))) == [
+        (0, 70)
+    ]
+
+
+@pytest.mark.parametrize("repeats", [1, 2, 3])
+def test_fast_motion_is_no_cut_even_where_frames_are_repeated(repeats):
+    assert find_cuts([0, *[12, *[0.1] * (repeats - 1)] * 20]) == []
+    assert find_cuts([*[12] * 20, 30, *[12] * 20]) == [20]
 
 
 def test_of_several_faces_the_largest_or_the_nearest_is_taken_and_named(dub_of):

@@ -1,6 +1,7 @@
 """A source frame by frame, at its own times and in its own pixel format, so that most of it can be left untouched."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -16,7 +17,7 @@ from PIL import Image
 from warmtalk.config.geometry import MAX_OUTPUT_SIDE, Size
 from warmtalk.config.settings import FPS
 from warmtalk.media.clock import Clock
-from warmtalk.media.planes import LUMA_WEIGHTS, Plane, YuvCoding, planes_of
+from warmtalk.media.planes import LUMA_WEIGHTS, Plane, YuvCoding, copy_frame, planes_of
 from warmtalk.media.read.color import HDR_TRANSFERS
 from warmtalk.media.read.display import UNSPECIFIED, display_matrix, is_high_definition
 from warmtalk.media.read.interlace import deinterlace
@@ -84,7 +85,7 @@ class Clip(ABC):
         self.format = ClipFormat(size)
         if size != self.size:
             limit = f"sides of at most {MAX_OUTPUT_SIDE}" if shrink > 1 else "even sides"
-            self.notes += (f"{name} is {self.size}, and the result is {size}, since the video needs {limit}.",)
+            self.notes += (_size_note(name, self.size, size, limit),)
 
     def _from_rgb(self, image: Image.Image) -> av.VideoFrame:
         size = self.format.size
@@ -111,26 +112,26 @@ class VideoClip(Clip):
         with video.cursor().at(video.start) as reader:
             first = reader.frame
         primaries, transfer = video.display.color_codes(first)
+        self._stored_size, stored = Size(first.width, first.height), first.format.name
+        nearest = re.sub(r"p1[246]le$", "p10le", stored)  # ProRes 4444 has 12 bits, and H.264 at most 10
         self._is_converted = (
-            first.format.name not in _X264_FORMATS
+            nearest not in _X264_FORMATS
             or first.colorspace not in (UNSPECIFIED, *LUMA_WEIGHTS)
             or transfer in HDR_TRANSFERS
             or any(video.display.crop)
-            or bool(first.width % 2 or first.height % 2)
         )
         if self._is_converted:
             self._convert_to_default_format(video.name)
-            if first.format.name not in _BROWSER_FORMATS:
-                self.notes += (f"{video.name} is stored as {first.format.name}, and the result as yuv420p.",)
         else:
-            size, colors = Size(first.width, first.height), (first.colorspace, first.color_range, primaries, transfer)
-            self.format = ClipFormat(
-                size, first.format.name, *colors, video.display.pixel_aspect, display_matrix(first)
-            )
+            size = _whole_chroma_samples(self._stored_size, nearest)
+            colors = first.colorspace, first.color_range, primaries, transfer
+            self.format = ClipFormat(size, nearest, *colors, video.display.pixel_aspect, display_matrix(first))
             self._orientation = video.display.orientation
-            if first.format.name not in _BROWSER_FORMATS:
-                self.notes += (f"The result keeps {video.name}'s {first.format.name}, which few browsers can play.",)
+            if size != self._stored_size:
+                self.notes += (_size_note(video.name, self.size, self.video_size, "even sides"),)
         self.format = self.format._replace(rate=video.rate, timecode=video.timecode)
+        if stored not in _BROWSER_FORMATS:
+            self.notes += (_format_note(video.name, stored, self.format.pixel_format),)
 
     def reader(self, clock: Clock) -> Callable[[int], LazyFrame]:
         cursor = self.video.cursor(threaded=True)
@@ -166,10 +167,10 @@ class VideoClip(Clip):
     def _in_format(self, frame: av.VideoFrame) -> av.VideoFrame:
         if self._is_converted:
             return self._from_rgb(self.video.display.to_image(frame, self.size))
-        if (frame.width, frame.height, frame.format.name) == (*self.format.size, self.format.pixel_format):
-            return frame
-        # A video call changes its size as it goes.
-        return frame.reformat(*self.format.size, self.format.pixel_format, interpolation=_ACCURATE)
+        wanted = (*self._stored_size, self.format.pixel_format)
+        if (frame.width, frame.height, frame.format.name) != wanted:  # a video call changes its size as it goes
+            frame = frame.reformat(*wanted, interpolation=_ACCURATE)
+        return frame if self.format.size == self._stored_size else copy_frame(frame, self.format.size)
 
 
 def open_clip(source: Source, name: str) -> Clip:
@@ -180,3 +181,20 @@ def fit_within(size: Size, long_side: int) -> Size:
     """That shape, made smaller if it has to be."""
     scale = min(1, long_side / max(size))
     return Size(*(math.ceil(scale * side - 1e-6) for side in size))
+
+
+def _whole_chroma_samples(size: Size, pixel_format: str) -> Size:
+    """H.264 cannot store an odd row or column where two of them share their colour."""
+    across, down = 1 if "444" in pixel_format else 2, 2 if "420" in pixel_format else 1
+    return Size(size.width // across * across, size.height // down * down)
+
+
+def _size_note(name: str, size: Size, result: Size, limit: str) -> str:
+    return f"{name} is {size}, and the result is {result}, since the video needs {limit}."
+
+
+def _format_note(name: str, stored: str, result: str) -> str:
+    note = f"The result keeps {name}'s {stored}"
+    if result != stored:
+        note = f"{name} is stored as {stored}, and the result as {result}"
+    return f"{note}." if result in _BROWSER_FORMATS else f"{note}, which few browsers can play."

@@ -36,6 +36,7 @@ from warmtalk.media.read.files import (
 )
 from warmtalk.media.read.framing import resize_and_crop
 from warmtalk.media.read.interlace import deinterlace, field_order
+from warmtalk.media.read.timecode import find_timecode
 
 _KIND = "a picture or a video"
 _TICK = 0.0011  # seconds: Matroska rounds its times to the millisecond
@@ -64,7 +65,7 @@ class VideoFile:
             self.display = Display(stream, frame)
             self.field_order = field_order(stream, frame)
             self.time_base, self.rate = Fraction(stream.time_base or 1), Fraction(stream.guessed_rate or FPS)
-            self.timecode = _timecode(container)
+            self.timecode = find_timecode(container)
         self.size = self.display.size(frame)
         check_pixels(self.size, name, limits)
         self.seconds = max(self._index.end - self.start, 1 / FPS)
@@ -219,12 +220,6 @@ class _Reader:
 
 def _video_stream(container: InputContainer, name: str) -> av.VideoStream:
     return cast(av.VideoStream, main_stream(container, "video", name))
-
-
-def _timecode(container: InputContainer) -> str | None:
-    """Each format has its own place for it: the file, the video or a track of its own."""
-    places = (container.metadata, *(stream.metadata for stream in container.streams))
-    return next((text for tags in places for tag, text in tags.items() if tag.lower() == "timecode"), None)
 
 
 def _numbered_packets(
