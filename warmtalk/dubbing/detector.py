@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from warmtalk.config.profile import Profile
 from warmtalk.errors import WeightsError
@@ -23,6 +24,7 @@ _STRIDES = (8, 16, 32)
 _OUTPUTS = [f"{kind}_{stride}" for stride in _STRIDES for kind in ("cls", "obj", "bbox")]
 _MIN_SCORE = 0.6
 _MAX_OVERLAP = 0.3  # intersection over union, above which two boxes are of one face
+_SECOND_LOOK_SIDE = 96  # of a square twice the face's size
 
 
 def detector_for(profile: Profile) -> Detector | None:
@@ -48,7 +50,20 @@ def _load(path: Path, _modified: int) -> Detector:
         _detect(session, np.zeros((32, 64, 3), np.uint8))
     except Exception as error:  # onnxruntime's exceptions share no other base
         raise WeightsError(f"{path} is damaged, or is not the face detector yunet_n_dynamic.onnx.") from error
-    return lambda pixels: _detect(session, pixels)
+    return partial(_detect_and_confirm, session)
+
+
+def _detect_and_confirm(session: InferenceSession, pixels: NDArray[np.uint8]) -> Faces:
+    """Knobs and dials can score as high as a face in profile. Made small, only the face still does."""
+    faces, image = _detect(session, pixels), Image.fromarray(pixels)
+
+    def is_found_again(x: float, y: float, *sides: float) -> bool:
+        reach, side = max(sides), _SECOND_LOOK_SIDE
+        square = image.crop((x - reach, y - reach, x + reach, y + reach)).resize((side, side))
+        centres = _detect(session, np.asarray(square))[:, :2]
+        return bool((np.abs(centres - side / 2) < side / 4).all(axis=1).any())
+
+    return faces[[is_found_again(*face) for face in faces.tolist()]]
 
 
 def _detect(session: InferenceSession, pixels: NDArray[np.uint8]) -> Faces:

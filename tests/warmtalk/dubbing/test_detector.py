@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from tests.support.dubbing import draw, file_from
 from warmtalk import Profile
@@ -44,6 +44,20 @@ def test_it_finds_the_face_in_the_example_picture_and_on_a_4k_slide(detect, tmp_
 
 def test_it_finds_none_in_scenery(detect):
     assert detect(draw((640, 360))).shape == (0, 4)
+
+
+@pytest.mark.parametrize(("left", "top", "width"), [(125, 561, 802), (149, 601, 840), (303, 710, 676)])
+def test_it_finds_none_in_the_knobs_of_a_mixing_desk(detect, left, top, width):
+    picture = Image.open(file_from("WARMTALK_EXAMPLES") / "ref_image.png").convert("RGB")
+    desk = picture.crop((left, top, left + width, top + width * 9 // 16)).resize((640, 360))
+    assert not len(detect(np.asarray(desk)))
+
+
+def test_it_finds_a_face_that_is_dark_blurred_tilted_or_at_the_edge(detect):
+    picture = Image.open(file_from("WARMTALK_EXAMPLES") / "ref_image.png").convert("RGB").resize((640, 356))
+    dark, blurred = picture.point(lambda level: level // 8), picture.filter(ImageFilter.GaussianBlur(5))
+    for each in (dark, blurred, picture.rotate(30), picture.crop((320, 0, 640, 356))):
+        assert len(detect(np.asarray(each))) == 1
 
 
 def test_a_file_that_is_missing_or_is_no_detector_is_named(tmp_path):
