@@ -1,7 +1,6 @@
 """Self-attention alone, side by side."""
 
 from collections.abc import Callable
-from importlib import metadata
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -21,8 +20,3 @@ def time_attentions(tokens: int, heads: int, device: torch.device, announce: Cal
         except UnavailableError as reason:
             announce(str(reason))
     return {name: 1000 * time_attention(attention, tokens, heads, device) for name, attention in attentions.items()}
-
-
-def sage_version() -> str | None:
-    """The package index has only version 1, which is much slower than 2."""
-    return next((each.version for each in metadata.distributions(name="sageattention")), None)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from app.bench import baselines
-from app.bench.attention import sage_version, time_attentions
+from app.bench.attention import time_attentions
 from app.bench.kernels import kernel_flop, kernel_table, profile_kernels
 from app.bench.shares import project
 from warmtalk.backends.dit import Dit
@@ -39,6 +39,7 @@ from warmtalk.runtime.load import load_dit, load_encoders, open_profile_checkpoi
 from warmtalk.runtime.select import EIGHT_BIT_BACKENDS, Capabilities, runtime_for, select_runtime
 from warmtalk.runtime.tensorrt import engine_bytes
 from warmtalk.system.machine import FIRST_WITH_FP8
+from warmtalk.system.packages import installed_version
 from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.engine_build import EngineBuildConfig, installed_tensorrt
 from warmtalk.weights.encoders import load_vae
@@ -235,4 +236,5 @@ def _machine(device: torch.device) -> dict[str, str]:
     found = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"}
     found |= {"python": platform.python_version(), "torch": str(torch.__version__)}
     found |= {name: metadata.version(name) for name in ("triton", "transformers")}
-    return found | ({"sageattention": sage} if (sage := sage_version()) else {})
+    sage = installed_version("sageattention")  # the package index has only version 1, which is much slower than 2
+    return found | ({"sageattention": sage} if sage else {})

@@ -9,7 +9,6 @@ import sys
 import tomllib
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import metadata
 from typing import Any
 
 from bootstrap.install.pins import LOCK, ROOT
@@ -19,6 +18,7 @@ from warmtalk.config.profile import Profile
 from warmtalk.config.weight_files import NO_FILES
 from warmtalk.system import machine
 from warmtalk.system.machine import gigabytes
+from warmtalk.system.packages import installed_version
 from warmtalk.system.process import Child, ChildError, Parent
 from warmtalk.weights import manifest
 
@@ -81,10 +81,7 @@ def _without_logins(text: str) -> str:
 
 
 def _version(name: str) -> str:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return "absent"
+    return installed_version(name) or "absent"
 
 
 def _describe_torch() -> str:

@@ -1,11 +1,16 @@
-"""Keeps a user's own `app` or `bootstrap` from hiding ours, in the processes that are ours alone."""
+"""Which version of a package is installed, and keeping a user's own `app` or `bootstrap` from hiding ours."""
 
 import sys
+from importlib import metadata
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
+
+
+def installed_version(name: str) -> str | None:
+    return next((each.version for each in metadata.distributions(name=name)), None)
 
 
 def pin_sibling_packages() -> None:

@@ -6,11 +6,10 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 from warmtalk.system.machine import numbers
+from warmtalk.system.packages import installed_version
 
 LDCONFIG = "/sbin/ldconfig"
 
@@ -50,9 +49,7 @@ def _driver_folders() -> list[Path]:
 
 def _links_by_short_name() -> bool:
     """The locked Triton passes -lcuda. Later ones may name libcuda.so.1, and are given the benefit of the doubt."""
-    with suppress(metadata.PackageNotFoundError):
-        return numbers(metadata.version("triton")) < (3, 5)
-    return False
+    return (version := installed_version("triton")) is not None and numbers(version) < (3, 5)
 
 
 def _linker_finds_libcuda(compiler: str, folders: list[Path]) -> bool:

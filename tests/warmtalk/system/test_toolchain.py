@@ -23,7 +23,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(toolchain, "LDCONFIG", str(tmp_path / "ldconfig"))
-    monkeypatch.setattr(toolchain.metadata, "version", lambda _: "3.4.0")
+    monkeypatch.setattr(toolchain, "installed_version", lambda _: "3.4.0")
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
     return tmp_path
 

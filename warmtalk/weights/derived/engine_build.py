@@ -1,13 +1,12 @@
 """All that engines are built from beside the weights, and how their files are named."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from pathlib import Path
 
 from warmtalk.config.engine_spec import EngineSpec
 from warmtalk.errors import UnavailableError
+from warmtalk.system.packages import installed_version
 from warmtalk.system.records import read_record
 
 GRAPH = 1  # raise it when the same weights and build config should give other plans, or other known answers
@@ -64,6 +63,6 @@ def answer_path(folder: Path, plan: int) -> Path:
 def installed_tensorrt() -> str | None:
     """The name and exact version of TensorRT, or else of TensorRT-RTX, found without importing it."""
     for distribution, name in DISTRIBUTIONS.items():
-        with suppress(metadata.PackageNotFoundError):
-            return f"{name} {metadata.version(distribution)}"
+        if version := installed_version(distribution):
+            return f"{name} {version}"
     return None
