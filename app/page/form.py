@@ -79,7 +79,8 @@ def build_page(profile: Profile, voices: list[str]) -> gr.Blocks:
                     widgets |= fields(_FINISHING)
                     for file in [FILES[role] for role in FORM_ROLES if role not in _PLACED_ROLES]:
                         _html(_template("file_label") % (html.escape(file.label), html.escape(file.help)))
-                        _file_input(file.role, profile, _MICROPHONE, classes="further-file")
+                        device = _MICROPHONE if file.kind == "audio" else _WEBCAM
+                        _file_input(file.role, profile, device, classes="further-file")
                 with _section("Advanced settings", "advanced"):
                     widgets |= fields(name for name in FORM_OPTIONS if name not in (*widgets, *_NO_WIDGET))
                 with gr.Column(elem_id="submit"):
