@@ -6,19 +6,20 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from bootstrap.restore.disk import prepared_size
+from bootstrap.restore.disk import expected_plan, prepared_size
 from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.steps import stack, weights
-from warmtalk.config.profile import Profile
+from warmtalk.config.precision import ALL_EIGHT_BIT, PrecisionPlan
 from warmtalk.config.residency import NO_ROOM_FOR_GRAPHS, MemoryBudget, expected_budget, expected_calibration_budget
 from warmtalk.errors import UnavailableError
 from warmtalk.runtime.required_files import will_calibrate
 from warmtalk.system import machine
 from warmtalk.system.machine import GB, gigabytes
 from warmtalk.system.toolchain import toolchain_problems
+from warmtalk.weights.derived import engines, prepared
 from warmtalk.weights.derived.calibration import calibrated_shape
 from warmtalk.weights.derived.folder import RECORD
-from warmtalk.weights.derived.prepared import usable_plan
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 
 RAM, TINY_RAM = 30 * GB, 2 * GB  # a machine sold as 32 GB reports a little less
 RAM_PER_RANK = 13 * GB  # most of it the text encoder's file, which is mapped while it loads
@@ -37,7 +38,7 @@ def check(context: StepContext) -> StepCheck:
         problems.append(f"--gpus asks for {profile.gpus} GPUs, and this machine shows {len(gpus)}.")
     if not profile.tiny and isinstance(gpu, machine.Gpu):
         if profile.needs_engines:
-            problems += _engine_problems(profile, gpu)
+            problems += _engine_problems(context.workspace_state, gpu)
         if profile.compile and profile.backend != "reference":
             problems += toolchain_problems()
     if not machine.is_writable(profile.home):
@@ -47,7 +48,7 @@ def check(context: StepContext) -> StepCheck:
     if cards := [each for each in gpus if isinstance(each, machine.Gpu) and not profile.tiny]:
         smallest = min(cards, key=lambda each: each.memory or math.inf)
         budgets = _budgets(context, smallest)
-        problems += _gpu_memory_problems(profile, smallest, budgets)
+        problems += _gpu_memory_problems(context, smallest, budgets)
     to_write, ram = _bytes_to_write(context), machine.memory_limit()
     problems += _ram_problems(context, ram, budgets, to_write) + _disk_problems(context, to_write)
     if problems:
@@ -68,10 +69,10 @@ def run(context: StepContext) -> None:
     """Never needed: what this step finds is not ours to fix, so its check fails outright."""
 
 
-def _engine_problems(profile: Profile, gpu: machine.Gpu) -> list[str]:
+def _engine_problems(workspace: WorkspaceState, gpu: machine.Gpu) -> list[str]:
     if fault := machine.tensorrt_driver_problem(gpu):
         return [f"TensorRT cannot run, because {fault}: use --backend auto."]
-    if problem := expected_budget(profile, gpu).for_engines().problem():
+    if problem := engines.memory_problem(workspace, gpu):
         return [f"Engines cannot be streamed, and need {problem}: use --backend auto."]
     return []
 
@@ -79,13 +80,24 @@ def _engine_problems(profile: Profile, gpu: machine.Gpu) -> list[str]:
 def _budgets(context: StepContext, gpu: machine.Gpu) -> dict[str, MemoryBudget]:
     """Of each stage that is still to come, the hungriest first. RAM is left to `_ram_problems`."""
     profile = context.profile
-    calibrating, serving = expected_calibration_budget(profile, gpu), expected_budget(profile, gpu)
+    calibrating = expected_calibration_budget(profile, gpu)
+    serving = expected_budget(profile, gpu, plan=_serving_plan(context.workspace_state))
     budgets = {"calibrating": calibrating} if will_calibrate(context.workspace_state) else {}
     budgets |= {"proving": replace(serving.for_proving(), ranks=1), "serving": serving}
     return {stage: replace(budget, host=math.inf) for stage, budget in budgets.items()}
 
 
-def _gpu_memory_problems(profile: Profile, gpu: machine.Gpu, budgets: dict[str, MemoryBudget]) -> list[str]:
+def _serving_plan(workspace: WorkspaceState) -> PrecisionPlan:
+    """As far as it is known. A backup's weights serve as they are."""
+    named = workspace.profile.named_format
+    stored = None if will_calibrate(workspace) else prepared.usable_plan(workspace)
+    if stored and named in (None, stored.format):
+        return stored
+    return expected_plan(workspace, named or "int8") or ALL_EIGHT_BIT
+
+
+def _gpu_memory_problems(context: StepContext, gpu: machine.Gpu, budgets: dict[str, MemoryBudget]) -> list[str]:
+    profile = context.profile
     try:
         residencies = {stage: budget.require() for stage, budget in budgets.items()}
     except UnavailableError as shortage:
@@ -102,18 +114,23 @@ def _gpu_memory_problems(profile: Profile, gpu: machine.Gpu, budgets: dict[str, 
 
 def _bytes_to_write(context: StepContext) -> dict[Path, int]:
     """What the later steps have yet to write, and where. Engines are left out: `auto` serves without them."""
-    profile, prepared = context.profile, context.profile.paths.prepared
+    workspace, folder = context.workspace_state, context.profile.paths.prepared
     to_prepare = 0
-    unfinished = sum(map(machine.bytes_under, profile.home.glob(f".{prepared.name}.*")))
-    if not any(prepared.rglob(RECORD)):
-        to_prepare = max(0, prepared_size(profile) - unfinished - machine.bytes_under(prepared))
-    elif (
-        profile.named_format
-        and (stored := usable_plan(context.workspace_state))
-        and stored.format != profile.named_format
-    ):
-        to_prepare = max(0, prepared_size(profile) - unfinished)  # beside the weights that are there
-    return weights.bytes_to_write(context) | {prepared: to_prepare}
+    unfinished = sum(map(machine.bytes_under, context.profile.home.glob(f".{folder.name}.*")))
+    if not any(folder.rglob(RECORD)):
+        to_prepare = prepared_size(workspace) - unfinished - machine.bytes_under(folder)
+    elif _will_prepare_beside(workspace):
+        to_prepare = prepared_size(workspace) - unfinished
+    return weights.bytes_to_write(context) | {folder: max(0, to_prepare)}
+
+
+def _will_prepare_beside(workspace: WorkspaceState) -> bool:
+    """Whether the prepared weights are whole, but in another format or with too few layers promoted."""
+    named = workspace.profile.named_format
+    if (will_calibrate(workspace) and not named) or prepared.folder(workspace).why_stale():
+        return False
+    stored = prepared.usable_plan(workspace)
+    return not stored or named not in (None, stored.format)
 
 
 def _disk_problems(context: StepContext, to_write: dict[Path, int]) -> list[str]:

@@ -25,7 +25,7 @@ NEVER_FREE = 1.1 * GB  # of what nvidia-smi shows: the driver and an empty conte
 ALWAYS_RESIDENT = 2.8 * GB  # the stem, wav2vec2 and the VAE
 ENCODERS = 10.5 * GB  # the layers of T5 and CLIP
 BLOCK_IN_16_BITS = 0.929 * GB
-ENGINE = 0.66 * GB  # with its share of the scratch buffer
+ENGINE = 0.66 * GB  # with no linear in 16 bits, and with its share of the scratch buffer
 CONDITIONING = 2.5 * GB  # every block's keys and values of the prompts, the picture and a window's audio
 DESKTOP = 4 * GB  # up to this much in use is taken to stay so. More is taken for a server of ours, which will stop
 
@@ -41,6 +41,11 @@ _LINEAR_WEIGHTS = dict.fromkeys(LINEARS, WIDTH**2) | {
     "ffn.2": FFN_WIDTH * WIDTH,
 }
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+def promoted_bytes(plan: PrecisionPlan, block: int) -> int:
+    """What a block's linears in 16 bits add to its size, on the GPU or on disk: a byte for each weight."""
+    return sum(weights for name, weights in _LINEAR_WEIGHTS.items() if name not in plan.formats(block))
 
 
 class Activations(NamedTuple):
@@ -114,9 +119,10 @@ class MemoryBudget:
         """The proof simulates the DiT's kernels in plain PyTorch, which takes more room."""
         return replace(self, activations=self.activations._replace(dit_per_token=PLAIN.dit_per_token))
 
-    def for_engines(self) -> "MemoryBudget":
-        """An engine owns its weights, so none can be offloaded."""
-        return replace(self, block_bytes=(ENGINE,) * len(self.block_bytes), can_offload_blocks=False)
+    def for_engines(self, plan: PrecisionPlan) -> "MemoryBudget":
+        """`plan` is their own. An engine owns its weights, so none can be offloaded."""
+        block_bytes = tuple(ENGINE + promoted_bytes(plan, block) for block in range(len(self.block_bytes)))
+        return replace(self, block_bytes=block_bytes, can_offload_blocks=False)
 
     def residency(self, job: Workload) -> Residency:
         """As much on the GPU as fits. Raises `InputError` if the job cannot fit, and names a size that can."""
@@ -182,14 +188,16 @@ class MemoryBudget:
         return [ALL_RESIDENT, *(with_blocks if self.can_offload_blocks else with_blocks[:1])]
 
 
-def expected_budget(profile: Profile, gpu: Gpu, backend: BackendName = "auto") -> MemoryBudget:
+def expected_budget(
+    profile: Profile, gpu: Gpu, backend: BackendName = "auto", plan: PrecisionPlan = ALL_EIGHT_BIT
+) -> MemoryBudget:
     """Estimated from what nvidia-smi shows, for checks that run before the models are loaded."""
     if backend == "auto":
         has_no_product = profile.backend == "auto" and gpu.lacks_fp8 and not profile.compile  # INT8's is our kernel
         backend = "reference" if profile.backend == "reference" or has_no_product else "int8"  # as large as fp8
     taken = gpu.memory_used if gpu.memory_used and gpu.memory_used <= DESKTOP else 0
     free = (gpu.memory or math.inf) - NEVER_FREE - taken
-    return memory_budget(profile, free, backend, profile.compile and backend != "reference")
+    return memory_budget(profile, free, backend, profile.compile and backend != "reference", plan)
 
 
 def expected_calibration_budget(profile: Profile, gpu: Gpu) -> MemoryBudget:

@@ -50,6 +50,7 @@ class Runtime:
     plan: PrecisionPlan = ALL_EIGHT_BIT
     prepared: Path | None = None  # where the DiT is read from, if not from the published files
     engines: Path | None = None
+    engines_plan: PrecisionPlan = ALL_EIGHT_BIT
     budget: MemoryBudget | None = None  # with none, all models stay on the device. Beside engines, their fallback's
 
     @property
@@ -58,7 +59,7 @@ class Runtime:
 
     @property
     def loading_budget(self) -> MemoryBudget | None:
-        return self.budget.for_engines() if self.budget and self.engines else self.budget
+        return self.budget.for_engines(self.engines_plan) if self.budget and self.engines else self.budget
 
     def without_engines(self) -> "Runtime":
         return replace(self, backend=self.variant.without_engines().backend, engines=None)

@@ -249,7 +249,9 @@ def runtime_for(variant: Variant, profile: Profile, checks: "DeviceChecks", arti
     formats = formats_of(variant, artifacts)
     if variant.backend != "reference":
         prepared = artifacts.prepared_for(runtime.plan.format)
-        runtime = replace(runtime, prepared=prepared, engines=artifacts.engines if variant.uses_engines else None)
+        runtime = replace(runtime, prepared=prepared)
+        if variant.uses_engines:
+            runtime = replace(runtime, engines=artifacts.engines, engines_plan=artifacts.engines_plan)
         if artifacts.is_calibrated and not prepared:
             log.warning(
                 "No %s weights are prepared, so they are merged anew, which slows the start.", runtime.plan.format

@@ -1,4 +1,4 @@
-"""The merged, quantised DiT as a folder, so that a restart reads 22 GB where it would read and merge 75."""
+"""The merged, quantised DiT as a folder, so that a restart reads about 24 GB where it would read and merge 75."""
 
 import json
 import re

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import NamedTuple
 
+from bootstrap.restore.disk import dit_size
 from bootstrap.restore.step import StepCheck, StepContext
 from bootstrap.restore.worker import run_worker
 from bootstrap.steps import stack
@@ -82,7 +83,7 @@ def run(context: StepContext) -> StepCheck | None:
         # A network volume shows the whole cluster's free space, so only the error tells of a quota.
         if disk_full := machine.is_disk_full(error) or machine.free_bytes(store.path) < SPARE_DISK:
             store.clear()
-            reason = f"The disk is full, so the half-built engines were deleted. {_space_needed(context)}"
+            reason = f"The disk is full, so the half-built engines were deleted. {_space_needed(context, store)}"
         if context.profile.needs_engines:
             raise UnavailableError(reason) from error
         context.warn(f"Carrying on without engines, on the fp8 backend: {reason}")
@@ -112,18 +113,21 @@ def _reason_to_skip(context: StepContext, store: EngineStore) -> str | None:
 
 
 def _no_room(context: StepContext, store: EngineStore) -> str | None:
-    """The engines have the same weights as the prepared folder, and are about its size."""
     if not machine.is_writable(store.path):
         return f"{store.path} cannot be written."
-    to_write = bytes_under(context.profile.paths.prepared) - bytes_under(store.path)
+    to_write = _engines_size(context, store) - bytes_under(store.path)
     if to_write < SPARE_DISK:  # they are small, or all but there
         return None
     return next(iter(machine.disk_problems({store.path: to_write + SPARE_DISK})), None)
 
 
-def _space_needed(context: StepContext) -> str:
+def _engines_size(context: StepContext, store: EngineStore) -> int:
     profile = context.profile
-    to_add, in_use = bytes_under(profile.paths.prepared) + SPARE_DISK, bytes_under(profile.home)
+    return bytes_under(profile.paths.prepared) if profile.tiny else dit_size(store.build_config().precision)
+
+
+def _space_needed(context: StepContext, store: EngineStore) -> str:
+    to_add, in_use = _engines_size(context, store) + SPARE_DISK, bytes_under(context.profile.home)
     return f"They take {gigabytes(to_add)}, so the workspace needs {gigabytes(in_use + to_add)} in all."
 
 

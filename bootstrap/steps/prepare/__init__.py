@@ -54,16 +54,19 @@ def wanted_format(workspace: WorkspaceState) -> EightBitFormat:
     stored = prepared.usable_plan(workspace)
     if stored and workspace.profile.backend == "auto" and why_irreplaceable(workspace):
         return stored.format
+    return _best_format(workspace) or (stored.format if stored else "int8")
+
+
+def _best_format(workspace: WorkspaceState) -> EightBitFormat | None:
     results = {} if proof.folder(workspace).why_stale() else proof.current_results(workspace)
-    best = format_to_prepare(workspace.profile, workspace.compute_capability, results)
-    return best or (stored.format if stored else "int8")
+    return format_to_prepare(workspace.profile, workspace.compute_capability, results)
 
 
 def why_irreplaceable(workspace: WorkspaceState) -> str | None:
     """Why no new weights can be written beside those that are there."""
     if workspace.missing_checkpoint_files():
         return "it takes the 16-bit model, which `warmtalk restore --backend int8` fetches"
-    profile, gpu, size = workspace.profile, workspace.gpu, prepared_size(workspace.profile)
+    profile, gpu, size = workspace.profile, workspace.gpu, prepared_size(workspace, _best_format(workspace))
     if disk_problems({profile.paths.prepared: size}):
         return f"the disk lacks {gigabytes(size)} for it"
     must_calibrate = calibration.folder(workspace).version != calibration.FORMAT and not profile.tiny

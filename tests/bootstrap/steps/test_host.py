@@ -1,6 +1,7 @@
 """The `host` step, against nvidia-smi's CSV output and the kernel's files."""
 
 import errno
+import json
 import os
 import shutil
 from dataclasses import replace
@@ -11,14 +12,13 @@ import pytest
 from bootstrap.install import accelerators
 from bootstrap.install.environment import Environment
 from bootstrap.install.pins import ROOT
-from tests.support.restore import H100, RTX_4090, fake_nvidia_smi, run_step
+from tests.support.restore import H100, RTX_4090, fake_nvidia_smi, run_step, workspace_state_of
+from warmtalk.config.precision import LINEARS
 from warmtalk.config.profile import Profile
 from warmtalk.system import machine
-from warmtalk.system.digests import Digests
 from warmtalk.system.machine import GB
 from warmtalk.weights import manifest
-from warmtalk.weights.derived import calibration, engines
-from warmtalk.weights.derived.workspace_state import WorkspaceState
+from warmtalk.weights.derived import calibration, engines, prepared
 
 T4 = "1, GPU-0b7e11f4-3c55-4d0a-8f21-6a9c2e7d5b30, Tesla T4, 580.95.05, 15360, 0, 7.5"
 A100 = H100.replace("H100 80GB HBM3", "A100-SXM4-80GB").replace("9.0", "8.0")
@@ -92,13 +92,13 @@ def test_a_machine_that_is_enough(host, differences, expected):
         ({"gpus": 2}, "asks for 2 GPUs, and this machine shows 1"),
         ({"smi": f"{H100}\n{T4}", "visible": "0,7,1", "gpus": 2}, "this machine shows 1"),
         ({"smi": A100, "backend": "fp8"}, "needs FP8"),
-        ({"smi": A100, "disk": 100 * GB}, "115.3 GB of disk is needed"),
+        ({"smi": A100, "disk": 100 * GB}, "119.6 GB of disk is needed"),
         ({"smi": H100.replace("580.95.05", "530.30.02"), "backend": "tensorrt"}, "needs NVIDIA driver 535"),
-        ({"toolchain": ["No compiler."], "disk": GB}, "No compiler. 115.3 GB of disk"),
+        ({"toolchain": ["No compiler."], "disk": GB}, "No compiler. 119.6 GB of disk"),
         ({"visible": ""}, "CUDA_VISIBLE_DEVICES"),
         ({"ram": 16 * GB}, "30.0 GB of RAM is needed, and this process may use 16.0 GB"),
-        ({"disk": 100 * GB}, "115.3 GB of disk is needed"),
-        ({"disk": 120 * GB, "two_speakers": True}, "125.3 GB of disk is needed"),
+        ({"disk": 100 * GB}, "119.6 GB of disk is needed"),
+        ({"disk": 120 * GB, "two_speakers": True}, "129.6 GB of disk is needed"),
         ({"stand_in": True, "tmpfs": True, "ram": 64 * GB}, "files on a tmpfs"),
     ],
 )
@@ -107,9 +107,48 @@ def test_a_machine_that_is_not(host, differences, expected):
     assert (state.status, expected in state.detail) == ("failed", True), state.detail
 
 
-def record_a_calibration(profile):
-    with calibration.new_folder(WorkspaceState(profile, Digests(profile.home, remember=False))).building():
-        pass
+def record_a_calibration(profile, errors=None, static_errors=None):
+    """At full size. Every layer is exact, but for the linears with those errors in every block."""
+    in_each_format = dict.fromkeys(("int8", "fp8", "bf16", "8-bit"), 0)
+    linears = {f"blocks.{block}.{name}": name for block in range(40) for name in LINEARS}
+    attentions = [f"blocks.{block}.{name}" for block in range(40) for name in ("self_attn", "cross_attn")]
+    report = {
+        "timesteps": [1000],
+        "linear_errors": {key: dict.fromkeys(in_each_format, (errors or {}).get(it, 0)) for key, it in linears.items()},
+        "attention_errors": dict.fromkeys(attentions, dict.fromkeys(in_each_format, in_each_format)),
+        "static_scales": dict.fromkeys(linears, 1),
+        "static_errors": {key: (static_errors or {}).get(name, 0) for key, name in linears.items()},
+    }
+    with calibration.new_folder(workspace_state_of(profile)).building() as folder:
+        (folder / calibration.REPORT).write_text(json.dumps(report))
+
+
+def test_the_disk_has_to_take_the_promoted_layers(host, tmp_path):
+    """The published weights take 93.3 GB, and the 40 blocks' ffn.0 have 2.8 billion weights."""
+    assert "127.6 GB of disk" in host(disk=GB, backend="fp8").detail
+    record_a_calibration(Profile(workspace=tmp_path), {"ffn.0": 0.2, "ffn.2": 0.05})
+    assert "118.4 GB of disk" in host(disk=GB).detail
+    assert "121.3 GB of disk" in host(disk=GB, max_layer_error=0.05).detail
+
+
+def test_a_lower_limit_needs_room_beside_the_prepared_weights(host, tmp_path):
+    record_a_calibration(profile := Profile(workspace=tmp_path), {"ffn.2": 0.05})
+    with prepared.building(workspace_state_of(profile)) as folder:
+        (folder / prepared.MODEL).write_text(
+            '{"format": "int8", "linears_in_16_bits": [], "attentions_in_16_bits": []}'
+        )
+    assert host(disk=20 * GB).status == "ok"
+    assert "118.4 GB of disk" in host(disk=20 * GB, max_layer_error=0.05).detail
+
+
+def test_the_gpu_has_to_take_the_promoted_layers(host, tmp_path):
+    record_a_calibration(Profile(workspace=tmp_path))
+    assert host(gpu_memory_gb=44, backend="tensorrt").status == "ok"
+    record_a_calibration(Profile(workspace=tmp_path), static_errors={"ffn.0": 1, "ffn.2": 1})
+    assert "Engines cannot be streamed, and need 45.3 GB" in host(gpu_memory_gb=44, backend="tensorrt").detail
+    assert "22 of the DiT's blocks" in host(smi=RTX_4090).detail
+    record_a_calibration(Profile(workspace=tmp_path), {"ffn.0": 1, "ffn.2": 1})
+    assert "26 of the DiT's blocks" in host(smi=RTX_4090).detail
 
 
 def test_only_a_calibration_that_will_be_kept_spares_its_ram(host, tmp_path):
@@ -141,10 +180,10 @@ def test_tensorrt_needs_disk_where_engines_are_wanted_until_it_is_installed(host
     monkeypatch.setattr(machine, "disk_of", lambda path: 0)
     monkeypatch.setattr(accelerators, "is_installed", lambda *_: False)
     assert host(disk=120 * GB).status == "ok"
-    assert "TensorRT takes 14.3 GB" in host(disk=120 * GB, backend="tensorrt").detail
+    assert "TensorRT takes 14.3 GB" in host(disk=130 * GB, backend="tensorrt").detail
     monkeypatch.setattr(engines, "were_built", lambda _: True)
     detail = host(disk=120 * GB).detail
-    assert "129.6 GB of disk is needed" in detail and "TensorRT takes 14.3 GB" in detail
+    assert "133.9 GB of disk is needed" in detail and "TensorRT takes 14.3 GB" in detail
     assert host(disk=120 * GB, backend="int8").status == "ok"
     monkeypatch.setattr(accelerators, "is_installed", lambda *_: True)
     assert host(disk=120 * GB).status == "ok"
@@ -156,7 +195,7 @@ def test_a_quota_is_a_full_disk_and_the_whole_need_is_named(tmp_path, monkeypatc
 
     monkeypatch.setattr("bootstrap.steps.weights.run", exceed)
     state, _ = run_step("weights", Profile(workspace=tmp_path))
-    assert (state.status, "quota is full" in state.detail, "115.3 GB in all" in state.detail) == ("failed", True, True)
+    assert (state.status, "quota is full" in state.detail, "119.6 GB in all" in state.detail) == ("failed", True, True)
 
 
 @pytest.mark.parametrize("check", [False, True])

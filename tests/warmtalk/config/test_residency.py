@@ -105,7 +105,7 @@ def test_the_encoders_must_fit_while_they_load():
 
 
 def test_engines_are_never_streamed_and_a_full_gpu_rejects_no_kernel():
-    assert budget(44).for_engines().require().blocks == frozenset()
+    assert budget(44).for_engines(PrecisionPlan()).require().blocks == frozenset()
     with pytest.raises(UnavailableError) as shortage:
-        budget(34).for_engines().require()
+        budget(34).for_engines(PrecisionPlan()).require()
     assert is_transient(str(shortage.value))

@@ -11,7 +11,8 @@ import torch
 import warmtalk
 from warmtalk import InputError, Profile, UnavailableError
 from warmtalk.backends.attention import ATTENTIONS
-from warmtalk.config.precision import PrecisionPlan
+from warmtalk.config.engine_spec import EngineSpec
+from warmtalk.config.precision import LINEARS, PrecisionPlan
 from warmtalk.config.runtime import Runtime, Variant
 from warmtalk.kernels.gemm import plain
 from warmtalk.runtime import load, select
@@ -19,6 +20,7 @@ from warmtalk.runtime.device import DeviceChecks
 from warmtalk.runtime.select import Capabilities, next_candidate, select_runtime
 from warmtalk.system.machine import GB
 from warmtalk.weights.derived.artifacts import Artifacts, find_artifacts
+from warmtalk.weights.derived.engine_build import BUILD_CONFIG, EngineBuildConfig
 from warmtalk.weights.derived.results import CheckResult
 from warmtalk.weights.stand_in import StandIn
 
@@ -221,6 +223,14 @@ def test_auto_leaves_engines_that_do_not_fit_the_gpu(caplog):
     chosen = selected({}, named, small)
     assert (chosen.backend, chosen.engines) == ("fp8", None) and "because the engines need" in caplog.text
     assert selected({}, named, small, backend="tensorrt").backend == "tensorrt"
+
+
+def test_engines_are_as_large_as_their_own_linears_in_16_bits_make_them(tmp_path):
+    scales = {f"blocks.{block}.{name}": 1.0 for block in range(40) for name in LINEARS}
+    named, card = replace(ONLY_FP8, engines=tmp_path), gpu(free_bytes=44 * GB)
+    for kept, backend in (scales, "tensorrt"), ({name: 1.0 for name in scales if "ffn" not in name}, "fp8"):
+        (tmp_path / BUILD_CONFIG).write_text(EngineBuildConfig(EngineSpec.of(Profile()), 40, kept, []).to_json())
+        assert selected({}, named, card).backend == backend
 
 
 def test_engines_that_do_not_load_are_rejected_and_it_selects_again(tmp_path, monkeypatch, caplog):

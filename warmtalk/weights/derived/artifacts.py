@@ -1,16 +1,18 @@
 """What loading can take from a workspace's restore."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from warmtalk.config.attention import ATTENTION_SPECS
-from warmtalk.config.precision import Plans, PrecisionPlan, unguarded_plans
+from warmtalk.config.precision import ALL_EIGHT_BIT, Plans, PrecisionPlan, unguarded_plans
 from warmtalk.config.profile import Profile
 from warmtalk.config.runtime import ENGINE_FALLBACK, Variant
 from warmtalk.errors import UnavailableError
 from warmtalk.system.digests import Digests
 from warmtalk.weights.derived import calibration, engines, prepared, proof
+from warmtalk.weights.derived.engine_build import EngineBuildConfig
 from warmtalk.weights.derived.results import Candidate, Results, engines_won
 from warmtalk.weights.derived.workspace_state import WorkspaceState
 
@@ -31,6 +33,14 @@ class Artifacts:
     results: Results = field(default_factory=dict)
     proof_identity: str | None = None  # if the proof is valid, so that further results can be added to it
     why_proof_stale: str | None = None
+
+    @property
+    def engines_plan(self) -> PrecisionPlan:
+        """Their static scales may have kept more linears in 16 bits than `fp8`'s plan does."""
+        with suppress(UnavailableError):  # which loading them reports
+            if self.engines:
+                return EngineBuildConfig.read(self.engines).precision
+        return ALL_EIGHT_BIT
 
     def prepared_for(self, backend: str) -> Path | None:
         return self.prepared if backend == next(iter(self.plans), None) else None

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from warmtalk.config.engine_spec import EngineSpec
+from warmtalk.config.precision import LINEARS, PrecisionPlan
 from warmtalk.errors import UnavailableError
 from warmtalk.system.packages import installed_version
 from warmtalk.system.records import read_record
@@ -35,6 +36,11 @@ class EngineBuildConfig:
     def plans(self) -> range:
         """Plan k has block k's `post_attention` and block k + 1's `pre_attention`."""
         return range(ENTRY, self.blocks)
+
+    @property
+    def precision(self) -> PrecisionPlan:
+        linears = frozenset(f"blocks.{block}.{name}" for block in range(self.blocks) for name in LINEARS)
+        return PrecisionPlan(linears.difference(self.scales), frozenset(self.attentions), "fp8")
 
     def scales_of(self, block: int) -> dict[str, float]:
         prefix = f"blocks.{block}."

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from warmtalk.config.engine_spec import EngineSpec
+from warmtalk.config.precision import ALL_EIGHT_BIT
 from warmtalk.config.profile import Profile
 from warmtalk.config.residency import expected_budget
 from warmtalk.errors import abbreviate
@@ -62,10 +63,18 @@ def why_unsupported(workspace: WorkspaceState) -> str | None:
         return "the profile's shorter first_window would fit no engine"
     if workspace.lacks_fp8:
         return workspace.lacks_fp8
-    gpu = workspace.gpu
-    if isinstance(gpu, Gpu) and not profile.tiny and (problem := expected_budget(profile, gpu).for_engines().problem()):
+    if isinstance(workspace.gpu, Gpu) and (problem := memory_problem(workspace, workspace.gpu)):
         return f"engines cannot be streamed, and need {problem}"
     return None if installed_tensorrt() else "TensorRT is not installed"
+
+
+def memory_problem(workspace: WorkspaceState, gpu: Gpu) -> str | None:
+    """What they need and that GPU lacks. Until there is a calibration, no linear is taken to stay in 16 bits."""
+    if workspace.profile.tiny:
+        return None
+    store = EngineStore(workspace) if workspace.profile.paths.calibration.exists() else None
+    plan = store.build_config().precision if store and store.is_calibrated else ALL_EIGHT_BIT
+    return expected_budget(workspace.profile, gpu).for_engines(plan).problem()
 
 
 def can_be_built(workspace: WorkspaceState) -> bool:
