@@ -38,6 +38,7 @@ def worker_environment(profile: Profile) -> dict[str, str]:
 
 
 def _await_work(parent: Parent) -> None:
-    import_module("warmtalk.runtime.load")
+    for module in "warmtalk.runtime.load", "pyloudnorm":  # which the first recording would import, with SciPy
+        import_module(module)
     target, *arguments = parent.receive()
     resolve_name(target)(parent, *arguments)

@@ -5,6 +5,8 @@ import time
 import wave
 from pathlib import Path
 
+import pyloudnorm  # noqa: F401  # it takes a second, which a worker has to spare while it waits for the restore
+
 from app.server.workers.messages import (
     Emit,
     EncodedWindow,

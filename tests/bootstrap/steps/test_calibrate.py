@@ -56,7 +56,7 @@ def test_the_hard_stand_ins_are_prepared_and_served_by_their_plan(tmp_path):
     profile = small_profile(tmp_path / "workspace", weights=weights, backend="int8")
     state, _ = run_step("calibrate", profile, calibrate_with=(PORTRAIT, SPEECH))
     assert state.detail.startswith("on portrait.png and speech_37.wav, the worst layer in int8")
-    assert "blocks.2.ffn.0 promoted to FP8" in state.detail and "blocks.2.self_attn.qkv" in state.detail
+    assert "promoted to FP8 (blocks.2.ffn.0)" in state.detail and "blocks.2.self_attn.qkv" in state.detail
 
     def types(profile):
         blocks = warmtalk.load(profile).dit.blocks

@@ -121,7 +121,7 @@ def test_only_what_needs_it_is_promoted_and_to_fp8_where_that_will_do(report):
     assert without_fp8 == replace(plan, linears=plan.linears | plan.fp8_linears, fp8_linears=frozenset())
     worst = max(remaining_errors(report, plan).values())
     assert MARGIN * worst <= LIMIT and f"int8 is {worst:.1%} off" in describe(report, plan)
-    assert "blocks.2.ffn.0 promoted to FP8" in describe(report, plan)
+    assert "1 of 30 linears promoted to FP8 (blocks.2.ffn.0)" in describe(report, plan)
 
 
 def test_another_limit_needs_no_other_calibration(report):

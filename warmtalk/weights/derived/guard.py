@@ -68,11 +68,19 @@ def describe(report: Report, plan: PrecisionPlan) -> str:
     errors = remaining_errors(report, plan)
     worst = max(errors, key=errors.__getitem__, default=None)
     parts = [f"the worst layer in {plan.format} is {errors[worst]:.1%} off ({worst})"] if worst else []
-    attentions = [f"block {index}'s attention" for index in sorted(plan.attentions)]
-    for names, target in (plan.fp8_linears, "FP8"), (plan.linears, "16 bits"), (attentions, "16 bits"):
-        if names:
-            parts.append(f"{abbreviate(sorted(names))} promoted to {target}")
-    return "; ".join(parts if plan.fp8_linears or plan.linears or attentions else [*parts, "nothing was promoted"])
+    blocks = range(count_blocks(report))
+    linears = [f"blocks.{block}.{name}" for block in blocks for name in LINEARS]
+    promotions = (
+        ([name for name in linears if name in plan.fp8_linears], f"{len(linears)} linears", "FP8"),
+        ([name for name in linears if name in plan.linears], f"{len(linears)} linears", "16 bits"),
+        ([f"blocks.{block}" for block in sorted(plan.attentions)], f"{len(blocks)} self-attentions", "16 bits"),
+    )
+    promoted = [
+        f"{len(names)} of {of_all} promoted to {target} ({abbreviate(names)})"
+        for names, of_all, target in promotions
+        if names
+    ]
+    return "; ".join([*parts, *(promoted or ["nothing was promoted"])])
 
 
 def measures_both_formats(report: Report) -> bool:
