@@ -1,4 +1,4 @@
-"""Every session runs in the one environment that `python3 -m bootstrap test` makes from the lock."""
+"""Every session but `agents` runs in the one environment that `python3 -m bootstrap test` makes from the lock."""
 
 import os
 import shlex
@@ -12,6 +12,7 @@ import nox
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
+from bootstrap.install.environment import Environment  # noqa: E402
 from bootstrap.restore import STEPS  # noqa: E402
 
 nox.options.default_venv_backend = "none"
@@ -19,6 +20,7 @@ nox.options.sessions = ["lint", "types", "tests"]
 
 PYTHON = str(ROOT / ".venv/bin/python")
 WARMTALK = str(ROOT / ".venv/bin/warmtalk")
+LOOPBACK_ONLY = ("unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")  # runs the command that follows
 
 # Many tests start a process that imports torch, which takes three times as long if no bytecode may be kept.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -125,8 +127,26 @@ def ray(session: nox.Session) -> None:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         env = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         env |= {"OMP_NUM_THREADS": "1"}
-        isolated = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        session.run(*isolated, PYTHON, "-m", "pytest", "-m", "ray", *session.posargs, env=env)
+        session.run(*LOOPBACK_ONLY, PYTHON, "-m", "pytest", "-m", "ray", *session.posargs, env=env)
+
+
+@nox.session
+@nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
+def agents(session: nox.Session, source: str) -> None:
+    """Test warmtalk-agents beside LiveKit and Pipecat, which conflict with the lock, with only loopback. Needs root."""
+    install_extras(session)
+    ensure_program(session, "chromium", package="chromium")
+    ensure_program(session, "ip", package="iproute2")
+    uv, project = (Environment(ROOT).uv(), "--quiet", "--no-python-downloads"), ROOT / "integrations/agents"
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        url = f"git+{ROOT.as_uri()}#subdirectory=integrations/agents"
+        if source == "wheel":
+            session.run(*uv, "build", "--wheel", "--python", PYTHON, "--out-dir", ".", project)
+            url = next(Path(folder).glob("*.whl")).as_uri()
+        session.run(*uv, "venv", "--python", PYTHON)
+        packages = (f"warmtalk-agents[livekit,pipecat] @ {url}", "--group", f"{project}/pyproject.toml:test")
+        session.run(*uv, "pip", "install", "--python", ".venv/bin/python", *packages)
+        session.run(*LOOPBACK_ONLY, ".venv/bin/pytest", project, *session.posargs, env={"WARMTALK_COMMAND": WARMTALK})
 
 
 def ensure_program(session: nox.Session, program: str, package: str) -> None:

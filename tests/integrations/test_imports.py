@@ -17,7 +17,7 @@ def imported_packages(path):
             yield node.module.partition(".")[0]
 
 
-@pytest.mark.parametrize("folder", ["comfyui"])
+@pytest.mark.parametrize("folder", ["agents", "comfyui"])
 def test_it_imports_nothing_from_the_rest(folder):
     imported = {name for path in (INTEGRATIONS / folder).rglob("*.py") for name in imported_packages(path)}
     assert imported and not imported & PROJECT

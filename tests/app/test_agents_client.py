@@ -1,0 +1,122 @@
+"""warmtalk-agents' client and `Avatar` against a real server. Its adapters need the frameworks: `nox -s agents`."""
+
+import asyncio
+import socket
+from contextlib import aclosing
+
+import numpy as np
+import pytest
+
+from tests.support.media_samples import likeness, voice
+from tests.support.server import PATIENCE, PICTURE, pixels
+from tests.support.speech import pcm
+from warmtalk_agents import Avatar, Frame, LiveError, SpeechEnded, SpeechStarted, TextFailed, connect
+
+RATE = 24_000
+SPEECH = pcm(voice(0.5, RATE))
+
+
+def run(coroutine):
+    return asyncio.run(asyncio.wait_for(coroutine, PATIENCE))
+
+
+async def play(avatar, until):
+    """The speech and the number of pictures that come before that marker."""
+    speech, pictures = b"", 0
+    async for item in avatar:
+        if isinstance(item, str):
+            assert item == until
+            break
+        speech += item if isinstance(item, bytes) else b""
+        pictures += isinstance(item, np.ndarray)
+    return speech, pictures
+
+
+def say(avatar, samples, marker):
+    avatar.speak(samples, RATE)
+    avatar.flush()
+    avatar.mark(marker)
+
+
+@pytest.fixture
+def server(live_server, monkeypatch):
+    monkeypatch.setenv("WARMTALK_SERVER", live_server.url)
+    monkeypatch.setenv("WARMTALK_TOKEN", live_server.token)
+    return live_server
+
+
+def test_the_client_yields_the_speech_its_events_and_the_pictures_of_the_recording(server):
+    async def session():
+        async with connect(PICTURE, idle=False, record=True) as client:
+            client.speak(SPEECH)
+            client.say("This is unspeakable.")
+            client.end()
+            return client.id, [event async for event in client]
+
+    job_id, events = run(session())
+    frames = [event for event in events if isinstance(event, Frame)]
+    assert [frame.index for frame in frames] == list(range(len(frames)))
+    assert b"".join(frame.speech for frame in frames) == SPEECH
+    assert SpeechStarted(0, frame=0) in events and SpeechEnded(0, frame=13, seconds=0.5, interrupted=False) in events
+    assert any(isinstance(event, TextFailed) for event in events)
+    assert np.array_equal([frame.picture for frame in frames], pixels(server.video(job_id)))
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "message"),
+    [({"token": "wrong"}, "invalid_token", "WARMTALK_TOKEN"), ({"settings": {"size": "9x9"}}, "invalid_input", "size")],
+)
+def test_a_refusal_names_its_cause(server, options, code, message):
+    with pytest.raises(LiveError, match=message) as refusal:
+        run(connect(PICTURE, **options).__aenter__())
+    assert refusal.value.code == code
+
+
+def test_an_avatar_drops_interrupted_speech_outlives_its_session_and_gets_another(server, caplog):
+    long_speech = pcm(voice(20, RATE, pitch=120))
+
+    async def until_speech(avatar):
+        while not isinstance(item := await anext(avatar), bytes):
+            pass
+        return item
+
+    async def call():
+        async with aclosing(Avatar(PICTURE, timeout=PATIENCE)) as avatar:
+            await avatar.start()
+            say(avatar, long_speech, "never reached")
+            await until_speech(avatar)
+            await asyncio.sleep(0.1)  # so that some speech is waiting here too
+            assert avatar.interrupt()[-1] == "never reached"
+            say(avatar, SPEECH, "whole")
+            speech, pictures = await play(avatar, until="whole")
+            assert speech == SPEECH and pictures >= 13
+
+            say(avatar, long_speech, "lost")
+            beginning = await until_speech(avatar)
+            server.cancel(server.http.get("/v1/videos").json()["data"][0]["id"])
+            assert beginning + (await play(avatar, until="lost"))[0] == long_speech
+            assert "goes on with its voice" in caplog.text
+
+            await asyncio.to_thread(server.until, lambda: not server.status()["unfinished"], "the slot")
+            say(avatar, SPEECH, "no face yet")
+            assert await play(avatar, until="no face yet") == (SPEECH, 0)
+            assert (await anext(avatar)).shape == (16, 16, 3)
+
+    run(call())
+
+
+def test_an_avatar_with_no_server_speaks_at_its_own_rate_whatever_it_is_given(caplog):
+    async def call(url):
+        async with aclosing(Avatar(PICTURE, url=url)) as avatar:
+            await avatar.start()
+            avatar.speak(pcm(voice(0.5, 44_100).repeat(2)), 44_100, channels=2)
+            avatar.flush()
+            avatar.mark("end")
+            return (await play(avatar, until="end"))[0]
+
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        speech = run(call(url := f"http://127.0.0.1:{not_listening.getsockname()[1]}"))
+    assert len(speech) == len(SPEECH)
+    assert likeness(np.frombuffer(speech, "<i2") / 32768, voice(0.5, RATE)) > 0.99
+    assert f"No warmtalk server answers at {url}" in caplog.text
