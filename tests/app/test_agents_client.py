@@ -105,6 +105,20 @@ def test_an_avatar_drops_interrupted_speech_outlives_its_session_and_gets_anothe
     run(call())
 
 
+@pytest.mark.soak
+def test_an_avatar_whose_server_freezes_speaks_after_its_timeout(server, caplog):
+    async def call():
+        async with aclosing(Avatar(PICTURE)) as avatar:
+            await avatar.start()
+            await anext(avatar)
+            with server.paused():
+                say(avatar, SPEECH, "end")
+                return (await play(avatar, until="end"))[0]
+
+    assert run(call()) == SPEECH
+    assert "sent nothing for 5 s" in caplog.text
+
+
 def test_an_avatar_with_no_server_speaks_at_its_own_rate_whatever_it_is_given(caplog):
     async def call(url):
         async with aclosing(Avatar(PICTURE, url=url)) as avatar:
