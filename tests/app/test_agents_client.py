@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ import pytest
 from tests.support.media_samples import likeness, voice
 from tests.support.server import PATIENCE, PICTURE, pixels
 from tests.support.speech import pcm
-from warmtalk_agents import Avatar, Frame, LiveError, SpeechEnded, SpeechStarted, TextFailed, connect
+from warmtalk_agents import Avatar, Frame, Interrupted, LiveError, Note, SpeechEnded, SpeechStarted, TextFailed, connect
 
 RATE = 24_000
 SPEECH = pcm(voice(0.5, RATE))
@@ -33,7 +33,8 @@ async def play(avatar, until):
 
 
 def say(avatar, samples, marker):
-    avatar.speak(samples, RATE)
+    avatar.speak(samples[:101], RATE)  # cut within a sample, as a stream from HTTP may be
+    avatar.speak(samples[101:], RATE)
     avatar.flush()
     avatar.mark(marker)
 
@@ -42,6 +43,8 @@ def say(avatar, samples, marker):
 def server(live_server, monkeypatch):
     monkeypatch.setenv("WARMTALK_SERVER", live_server.url)
     monkeypatch.setenv("WARMTALK_TOKEN", live_server.token)
+    monkeypatch.setenv("ws_proxy", "unusable://")  # which this machine's server must not be asked through
+    monkeypatch.setenv("no_proxy", "")
     return live_server
 
 
@@ -60,6 +63,27 @@ def test_the_client_yields_the_speech_its_events_and_the_pictures_of_the_recordi
     assert SpeechStarted(0, frame=0) in events and SpeechEnded(0, frame=13, seconds=0.5, interrupted=False) in events
     assert any(isinstance(event, TextFailed) for event in events)
     assert np.array_equal([frame.picture for frame in frames], pixels(server.video(job_id)))
+
+
+def test_the_client_yields_a_texts_note_and_how_much_of_it_was_said(server):
+    async def session():
+        events = []
+        async with connect(PICTURE, idle=False) as client:
+            client.say("Good morning 🙂.")
+            async for event in client:
+                events.append(event)
+                if isinstance(event, SpeechStarted):
+                    client.speak(SPEECH * 100)
+                    client.interrupt()
+                    client.end()
+        return events
+
+    events = run(session())
+    assert any(isinstance(event, Note) for event in events)
+    ends = [event for event in events if isinstance(event, SpeechEnded)]
+    samples = sum(event.speech_samples for event in events if isinstance(event, Frame))
+    assert sum(end.seconds for end in ends) == pytest.approx(samples / RATE) and ends[1].interrupted
+    assert isinstance(events[events.index(ends[1]) + 1], Interrupted)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +127,45 @@ def test_an_avatar_drops_interrupted_speech_outlives_its_session_and_gets_anothe
             assert (await anext(avatar)).shape == (16, 16, 3)
 
     run(call())
+
+
+def test_an_avatar_whose_connection_dies_takes_its_slot_back_and_hangs_up_cleanly(server, monkeypatch, caplog):
+    monkeypatch.setattr("warmtalk_agents.avatar.HANG_UP_SECONDS", PATIENCE)
+    connections = []
+
+    async def copy(reader, writer):
+        with suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                writer.write(data)
+
+    async def relay(from_agent, to_agent):
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", server.port)
+        connections.append((to_agent, to_server))
+        await asyncio.gather(copy(from_agent, to_server), copy(from_server, to_agent))
+
+    async def call():
+        async with await asyncio.start_server(relay, "127.0.0.1", 0) as network:
+            url = f"127.0.0.1:{network.sockets[0].getsockname()[1]}"
+            async with aclosing(Avatar(PICTURE, url=url, record=True, timeout=PATIENCE)) as avatar:
+                await avatar.start()
+                await anext(avatar)
+                connections[0][0].transport.abort()  # the server's end stays open
+                while len(connections) < 2:
+                    await asyncio.sleep(0.01)
+                avatar.interrupt()  # drops the old session's last picture
+                await anext(avatar)
+                say(avatar, SPEECH, "end")
+                speech, pictures = await play(avatar, until="end")
+                assert speech == SPEECH and pictures >= 13
+            for connection in connections:
+                for writer in connection:
+                    writer.close()
+
+    run(call())
+    assert caplog.text.count("goes on with its voice") == 1
+    second, first = server.http.get("/v1/videos").json()["data"][:2]
+    assert "same key" in str(server.ended(first["id"])["notes"])
+    assert "went away" not in str(server.ended(second["id"])["notes"])
 
 
 @pytest.mark.soak

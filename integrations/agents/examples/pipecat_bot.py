@@ -11,27 +11,22 @@ from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.aggregators.llm_response_universal import LLMContextAggregatorPair, LLMUserAggregatorParams
 from pipecat.runner.run import main
 from pipecat.runner.types import SmallWebRTCRunnerArguments
-from pipecat.services.openai.llm import OpenAILLMService
-from pipecat.services.openai.stt import OpenAISTTService
-from pipecat.services.openai.tts import OpenAITTSService
+from pipecat.services.openai import llm, stt, tts
 from pipecat.transports.base_transport import TransportParams
 from pipecat.transports.smallwebrtc.transport import SmallWebRTCTransport
 from pipecat.workers.runner import WorkerRunner
 
 from warmtalk_agents.pipecat import WarmtalkVideoService
 
-VIDEO = {"video_out_enabled": True, "video_out_width": 720, "video_out_height": 416, "video_out_framerate": 25}
-
 
 async def bot(call: SmallWebRTCRunnerArguments) -> None:
-    params = TransportParams(audio_in_enabled=True, audio_out_enabled=True, **VIDEO)
+    video = {"video_out_enabled": True, "video_out_width": 720, "video_out_height": 416, "video_out_framerate": 25}
+    params = TransportParams(audio_in_enabled=True, audio_out_enabled=True, **video)
     transport = SmallWebRTCTransport(call.webrtc_connection, params)
     listening = LLMUserAggregatorParams(vad_analyzer=SileroVADAnalyzer())
     user, assistant = LLMContextAggregatorPair(LLMContext(), user_params=listening)
-    agent = [OpenAISTTService(), user, OpenAILLMService(), OpenAITTSService()]
-
+    agent = [stt.OpenAISTTService(), user, llm.OpenAILLMService(), tts.OpenAITTSService()]
     face = WarmtalkVideoService("face.png")
-
     worker = PipelineWorker(Pipeline([transport.input(), *agent, face, transport.output(), assistant]))
 
     @transport.event_handler("on_client_connected")

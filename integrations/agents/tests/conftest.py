@@ -4,22 +4,32 @@ import json
 import os
 import re
 import subprocess
-import time
-from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import pytest
 
-from support import PATIENCE
+from support import PATIENCE, wait_for
 
 PROFILE = {"tiny": True, "model": "flashtalk", "sizes": ["16x16"], "window": 33, "server": {"live_preset": "fast"}}
 TOKEN = "a-token-for-tests"
 
 
 class Server:
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, folder):
+        self.folder, self.log, self.process = folder, folder / "log", None
+        (folder / "profile.yaml").write_text(json.dumps(PROFILE))
+
+    def start(self):
+        command = [os.environ["WARMTALK_COMMAND"], "serve", "--profile", "profile.yaml", "--port", "0"]
+        env = os.environ | {"WARMTALK_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=log, stderr=log)
+        self.url = wait_for(lambda: re.search(r"Serving on (\S+)\n", self.log.read_text()))[1]
+        wait_for(self.is_ready)
+
+    def is_running(self):
+        return self.process is not None and self.process.poll() is None
 
     def request(self, method, path):
         with urlopen(Request(self.url + path, headers={"Authorization": f"Bearer {TOKEN}"}, method=method)) as answer:
@@ -39,36 +49,23 @@ class Server:
             return False
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
-
-
 @pytest.fixture(scope="session")
-def running_server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("server")
-    (folder / "profile.yaml").write_text(json.dumps(PROFILE))
-    command = [os.environ["WARMTALK_COMMAND"], "serve", "--profile", "profile.yaml", "--port", "0"]
-    env = os.environ | {"WARMTALK_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": ""}
-    with (
-        (log := Path(folder, "log")).open("w") as output,
-        subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output) as process,
-    ):
-        try:
-            server = Server(wait_for(lambda: re.search(r"Serving on (\S+)\n", log.read_text()))[1])
-            wait_for(server.is_ready)
-            yield server
-        finally:
-            process.terminate()
-    assert "Traceback" not in log.read_text()
+def shared_server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("server"))
+    yield server
+    if server.is_running():
+        server.process.terminate()
+        server.process.wait(PATIENCE)
 
 
 @pytest.fixture
-def server(running_server, monkeypatch):
-    monkeypatch.setenv("WARMTALK_SERVER", running_server.url)
+def server(shared_server, monkeypatch):
+    """A test may stop it."""
+    server = shared_server
+    if not server.is_running():
+        server.start()
+    monkeypatch.setenv("WARMTALK_SERVER", server.url)
     monkeypatch.setenv("WARMTALK_TOKEN", TOKEN)
-    yield running_server
-    wait_for(lambda: not running_server.sessions())  # every adapter must free its slot
+    yield server
+    wait_for(lambda: not server.is_running() or not server.sessions())  # every adapter must free its slot
+    assert "Traceback" not in server.log.read_text()

@@ -9,14 +9,15 @@ import pytest
 from livekit import rtc
 from livekit.agents import Agent, AgentServer, AgentSession
 
-from support import EXAMPLES, PATIENCE, PICTURE, RATE, seconds, speech, until
+from support import EXAMPLES, PATIENCE, PICTURE, RATE, seconds, speech, until, warnings
 from warmtalk_agents.livekit import WarmtalkAvatar
 
 
 @pytest.fixture
 async def call(server, monkeypatch):
     """Records what reaches the room's tracks, and each playback that the agent is told of."""
-    call = SimpleNamespace(sound=bytearray(), pictures=[], started=[], finished=[], session=AgentSession(vad=None))
+    call = SimpleNamespace(sound=bytearray(), pictures=[], started=[], finished=[], cleared_at=[])
+    call.session = AgentSession(vad=None)
     capture_sound, capture_picture = rtc.AudioSource.capture_frame, rtc.VideoSource.capture_frame
 
     async def record_sound(source, frame):
@@ -33,6 +34,7 @@ async def call(server, monkeypatch):
     await avatar.start(call.session, mock.Mock(local_participant=mock.AsyncMock()))
     call.session.output.audio.on("playback_started", call.started.append)
     call.session.output.audio.on("playback_finished", call.finished.append)
+    call.session.output.audio.on("clear_buffer", lambda: call.cleared_at.append(seconds(call.sound)))
     await call.session.start(Agent(instructions=""))
     yield call
     await call.session.aclose()
@@ -48,37 +50,50 @@ def say(call, pcm):
     return call.session.say("Some words.", audio=frames())
 
 
-async def test_an_interrupted_utterance_and_a_whole_one_report_what_was_played(call):
+async def test_an_interrupted_utterance_and_a_whole_one_report_what_was_played(call, server, caplog):
     await until(lambda: len(call.pictures) > 5)
     assert not call.sound  # idling is not speech
 
     first, second = speech(20), speech(1.5, pitch=330)
     handle = say(call, first)
     await until(lambda: seconds(call.sound) >= 1)
-    at_interruption = seconds(call.sound)
     handle.interrupt()
     await asyncio.wait_for(say(call, second).wait_for_playout(), PATIENCE)
 
     heard = len(call.sound) - len(second)
     assert call.sound == first[:heard] + second
-    assert seconds(first[:heard]) - at_interruption < 0.15
+    assert seconds(first[:heard]) - call.cleared_at[0] < 0.041  # the frame that was on its way
     assert [(each.interrupted, each.playback_position) for each in call.finished] == [
         (True, pytest.approx(seconds(first[:heard]))),
         (False, pytest.approx(1.5)),
     ]
     assert len(call.started) == 2
     assert set(call.pictures) == {(16, 16)} and len(call.pictures) >= 25 * seconds(call.sound)
+    assert not warnings(caplog)
+
+    await call.session.aclose()
+    await until(lambda: not server.sessions())
 
 
-async def test_an_agent_that_loses_the_server_says_everything(call, server, caplog):
-    handle = say(call, pcm := speech(3))
+async def test_an_agent_keeps_its_face_while_the_server_drains_and_its_voice_after(call, server, caplog):
+    server.process.terminate()
+    await until(lambda: warnings(caplog))
+    handle = say(call, pcm := speech(8))
     await until(lambda: seconds(call.sound) >= 0.5)
-    server.cancel_session()
-    await asyncio.wait_for(handle.wait_for_playout(), PATIENCE)
+    (warning,) = warnings(caplog)
+    assert "server is stopping" in warning
 
-    assert call.sound == pcm
-    assert [(each.interrupted, each.playback_position) for each in call.finished] == [(False, pytest.approx(3))]
-    assert "goes on with its voice" in caplog.text
+    server.process.terminate()  # the second signal does not wait
+    await asyncio.to_thread(server.process.wait, PATIENCE)
+    await asyncio.wait_for(handle.wait_for_playout(), PATIENCE)
+    await asyncio.wait_for(say(call, later := speech(1, pitch=330)).wait_for_playout(), PATIENCE)
+
+    assert call.sound == pcm + later
+    assert [(each.interrupted, each.playback_position) for each in call.finished] == [
+        (False, pytest.approx(8)),
+        (False, pytest.approx(1)),
+    ]
+    assert "goes on with its voice" in warnings(caplog)[1]
 
 
 def test_the_example_loads():

@@ -10,16 +10,23 @@ from pipecat.transports.base_output import BaseOutputTransport
 from pipecat.transports.base_transport import TransportParams
 from pipecat.workers.runner import WorkerRunner
 
-from support import PATIENCE, PICTURE, RATE, seconds, speech, until
+from support import PATIENCE, PICTURE, RATE, seconds, speech, until, warnings
 from warmtalk_agents.pipecat import WarmtalkVideoService
 
 
 class Call(BaseOutputTransport):
-    def __init__(self):
+    def __init__(self, video_is_live):
         video = {"video_out_enabled": True, "video_out_width": 16, "video_out_height": 16, "video_out_framerate": 25}
-        super().__init__(TransportParams(audio_out_enabled=True, audio_out_end_silence_secs=0, **video))
+        audio = {"audio_out_enabled": True, "audio_out_end_silence_secs": 0}
+        super().__init__(TransportParams(**audio, **video, video_out_is_live=video_is_live))
         self.sound, self.pictures, self.said = bytearray(), set(), []
-        self.worker = PipelineWorker(Pipeline([WarmtalkVideoService(PICTURE, timeout=10), self]), enable_rtvi=False)
+        face = WarmtalkVideoService(PICTURE, timeout=PATIENCE)
+        self.worker = PipelineWorker(Pipeline([face, self]), enable_rtvi=False)
+
+    async def process_frame(self, frame, direction):
+        if isinstance(frame, InterruptionFrame):
+            self.interrupted_at = seconds(self.sound)
+        await super().process_frame(frame, direction)
 
     async def start(self, frame):
         await super().start(frame)
@@ -52,8 +59,8 @@ class Call(BaseOutputTransport):
 
 
 @pytest.fixture
-async def call(server):
-    call, runner = Call(), WorkerRunner(handle_sigint=False)
+async def call(server, request):
+    call, runner = Call(video_is_live=getattr(request, "param", False)), WorkerRunner(handle_sigint=False)
     await runner.add_workers(call.worker)
     call.running = asyncio.create_task(runner.run())
     await until(lambda: call.pictures)
@@ -62,20 +69,21 @@ async def call(server):
     await call.running
 
 
-async def test_an_interrupted_utterance_stops_unrecorded_and_the_next_plays_whole_before_the_end(call):
+@pytest.mark.parametrize("call", [False, True], ids=["video_follows_audio", "video_is_live"], indirect=True)
+async def test_an_interrupted_utterance_stops_unrecorded_and_the_next_plays_whole_before_the_end(call, caplog):
     first, second = speech(20), speech(1.6, pitch=330)
     await call.say("Cut short.", first)
     await until(lambda: seconds(call.sound) >= 1)
-    at_interruption = seconds(call.sound)
     await call.interrupt()
     await call.say("Said in full.", second)
     await call.hang_up()
 
     heard = len(call.sound) - len(second)
     assert call.sound == first[:heard] + second
-    assert seconds(first[:heard]) - at_interruption < 0.15
+    assert seconds(first[:heard]) - call.interrupted_at < 0.041  # the frame that was on its way
     assert call.said == [("Said in full.", seconds(call.sound))]
-    assert len(call.pictures) > 25
+    assert len(call.pictures) > 10
+    assert not warnings(caplog)
 
 
 async def test_uninterruptible_speech_outlasts_an_interruption(call):
@@ -87,11 +95,11 @@ async def test_uninterruptible_speech_outlasts_an_interruption(call):
 
 
 async def test_an_agent_that_loses_the_server_says_everything(call, server, caplog):
-    await call.say("All of it.", pcm := speech(3))
+    await call.say("All of it.", pcm := speech(6))
     await until(lambda: seconds(call.sound) >= 0.5)
     server.cancel_session()
     await call.hang_up()
 
     assert call.sound == pcm
-    assert call.said == [("All of it.", 3)]
+    assert call.said == [("All of it.", 6)]
     assert "goes on with its voice" in caplog.text

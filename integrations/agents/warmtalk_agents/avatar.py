@@ -1,10 +1,12 @@
 """What every adapter needs: speech goes in, and comes out in step with a face, or alone if there is none."""
 
 import asyncio
+import logging
+import time
 import uuid
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Generic, Self, TypeVar
 
@@ -14,26 +16,30 @@ import numpy as np
 from warmtalk_agents.client import (
     FPS,
     SAMPLE_BYTES,
+    Event,
     Frame,
     Image,
     Interrupted,
     LiveClient,
     LiveError,
+    Stopping,
     connect,
-    log,
     read_image,
 )
 
+log = logging.getLogger("warmtalk_agents")
+
 Marker = TypeVar("Marker")
 
-MAX_BACKLOG = 2  # silent pictures are skipped beyond this, so that a slow reader does not fall ever further behind
+MAX_BACKLOG_SECONDS = 0.06  # room for a network's jitter
+HANG_UP_SECONDS = 2  # for the server to end the session, before the connection is just closed
 
 
 class Avatar(Generic[Marker]):
     """Iterate it for pictures (RGB arrays), speech (bytes, 40 ms at most) and the caller's own markers.
 
     Speech is kept until the server has sent it back. So if the server is lost, or is silent for `timeout` seconds, the
-    rest is yielded from here, and the agent keeps its voice. Each later utterance tries for a new session.
+    rest is yielded from here, and the agent keeps its voice. A new session's face speaks from the next utterance.
     """
 
     def __init__(
@@ -63,12 +69,15 @@ class Avatar(Generic[Marker]):
         self._session: asyncio.Task[None] | None = None
         self._first_attempt_over = asyncio.Event()
         self._client: LiveClient | None = None
+        self._had_frame = False  # in this session
         self._in_utterance = False
         self._utterance_client: LiveClient | None = None  # an utterance that began with no face ends with none
+        self._partial_sample = b""
         self._converter: _Converter | None = None
         self._unanswered_interrupts = 0
         self._at_server: deque[bytes | Marker] = deque()
         self._output: asyncio.Queue[np.ndarray | bytes | Marker] = asyncio.Queue()
+        self._played_by = 0.0  # when a reader that plays in real time will be through with the output so far
 
     async def start(self) -> None:
         """Wait up to `timeout` for the face. If it takes longer, it joins in when it is ready."""
@@ -79,7 +88,13 @@ class Avatar(Generic[Marker]):
             log.warning("The warmtalk server is not ready after %g s. The agent starts without a face.", self._timeout)
 
     async def aclose(self) -> None:
+        """End the session, which frees the server's slot."""
+        client, self._client = self._client, None
         if self._session:
+            if client:
+                client.interrupt()
+                client.end()
+                await asyncio.wait([self._session], timeout=HANG_UP_SECONDS)
             self._session.cancel()
             await asyncio.wait([self._session])
 
@@ -88,6 +103,9 @@ class Avatar(Generic[Marker]):
         if not self._in_utterance:
             self._in_utterance, self._utterance_client = True, self._client
             self._ensure_session()
+        pcm = self._partial_sample + pcm
+        whole = len(pcm) - len(pcm) % (SAMPLE_BYTES * channels)
+        pcm, self._partial_sample = pcm[:whole], pcm[whole:]
         if self._converter and self._converter.source != (sample_rate, channels):
             self._drain_converter()
         if pcm and (sample_rate, channels) != (self.sample_rate, 1):
@@ -107,7 +125,7 @@ class Avatar(Generic[Marker]):
         self._drain_converter()
         if self._utterance_client:
             self._utterance_client.flush()
-        self._in_utterance, self._utterance_client = False, None
+        self._in_utterance, self._utterance_client, self._partial_sample = False, None, b""
 
     def interrupt(self) -> list[bytes | Marker]:
         """Drop the speech and markers that have not been yielded, and return them in order."""
@@ -117,7 +135,7 @@ class Avatar(Generic[Marker]):
         waiting = [self._output.get_nowait() for _ in range(self._output.qsize())]
         dropped = [*(item for item in waiting if not isinstance(item, np.ndarray)), *self._at_server]
         self._at_server.clear()
-        self._converter = None
+        self._converter, self._played_by = None, 0.0
         self.flush()
         return dropped
 
@@ -134,8 +152,7 @@ class Avatar(Generic[Marker]):
             self._utterance_client.speak(pcm)
             self._at_server.extend(pieces)
         else:
-            for piece in pieces:
-                self._output.put_nowait(piece)
+            self._play_without_face(pieces)
 
     def _drain_converter(self) -> None:
         if self._converter:
@@ -144,42 +161,54 @@ class Avatar(Generic[Marker]):
 
     def _ensure_session(self) -> None:
         if self._session is None or self._session.done():
-            self._session = asyncio.create_task(self._run_session())
+            self._session = asyncio.create_task(self._keep_session())
 
-    async def _run_session(self) -> None:
-        try:
-            async with self._connect() as client:
-                self._client, self.size, self._unanswered_interrupts = client, client.size, 0
-                log.info("The face is on, in session %s.", client.id)
-                self._first_attempt_over.set()
+    async def _keep_session(self) -> None:
+        """A working connection that is lost is tried again at once. Any other failure waits for the next utterance."""
+        try_again = True
+        while try_again:
+            self._had_frame = False
+            async with AsyncExitStack() as session:  # closing can take a second, so the voice goes on first
                 try:
-                    await self._relay(client)
+                    await self._relay(await session.enter_async_context(self._connect()))
+                    return
+                except Exception as error:
+                    expected = isinstance(error, LiveError)
+                    log.warning("The agent goes on with its voice, but no face. %s", error, exc_info=not expected)
+                    try_again = self._had_frame and isinstance(error, LiveError) and error.code == "connection"
                 finally:
-                    self._continue_without_face()  # before the socket closes, which can take a second
-        except Exception as error:
-            log.warning(
-                "The agent goes on with its voice, but no face. %s", error, exc_info=not isinstance(error, LiveError)
-            )
-        self._first_attempt_over.set()
+                    self._continue_without_face()
+                    self._first_attempt_over.set()
 
     async def _relay(self, client: LiveClient) -> None:
-        with suppress(TimeoutError):
-            while True:
-                async with asyncio.timeout(self._timeout):
-                    event = await anext(client, None)
-                if event is None:
-                    raise LiveError("The server ended the session.")
-                if isinstance(event, Interrupted):
-                    self._unanswered_interrupts -= 1
-                elif isinstance(event, Frame):
+        self._client, self.size, self._unanswered_interrupts = client, client.size, 0
+        self._first_attempt_over.set()
+        log.info("%s", " ".join([f"The face is on, in session {client.id}.", *client.notes]))
+        while event := await self._next_event(client):
+            match event:
+                case Frame():
+                    self._had_frame = True
                     self._play(event)
-        raise LiveError(f"The server has sent nothing for {self._timeout:g} s.")
+                case Interrupted():
+                    self._unanswered_interrupts -= 1
+                case Stopping(seconds):
+                    log.warning("The warmtalk server is stopping. The face stays for up to %g s.", seconds)
+
+    async def _next_event(self, client: LiveClient) -> Event | None:
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await anext(client, None)
+        except TimeoutError:
+            raise LiveError(f"The server has sent nothing for {self._timeout:g} s.") from None
 
     def _play(self, frame: Frame) -> None:
         # Until the server has answered an interruption, any speech from it is that which was dropped.
         remaining = 0 if self._unanswered_interrupts else len(frame.speech)
-        if remaining or self._output.qsize() <= MAX_BACKLOG:
+        # A backlog plays no faster than new frames come, so it would delay all later speech. Silence gives way.
+        has_backlog = not self._output.empty() or self._played_by - time.monotonic() > MAX_BACKLOG_SECONDS
+        if remaining or not has_backlog:
             self._output.put_nowait(frame.picture)
+            self._add_playing_time(1 / FPS)
         # The server returns the very samples that it got, so our copy serves, with the markers in their places.
         while self._at_server and (remaining or not isinstance(self._at_server[0], bytes)):
             item = self._at_server.popleft()
@@ -192,8 +221,17 @@ class Avatar(Generic[Marker]):
 
     def _continue_without_face(self) -> None:
         self._client = self._utterance_client = None
-        while self._at_server:
-            self._output.put_nowait(self._at_server.popleft())
+        self._play_without_face(self._at_server)
+        self._at_server.clear()
+
+    def _play_without_face(self, items: Iterable[bytes | Marker]) -> None:
+        for item in items:
+            self._output.put_nowait(item)
+            if isinstance(item, bytes):
+                self._add_playing_time(len(item) / SAMPLE_BYTES / self.sample_rate)
+
+    def _add_playing_time(self, seconds: float) -> None:
+        self._played_by = max(self._played_by, time.monotonic()) + seconds
 
 
 class _Converter:

@@ -3,23 +3,22 @@
 import asyncio
 import base64
 import json
-import logging
 import os
 import struct
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
 import av
 import numpy as np
 from websockets.asyncio import client as websocket
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-log = logging.getLogger("warmtalk_agents")
-
 DEFAULT_URL = "http://127.0.0.1:7860"
+THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 FPS = 25
 SAMPLE_BYTES = 2
 FRAME_HEADER = struct.Struct("<IHH")  # index, speech samples, flags
@@ -68,6 +67,11 @@ class Interrupted:
 
 
 @dataclass(frozen=True)
+class Note:
+    message: str
+
+
+@dataclass(frozen=True)
 class TextFailed:
     message: str
 
@@ -77,12 +81,13 @@ class Stopping:
     seconds: float
 
 
-Event = Frame | SpeechStarted | SpeechEnded | Interrupted | TextFailed | Stopping
+Event = Frame | SpeechStarted | SpeechEnded | Interrupted | Note | TextFailed | Stopping
 
 _EVENT_TYPES: dict[str, Any] = {
     "speech_started": SpeechStarted,
     "speech_ended": SpeechEnded,
     "interrupted": Interrupted,
+    "note": Note,
     "error": TextFailed,  # any other error is raised
     "stopping": Stopping,
 }
@@ -93,6 +98,7 @@ class LiveClient:
 
     id: str
     size: tuple[int, int]  # width, height
+    notes: list[str]  # on the picture and the settings
 
     def __init__(self, socket: websocket.ClientConnection, sample_rate: int) -> None:
         self.sample_rate = sample_rate
@@ -149,9 +155,7 @@ class LiveClient:
         while isinstance(ready := await self._receive(), bytes) or ready["type"] != "ready":
             pass
         width, height = map(int, ready["size"].split("x"))
-        self.id, self.size = ready["id"], (width, height)
-        for note in ready["notes"]:
-            log.info("%s", note)
+        self.id, self.size, self.notes = ready["id"], (width, height), ready["notes"]
 
     async def _receive(self) -> bytes | dict[str, Any]:
         try:
@@ -209,12 +213,14 @@ async def _open_socket(url: str, token: str | None) -> websocket.ClientConnectio
     endpoint = f"{'wss' if scheme in ('https', 'wss') else 'ws'}://{address.rstrip('/')}/v1/live"
     headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
     try:
+        # A proxy that is set for the agent's models must not get this machine's own requests.
+        proxy: Literal[True] | None = None if urlsplit(endpoint).hostname in THIS_MACHINE else True
         return await websocket.connect(
-            endpoint, additional_headers=headers, compression=None, max_size=None, close_timeout=1
+            endpoint, additional_headers=headers, proxy=proxy, compression=None, max_size=None, close_timeout=1
         )
     except InvalidStatus as error:
         if error.response.status_code == 401:
             raise LiveError(f"The token for {url} is missing or wrong: set WARMTALK_TOKEN.", "invalid_token") from error
         raise LiveError(f"{url} refused the connection with HTTP {error.response.status_code}.") from error
-    except (OSError, WebSocketException) as error:
+    except (OSError, ValueError, WebSocketException) as error:
         raise LiveError(f"No warmtalk server answers at {url}: {error}") from error

@@ -21,11 +21,13 @@ class WarmtalkAvatar:
     def __init__(self, image: Image, **options: Any) -> None:
         self._avatar: Avatar[AudioSegmentEnd] = Avatar(image, **options)
         self._runner: AvatarRunner | None = None
+        self._closing: asyncio.Task[None] | None = None
 
     async def start(self, agent_session: AgentSession, room: rtc.Room) -> None:
         """Send the agent's speech through the face. Call it before `agent_session.start`."""
         if job := get_job_context(required=False):
             job.add_shutdown_callback(self.aclose)
+        agent_session.on("close", lambda _: self._start_closing())  # a job outlives its call by a while
         await self._avatar.start()
         width, height = self._avatar.size or FALLBACK_SIZE
         sample_rate = self._avatar.sample_rate
@@ -36,9 +38,15 @@ class WarmtalkAvatar:
         agent_session.output.replace_audio_tail(speech)
 
     async def aclose(self) -> None:
-        runner, self._runner = self._runner, None
-        if runner:
-            await runner.aclose()
+        await self._start_closing()
+
+    def _start_closing(self) -> asyncio.Task[None]:
+        self._closing = self._closing or asyncio.create_task(self._close())
+        return self._closing
+
+    async def _close(self) -> None:
+        if self._runner:
+            await self._runner.aclose()
         await self._avatar.aclose()
 
 

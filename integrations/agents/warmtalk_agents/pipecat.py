@@ -13,9 +13,10 @@ from pipecat.frames.frames import (
     TTSAudioRawFrame,
     TTSStoppedFrame,
 )
-from pipecat.processors.frame_processor import FrameDirection, FrameProcessorSetup
+from pipecat.processors.frame_processor import FrameDirection, FrameProcessor, FrameProcessorSetup
 from pipecat.services.ai_service import AIService
 from pipecat.services.settings import ServiceSettings
+from pipecat.transports.base_output import BaseOutputTransport
 
 from warmtalk_agents.avatar import Avatar
 from warmtalk_agents.client import Image
@@ -33,9 +34,11 @@ class WarmtalkVideoService(AIService):
         self._avatar: Avatar[Frame] = Avatar(image, **options)
         self._player: asyncio.Task[None] | None = None
         self._playing: TTSAudioRawFrame  # the frame whose samples are coming back
+        self._sync_with_audio = True
 
     async def setup(self, setup: FrameProcessorSetup) -> None:
         await super().setup(setup)
+        self._sync_with_audio = not _has_live_video(self.next)
         await self._avatar.start()
 
     async def cleanup(self) -> None:
@@ -74,7 +77,7 @@ class WarmtalkVideoService(AIService):
         if isinstance(item, np.ndarray):
             height, width, _ = item.shape
             picture = OutputImageRawFrame(item.tobytes(), (width, height), "RGB")
-            picture.sync_with_audio = True
+            picture.sync_with_audio = self._sync_with_audio
             return picture
         if isinstance(item, bytes):
             speech = TTSAudioRawFrame(item, self._avatar.sample_rate, 1, context_id=self._playing.context_id)
@@ -85,3 +88,10 @@ class WarmtalkVideoService(AIService):
             self._playing = item
             return None
         return item
+
+
+def _has_live_video(processor: FrameProcessor | None) -> bool:
+    """Whether the next output has `video_out_is_live`, with which it never shows a picture that is synced to audio."""
+    while processor and not isinstance(processor, BaseOutputTransport):
+        processor = processor.next
+    return processor is not None and processor._params.video_out_is_live
