@@ -124,6 +124,7 @@ def test_an_avatar_drops_interrupted_speech_outlives_its_session_and_gets_anothe
             await asyncio.to_thread(server.until, lambda: not server.status()["unfinished"], "the slot")
             say(avatar, SPEECH, "no face yet")
             assert await play(avatar, until="no face yet") == (SPEECH, 0)
+            avatar.interrupt()  # or the face would wait while a listener hears all that speech
             assert (await anext(avatar)).shape == (16, 16, 3)
 
     run(call())
