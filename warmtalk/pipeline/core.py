@@ -74,7 +74,7 @@ class Memory(NamedTuple):
 @dataclass(frozen=True)
 class Window:
     index: int
-    frames: np.ndarray  # the new ones: uint8, [frames, height, width, RGB]
+    frames: np.ndarray  # the new ones: uint8, [frames, height, width, RGB]. A `LiveFeed` has taken them all
     latent: Tensor
     window_state: WindowState | None  # None after the last window
     seconds: dict[str, float]  # by stage
@@ -213,13 +213,15 @@ class DevicePipeline(Pipeline):
             except WindowDropped:
                 stopwatch = Stopwatch(self.device)
                 continue
+            if live:  # which has handed out its frames already
+                frames = frames[:, -settings.motion_frames :]
             with stopwatch.stage("color"):
                 frames, motion_frames = conditioning.correct_colors(frames, correct)
             with stopwatch.stage("encode"):  # up to here, the host has only queued work
                 motion = None if window_spec.last else self.encode(motion_frames)
             with stopwatch.stage("download"):
-                on_host = latent.to("cpu", non_blocking=True)  # has arrived once the pixels have
-                pixels = download(frames[:, window_spec.new])
+                on_host = latent.to("cpu", non_blocking=True)  # has arrived once the stopwatch has been read
+                pixels = np.empty((0, *frames.shape[2:], 3), np.uint8) if live else download(frames[:, window_spec.new])
                 del frames, motion_frames
             window_state = None if motion is None else WindowState(index + 1, motion.cpu(), noise_state)
             yield Window(index, pixels, on_host, window_state, stopwatch.read(), _gpu_memory(self.device))

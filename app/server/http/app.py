@@ -1,5 +1,6 @@
 """The FastAPI application, and running it on a socket."""
 
+import gc
 import logging
 import signal
 import socket
@@ -131,5 +132,6 @@ def run_server(app: FastAPI, service: Service, listener: socket.socket) -> None:
         server.should_exit = True
 
     threading.Thread(target=exit_on_failure, daemon=True).start()
+    gc.freeze()  # a full collection would otherwise walk all of Gradio, while a live session's frames wait
     with LimitedListener(listener, ConnectionLimits.for_this_process().connections) as limited:
         server.run([limited])

@@ -1,6 +1,7 @@
 """However speech arrives, each window gets the same samples, in step with the sound and with the clock."""
 
 import io
+import time
 import tracemalloc
 
 import av
@@ -139,3 +140,10 @@ def test_after_ten_minutes_the_sound_is_in_step_and_memory_is_flat(tmp_path, rat
                 heard += list(frame.time + np.flatnonzero(frame.to_ndarray()[0] > 0.45) / rate)
     assert seen == [pytest.approx(600.16)] and heard[0] - seen[0] == pytest.approx(0.02, abs=0.002)
     assert peak < 20e6
+
+
+def test_a_long_piece_does_not_hold_up_the_frames_that_are_due():
+    minute, (queue, _) = pcm(voice(60, 24_000)), speech_queue(24_000)
+    start = time.thread_time()
+    queue.feed(minute, 0)
+    assert time.thread_time() - start < 0.04

@@ -1,16 +1,23 @@
 """A live session makes the video that `generate` would, as a stream that plays while it grows."""
 
+import gc
 import io
 import threading
+from dataclasses import replace
+from itertools import count
 
 import av
 import numpy as np
 import pytest
+import torch
 
 from tests.support.media_samples import likeness, sound_of, voice, write_video
 from tests.support.reference import PORTRAIT, all_frames
 from tests.support.speech import in_pieces, pcm, write_wav
 from warmtalk import InputError, LiveFrame, LiveSession, Settings, read_inputs
+from warmtalk.config.windows import window_from
+from warmtalk.request.inputs import LiveFeed
+from warmtalk.request.rolling_buffer import with_speech
 
 QUICK = Settings(size="16x16", preset="fast")
 
@@ -120,3 +127,28 @@ def test_after_a_cut_the_model_goes_on_from_the_five_frames_that_were_sent(pipel
 def test_an_error_in_the_viewer_ends_the_session(pipeline):
     with pytest.raises(ZeroDivisionError):
         LiveSession(pipeline, PORTRAIT, QUICK).play(lambda _: 1 / 0)
+
+
+@pytest.mark.parametrize("stage", ["denoise", "decode"])
+def test_a_dropped_window_frees_its_tensors_without_the_garbage_collector(pipeline, tmp_path, stage):
+    """On a GPU they are gigabytes, and the collector runs by the number of objects."""
+    inputs = read_inputs(PORTRAIT, write_wav(tmp_path / "speech.wav", pcm(voice(1)), 16_000), QUICK, pipeline.profile)
+    window_spec = with_speech(window_from(0, 28, inputs.settings), voice(1))
+    chunks, checks, tensors = [], count(), []
+
+    def window_specs():
+        for _ in range(3):
+            tensors.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+            chunks.clear()
+            yield window_spec
+
+    def is_dropped():
+        return next(checks) % 2 if stage == "denoise" else bool(chunks)
+
+    gc.collect()
+    gc.disable()
+    try:
+        assert not list(pipeline.windows(replace(inputs, live=LiveFeed(window_specs(), is_dropped, chunks.append))))
+    finally:
+        gc.enable()
+    assert tensors[1] == tensors[2]

@@ -118,7 +118,8 @@ def loudness(speech: Samples) -> float | None:
     meter, levels = pyloudnorm.Meter(SAMPLE_RATE), []
     for first in range(0, len(speech) // hop, count):
         skipped = min(first, warm_up)
-        meter.integrated_loudness(speech[(first - skipped) * hop : (first + count + 3) * hop])
+        # The offset keeps the filters from decaying into subnormal floats in digital silence: those are slow on Intel.
+        meter.integrated_loudness(speech[(first - skipped) * hop : (first + count + 3) * hop] + 1e-18)
         levels += meter.blockwise_loudness[skipped:]
 
     powers = 10 ** (np.array(levels) / 10)

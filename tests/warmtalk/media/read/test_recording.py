@@ -16,6 +16,13 @@ def path(tmp_path):
     return tmp_path / "MISLEADING.AAC"
 
 
+def test_digital_silence_leaves_no_subnormal_floats_in_the_meter(monkeypatch):
+    filtered, apply = [], pyloudnorm.IIRfilter.apply_filter
+    monkeypatch.setattr(pyloudnorm.IIRfilter, "apply_filter", lambda *it: filtered.append(apply(*it)) or filtered[-1])
+    loudness(np.pad(voice(1), (0, 7 * 16_000)))
+    assert np.abs(filtered)[np.nonzero(filtered)].min() >= np.finfo(float).smallest_normal
+
+
 def test_loudness_equals_the_reference():
     recording = read_recording(VALUES / "inputs/speech_37.wav")
     assert (recording.frames, recording.notes, recording.speech.dtype) == (37, (), np.float32)
