@@ -98,6 +98,8 @@ class FrameSchedule:
         return self._was_cut or self.is_over
 
     def add_frames(self, frames: np.ndarray, now: float) -> None:
+        if self._was_cut:
+            return
         earlier = self._timeline.decoded - self._first_frame
         latency = now - self._started_at - earlier / FPS  # a slow decoder must start sooner than its first frames need
         self._latencies.append(max(latency, self._latencies.pop()) if earlier else latency)
@@ -113,6 +115,8 @@ class FrameSchedule:
         return -math.inf if timeline.due is None else timeline.due
 
     def take(self, now: float) -> list[Output]:
+        if not self._timeline.idle:  # the video may pause, so the cut need not wait until the GPU can start again
+            self._cut(now)
         if self.next_frame_at() <= now:
             self._timeline.send_frame(now)
         return self._timeline.take_outputs(self.is_over)

@@ -76,6 +76,24 @@ def test_a_live_session_is_split_too(node, tiny_pipeline):
         assert np.abs(whole.astype(int) - frames(node(2))).max() <= 1
 
 
+def test_the_ranks_drop_a_live_window_together(node):
+    settings = Settings(size="32x32", steps=1, window=21, motion_frames=5)
+    session, spoken = warmtalk.LiveSession(node(2), PORTRAIT, settings, idle=False), []
+    session.feed(voice(10))
+
+    def on_output(output):
+        if isinstance(output, warmtalk.LiveFrame):
+            spoken.append(output.speech_samples)
+            if output.index in (5, 11):
+                session.interrupt()
+                session.feed(voice(10 if output.index == 5 else 0.2))
+            if output.index == 11:
+                session.end()
+
+    session.play(on_output)
+    assert spoken == [640] * (12 + 5)  # with no cut, silenced frames would lie between
+
+
 @pytest.mark.parametrize("size", ["272x16", "16x272"])
 def test_strips_wider_than_their_margins_join_without_a_seam(node, tiny_pipeline, size):
     inputs = warmtalk.read_inputs(PORTRAIT, SPEECH, Settings(size=size, window=5, motion_frames=1, steps=1))

@@ -13,7 +13,7 @@ import pytest
 from warmtalk import Profile, Settings
 from warmtalk.config.geometry import Size
 from warmtalk.media.utterances import Interrupted, SpeechEnded, SpeechStarted
-from warmtalk.pipeline.schedules import FrameSchedule, WindowSchedule
+from warmtalk.pipeline.schedules import MARGIN_SECONDS, FrameSchedule, WindowSchedule
 from warmtalk.pipeline.timeline import LiveFrame, Timeline, WindowStats
 
 SETTINGS = Settings(size="16x16").resolved(Profile(tiny=True, model="flashtalk"), Size(16, 16))
@@ -24,6 +24,9 @@ TICK, FRAME = 0.005, 640
 class Gpu:
     first_frames: float = 0.73  # seconds, as an H100 takes at 720x416
     per_chunk: float = 0.035
+
+
+MAX_DELAY = Gpu.first_frames + Gpu.per_chunk + MARGIN_SECONDS + 1 / 25 + 3 * TICK
 
 
 class Call:
@@ -69,11 +72,13 @@ class Call:
             frames = np.stack([np.full(len(heard), number), heard], axis=1)
             for index, chunk in enumerate(np.split(frames, range(4, len(frames), 8))):
                 done_at = self.now + (self.gpu.per_chunk if index else self.gpu.first_frames)
-                while not (is_dropped := self.schedule.is_dropped(self.now)) and self.now < done_at - 1e-9:
+                # It can stop after any block of the DiT, but not within a chunk of the decoder.
+                while self.now < done_at - 1e-9 and (index or not self.schedule.is_dropped(self.now)):
                     yield
-                if is_dropped:
+                if self.now >= done_at - 1e-9:
+                    self.schedule.add_frames(chunk, self.now)
+                if self.schedule.is_dropped(self.now):
                     break
-                self.schedule.add_frames(chunk, self.now)
             else:
                 motion = frames[-5:]
                 self.schedule.finish_window(WindowStats({}, None))
@@ -163,13 +168,27 @@ def test_frames_and_speech_stay_whole_in_order_and_in_step(schedule, seeds):
 @pytest.mark.parametrize("start", np.linspace(4, 5.12, 9))
 def test_speech_cuts_into_idling_wherever_it_arrives(start):
     (started,) = Call([*utterance(start, 2), (9, "end")]).of_type(SpeechStarted)
-    assert Gpu.first_frames <= started.delay <= Gpu.first_frames + 0.02 + 0.04 + 3 * TICK
+    assert Gpu.first_frames <= started.delay <= MAX_DELAY
+
+
+@pytest.mark.parametrize("interrupted_at", np.linspace(4, 5.6, 5))
+@pytest.mark.parametrize("pause", [3, 3.2, 3.4])
+def test_three_seconds_after_an_interruption_speech_cuts_in_again(interrupted_at, pause):
+    """The interruption's own cut may have had to wait for the lead that the speech before it had spent."""
+    script = [*utterance(3, 5), (interrupted_at, "interrupt"), *utterance(interrupted_at + pause, 1.2), (10, "end")]
+    assert Call(script).of_type(SpeechStarted)[1].delay <= MAX_DELAY
 
 
 def test_after_an_interruption_the_lips_stop_within_one_windows_latency():
     call = Call([*utterance(3, 10), (8, "interrupt"), (12, "end")])
     speaking = [time for time, output in call.outputs if isinstance(output, LiveFrame) and output.pixels[1]]
     assert call.times_of(Interrupted)[0] < 8.01 and speaking[-1] < 8 + Gpu.first_frames + 0.06
+
+
+@pytest.mark.parametrize("start", [1, 1.2, 1.4])
+def test_with_idle_off_no_silenced_frame_follows_an_interruption(start):
+    call = Call([*utterance(0, 10), (start, "interrupt"), (3, "end")], Gpu(0.1, per_chunk=0.25), idle=False)
+    assert all(frame.speech_samples for frame in call.of_type(LiveFrame))
 
 
 @pytest.mark.parametrize("speed", [1, 1.3, 3])
