@@ -148,8 +148,7 @@ class Session:
         except DISK_ERRORS as error:
             self._recording_error = SessionError("disk_error", describe_disk_error(error))
         except Exception as error:
-            log.exception("A session's recording failed.")
-            self._recording_error = SessionError("generation_failed", f"The recording failed: {error}")
+            self._recording_error = _recording_failure(error)
         if self._recording_error:
             self._run.stop.set()
 
@@ -169,11 +168,18 @@ class Session:
         try:
             with suppress(*DISK_ERRORS):  # the next start of the server then finishes it
                 finish_session(self._queue, self.job.id, error.message if error else None)
-            job = self._queue.store.get(self.job.id)
-        finally:
-            self._service.metrics.sessions.labels(error.code if error else "ended").inc()
-            with suppress(*DISK_ERRORS):
-                self._queue.release(self._run)
+        except Exception as cause:  # nobody waits for this thread, so the client would never hear of the end
+            error = _recording_failure(cause)
+            self._queue.finish(self.job.id, "failed", error.message)
+        job = self._queue.store.get(self.job.id)
+        self._service.metrics.sessions.labels(error.code if error else "ended").inc()
+        with suppress(*DISK_ERRORS):
+            self._queue.release(self._run)
         if error:
             self._deliver(error)
         self._deliver(SessionEnded(job.id if job and job.status == "completed" else None))
+
+
+def _recording_failure(error: Exception) -> SessionError:
+    log.error("A session's recording failed.", exc_info=error)
+    return SessionError("generation_failed", f"The recording failed: {error}")

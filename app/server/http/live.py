@@ -144,7 +144,8 @@ class _Connection:
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"])) or "A text frame must be JSON with a type"
-            raise InputError(f"{where:.80}: {problem['msg']:.200}.") from error
+            field = next((f"{name!s:.80}" for name in problem["loc"][1:]), None)  # after the frame's type
+            raise InputError(f"{where:.80}: {problem['msg']:.200}.", field) from error
 
     async def _take_commands(self) -> None:
         while True:

@@ -53,7 +53,8 @@ class CommandQueue:
                 if samples and not self._in_pcm_utterance:
                     self._append("utterance")
                     self._in_pcm_utterance = True
-                self._append(samples)
+                if samples:  # or a text before it would count on more to follow, and never be flushed
+                    self._append(samples)
             else:
                 if isinstance(command, Text):
                     self._append("utterance")

@@ -83,6 +83,7 @@ def test_with_idle_on_it_keeps_to_the_clock_and_an_interruption_drops_what_waits
 
 def test_a_text_is_spoken_by_sentence_as_it_streams_in_and_is_cut_by_an_interruption(server, live_speech):
     live_speech.asked.clear()
+    live_speech.go_on.clear()
     with session(server) as live:
         live.send("text", text="Please wait for the rest. " + "It is long. " * 100)
         live.next("window")

@@ -118,3 +118,9 @@ def test_a_client_takes_its_slot_back_with_its_key(server):
             assert server.metric("warmtalk_live_sessions_in_progress") == 1
             live.end()
     assert server.metric('warmtalk_live_sessions_total{outcome="replaced"}') == 1
+
+
+@pytest.mark.parametrize("start", [{"format": "webm"}, {"key": ""}, {"record": "no"}, {"recrod": False}])
+def test_a_refused_start_names_its_field(server, start):
+    with session(server, **start) as live:
+        assert [live.next("error")["param"]] == list(start)

@@ -1,10 +1,12 @@
 """The live targets, on an H100 and full-size stand-in weights, as a client of the WebSocket sees them.
 
-Run it alone, with `pytest -s -m 'gpu and soak'`.
+Run it alone, with `pytest -s -m 'gpu and soak'`. Each size takes four minutes, after the start-up.
 """
 
+import gc
 import mmap
 import random
+import re
 import threading
 import time
 from collections import defaultdict
@@ -19,7 +21,8 @@ from tests.support.server import Server, until
 from tests.support.speech import pcm
 
 RATE = 24_000
-RECOVERY_SECONDS = 2.5  # after an interruption, the GPU needs this long to be a whole window's latency ahead again
+RECOVERY_SECONDS = 3  # after an interruption, the GPU needs this long to be a whole window's latency ahead again
+STAGE_METRIC = r'warmtalk_stage_seconds_(?:count|sum)\{stage="(\w+)"\} (.*)'
 ON_THE_GPU = ["env", "-u", "CUDA_VISIBLE_DEVICES", "-u", "OMP_NUM_THREADS"]
 
 
@@ -28,10 +31,11 @@ class Conversation:
 
     def __init__(self, server, size, seconds):
         self.server, self.figures, self.memory = server, defaultdict(list), []
-        rng = random.Random(0)
+        rng, stages_before = random.Random(0), self._stage_totals()
         with session(server, format="frames", idle=True, sample_rate=RATE, settings={"size": size}) as self.live:
             start = self.live.next("frame")["at"]
-            (listener := threading.Thread(target=self._listen)).start()
+            self._listener = threading.Thread(target=self._listen)
+            self._listener.start()
             number, pause, kind = 0, 3, "speech"
             while time.monotonic() - start < seconds:
                 time.sleep(pause)
@@ -43,13 +47,15 @@ class Conversation:
                     pause, kind = [
                         (0, "speech at once after an interruption"),
                         (rng.uniform(0, RECOVERY_SECONDS), "speech soon after an interruption"),
-                        (rng.uniform(RECOVERY_SECONDS, 4), "speech"),
+                        (rng.uniform(RECOVERY_SECONDS, RECOVERY_SECONDS + 1), "speech"),
                     ][number // 3 % 3]
                 self._await("speech_ended", utterance=number)
                 self._measure_memory()
                 number += 1
             self.live.send("end")
-            listener.join()
+            self._listener.join()
+        totals = {stage: total - stages_before.get(stage, 0) for stage, total in self._stage_totals().items()}
+        self.stages = {stage: seconds / runs for stage, (runs, seconds) in totals.items() if runs}
         arrivals = np.array([frame["at"] for frame in self.live.frames])
         self.figures["lateness"] = list(arrivals - start - np.arange(len(arrivals)) / 25)
 
@@ -59,6 +65,7 @@ class Conversation:
 
     def _await(self, kind, **fields):
         def find():
+            assert self._listener.is_alive(), self.live.messages[-1]
             return next((each for each in self.live.of_type(kind)[::-1] if fields.items() <= each.items()), None)
 
         return until(find, kind)
@@ -85,14 +92,30 @@ class Conversation:
         is_gpu = "warmtalk_gpu_memory_bytes{" in self.server.http.get("/metrics").text
         self.memory.append((ram, self.server.metric('warmtalk_gpu_memory_bytes{kind="reserved"}') if is_gpu else 0))
 
+    def _stage_totals(self):
+        """For each stage of a window, how often it has run, and for how many seconds."""
+        totals = defaultdict(list)
+        for stage, value in re.findall(STAGE_METRIC, self.server.http.get("/metrics").text):
+            totals[stage].append(float(value))
+        return {stage: np.array(values) for stage, values in totals.items()}
+
     def report(self, title):
         print(f"\n{title}, {len(self.live.frames)} frames, on {self.server.status()['device']}:")
         for name, values in self.figures.items():
             print(f"  {name}: {len(values)}, median {np.median(values):.3f} s, worst {max(values):.3f} s")
+        print("  a window's seconds:", *(f"{stage} {seconds:.3f}" for stage, seconds in self.stages.items()))
+        print("  frames over 40 ms late:", np.flatnonzero(np.array(self.figures["lateness"]) > 0.04)[:40])
         print("  GB of RAM and of the GPU, by quarters:", *(np.round(each / 1e9, 2) for each in self.peak_memory()))
 
     def peak_memory(self):
         return [quarter.max(axis=0) for quarter in np.array_split(self.memory, min(4, len(self.memory)))]
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses_in_the_client():
+    gc.disable()  # a full collection walks all of torch, and the frames of that time would seem late
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="module")

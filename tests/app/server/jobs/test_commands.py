@@ -24,7 +24,7 @@ def test_an_interruption_passes_what_waits_and_keeps_the_end(commands):
         commands.put(b"\0\0")
 
 
-@pytest.mark.parametrize("command", [b"", "flush", "interrupt", Text("Hello. " * 100)])
+@pytest.mark.parametrize("command", [b"\0\0", "flush", "interrupt", Text("Hello. " * 100)])
 def test_a_flood_of_any_kind_meets_the_limit(commands, command):
     with pytest.raises(InputError, match="Too much speech"):
         for _ in range(20_000):
@@ -51,3 +51,11 @@ def test_a_text_that_cannot_be_said_is_named_and_the_session_goes_on():
         commands.put(command)
     assert list(islice(commands, 3)) == ["utterance", b"", "end"]
     assert "北京市" in str(errors[0])
+
+
+@pytest.mark.parametrize("no_sample", [b"", b"\0"])
+def test_a_piece_with_no_sample_does_not_keep_a_text_from_its_flush(no_sample):
+    commands = CommandQueue(Voice(), 16_000, 1.12, max_minutes=1, on_text_error=print, on_note=print)
+    commands.put(Text(""))
+    commands.put(no_sample)
+    assert list(islice(commands, 3)) == ["utterance", b"", "flush"]
