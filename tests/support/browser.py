@@ -12,10 +12,14 @@ from tests.support.server import PICTURE, speech
 TIMEOUT = 60_000  # milliseconds, for a busy machine
 DESKTOP = {"width": 1280, "height": 800}
 PHONE = {"width": 360, "height": 740}
+MARKUP = "<b id=injected>${1 + 1} {{value}}"
+REMOTE_HOST = "rented.test"  # loopback by a name that Chromium does not trust, so it is no secure context
 FLAGS = (
     "--disable-gpu",
     "--disable-quic",
     "--disable-background-networking",
+    "--no-proxy-server",
+    f"--host-resolver-rules=MAP {REMOTE_HOST} 127.0.0.1",
     "--use-fake-device-for-media-stream",  # a microphone that beeps, and a webcam with a test picture
     "--use-fake-ui-for-media-stream",
 )
@@ -125,7 +129,7 @@ def generate(page):
 
 
 def jobs(server):
-    return server.http.get("/v1/videos").json()["data"]
+    return server.http.get("/v1/videos?limit=1000").json()["data"]
 
 
 def log_in(page, token):

@@ -1,7 +1,8 @@
 // The Live tab: one session at a time, over /v1/live.
 
-import { byId, once, reveal, setNotes, setText } from "./dom.js";
-import { Mp4Player, SAMPLE_RATE } from "./live_players.js";
+import { randomKey } from "./api.js";
+import { byId, element, formatDuration, once, reveal, setNotes, setText } from "./dom.js";
+import { FramePlayer, Mp4Player, SAMPLE_RATE, canPlayFrames } from "./live_players.js";
 import { LiveReport } from "./live_report.js";
 import { levelOf, openMicrophone } from "./microphone.js";
 import { samplePicture } from "./sample.js";
@@ -12,13 +13,17 @@ import { plainWords } from "./words.js";
 const MAX_PICTURE_BYTES = 25e6;
 const STOP_PATIENCE = 6000; // milliseconds for which Stop waits for a server that sends nothing
 const STATES = { off: "", starting: "Starting", on: "Live", stopping: "Saving the recording" };
-const NO_WORKER = "The server cannot start a session now: it is starting, stopping or busy with another. Try again soon.";
 const SERVER_STOPPED = 1012;
+const MORE_DELAY = isSecureContext
+  ? "This browser cannot play video frame by frame, so a session has more delay here."
+  : "On plain HTTP a session has more delay, and no microphone. Open the page over HTTPS or through an SSH tunnel.";
 
 export class LiveTab {
   #picture = null;
-  #session = null; // {socket, player, report, id, heardAt}, each once it is there
+  #session = null; // {socket, player, report, id, heardAt, endsAt, interrupts, hasUtterance}, each once it is there
   #microphone = null; // a promise of the function that closes it
+  #playsFrames = canPlayFrames();
+  #key = loadValue("live-key") ?? randomKey(); // takes the server back from a session whose connection has died
 
   // `onRecording` is called with a job to choose in History, and whether to go there.
   constructor({ voices, onRecording }) {
@@ -44,6 +49,8 @@ export class LiveTab {
     byId("live-recording").onclick = ({ target }) => onRecording(target.dataset.id, { show: true });
     setInterval(() => this.#tick(), 100);
     showState("off");
+    saveValue("live-key", this.#key);
+    this.#playsFrames.then((playsFrames) => setText(byId("live-fallback"), playsFrames ? "" : MORE_DELAY));
 
     const interrupted = loadValue("session");
     if (interrupted) {
@@ -57,7 +64,7 @@ export class LiveTab {
     URL.revokeObjectURL(image.src);
     [this.#picture, image.src] = [file, URL.createObjectURL(file)];
     image.onload = image.onerror = ({ type }) => (image.hidden = type === "error"); // the server reads more formats
-    byId("live-player").hidden = byId("live-waiting").hidden = true;
+    byId("live-player").hidden = byId("live-canvas").hidden = byId("live-waiting").hidden = true;
     setText(byId("live-name"), file.name);
     showProblem("");
   }
@@ -65,18 +72,21 @@ export class LiveTab {
   async #start() {
     if (!this.#picture) return showProblem("Choose a picture first.");
     if (this.#picture.size > MAX_PICTURE_BYTES) return showProblem("The picture is too large: the limit is 25 MB.");
-    const session = (this.#session = {});
+    const session = (this.#session = { interrupts: 0 });
     const fail = (message) => this.#session === session && this.#close(message);
     const cannotPlay = () => fail("The browser could not play the video. Press Start to try again.");
     showState("starting");
     showProblem("");
     showEnd(null, "");
     setText(byId("live-delay"), "–");
-    byId("live-player").hidden = true;
+    byId("live-player").hidden = byId("live-canvas").hidden = true;
     let image;
     try {
+      // Before any real wait, since Safari lets sound start only from a click.
+      session.player = (await this.#playsFrames)
+        ? new FramePlayer(byId("live-canvas"), cannotPlay)
+        : new Mp4Player(byId("live-player"), cannotPlay);
       image = await base64(this.#picture);
-      session.player = this.#session === session && new Mp4Player(byId("live-player"), cannotPlay);
     } catch (error) {
       return fail(error.message);
     }
@@ -85,15 +95,16 @@ export class LiveTab {
     const settings = { prompt: byId("live-prompt").value.trim(), voice: this.voice.value };
     const socket = (session.socket = new WebSocket(new URL("v1/live", location).href.replace(/^http/, "ws")));
     socket.binaryType = "arraybuffer";
-    socket.onopen = () => this.#send("start", { image, settings, sample_rate: SAMPLE_RATE });
+    const start = { image, settings, format: session.player.format, sample_rate: SAMPLE_RATE, key: this.#key };
+    socket.onopen = () => this.#send("start", start);
     socket.onmessage = ({ data }) => {
       session.heardAt = Date.now();
       if (data instanceof ArrayBuffer) session.player.append(data);
       else this.#receive(JSON.parse(data), session);
     };
     socket.onclose = ({ code }) => {
-      const cause = code === SERVER_STOPPED ? "The server has stopped." : "The connection to the server was lost.";
-      this.#close(code === 1000 ? "" : cause);
+      const lost = session.heardAt ? "The connection was lost. Press Start to go on." : "The server does not answer.";
+      this.#close({ 1000: "", [SERVER_STOPPED]: "The server has stopped." }[code] ?? lost);
     };
   }
 
@@ -104,10 +115,20 @@ export class LiveTab {
         saveValue("session", message.id);
         setNotes(byId("live-notes"), message.notes.map(plainWords));
         return showState("on");
-      case "window":
-        return session.report.addWindow(message);
+      case "speech_started":
+        return session.report.speechStarted(message);
+      case "speech_ended":
+        return session.report.speechEnded(message);
+      case "interrupted":
+        if (--session.interrupts === 0) session.player.muteUntil(message.frame);
+        return;
+      case "note":
+        return byId("live-text-notes").append(element("p", plainWords(message.message), "note"));
+      case "stopping":
+        session.endsAt = Date.now() + 1000 * message.seconds;
+        return;
       case "error":
-        return showProblem(message.code === "no_worker" ? NO_WORKER : plainWords(message.message));
+        return showProblem(plainWords(message.message));
       case "ended":
         session.id = message.id;
     }
@@ -116,17 +137,19 @@ export class LiveTab {
   #tick() {
     const { state } = byId("live").dataset;
     if (state === "on") this.#session.report.update();
+    const left = this.#session?.endsAt && formatDuration((this.#session.endsAt - Date.now()) / 1000);
+    setText(byId("live-stopping"), left ? `The server is stopping: this session has about ${left} left.` : "");
     if (state === "stopping" && Date.now() - this.#session.heardAt > STOP_PATIENCE) {
       this.#close("The server does not answer. What it recorded will be in History when it is back.");
     }
   }
 
   #listen() {
-    let begun = false;
+    this.#session.hasUtterance = false;
     const send = (samples) => {
       if (this.#microphone !== opening) return;
-      if (!begun) this.#session.report.addUtterance();
-      begun = true;
+      if (!this.#session.hasUtterance) this.#session.report.addUtterance();
+      this.#session.hasUtterance = true;
       byId("live-level").value = Math.max(levelOf(samples), byId("live-level").value - 0.05);
       this.#session.socket.send(samples);
     };
@@ -153,15 +176,17 @@ export class LiveTab {
     this.#session.report.addUtterance(text);
     this.#send("text", { text: text.toWellFormed() });
     byId("live-text").value = "";
+    byId("live-text-notes").replaceChildren();
     showProblem("");
   }
 
   #interrupt() {
-    const wasListening = this.#microphone;
-    this.#mute(); // what it hears next is another utterance
+    const session = this.#session;
     this.#send("interrupt");
-    this.#session.report.interrupt();
-    if (wasListening) this.#listen();
+    session.interrupts++;
+    session.player.muteUntil(Infinity); // until the server says where the dropped speech ends
+    session.report.cutOff();
+    session.hasUtterance = false; // what the microphone hears next is another
   }
 
   #stop() {
@@ -169,7 +194,7 @@ export class LiveTab {
     if (state === "starting") this.#close("");
     if (state !== "on") return;
     this.#mute();
-    this.#send("interrupt");
+    this.#interrupt();
     this.#send("end");
     this.#session.heardAt = Date.now();
     showState("stopping");
@@ -181,6 +206,7 @@ export class LiveTab {
     if (socket) Object.assign(socket, { onopen: null, onmessage: null, onclose: null }).close();
     player?.close();
     report?.finish();
+    byId("live-text-notes").replaceChildren();
     this.#session = null;
     showState("off");
     showEnd(id, id ? "The session has ended." : "");

@@ -3,14 +3,17 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import DESKTOP, LOW_CONTRAST, PHONE, Visitor, entry, log_in
+from tests.support.browser import DESKTOP, LOW_CONTRAST, PHONE, REMOTE_HOST, Visitor, entry, jobs, log_in
 from tests.support.media_samples import sound_of
 from tests.support.server import PICTURE, pixels
+
+LONG_TEXT = "It goes on. " * 60
 
 # A browser whose audio runs at another rate than the session's, and which refuses to be told one, as Firefox may.
 OTHER_RATE = """const Context = AudioContext;
@@ -32,12 +35,18 @@ def server(live_server):
 
 
 @pytest.fixture
-def page(browser, server):
+def host():
+    return "127.0.0.1"
+
+
+@pytest.fixture
+def page(browser, server, host):
     with browser.new_page() as page:
+        page.add_init_script(path=Path(__file__).with_name("live_probe.js"))
         errors = []
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.set_viewport_size(DESKTOP)
-        if page.goto(server.url).status == 401:
+        if page.goto(f"http://{host}:{server.port}").status == 401:
             log_in(page, server.token)
         expect(page.locator("#generate")).to_be_visible()
         yield page
@@ -48,7 +57,19 @@ def start(page):
     page.get_by_role("tab", name="Go live").click()
     page.set_input_files("#live-file", PICTURE)
     page.dblclick("#live-start")
-    expect(page.locator("#live-player")).to_be_visible()
+    expect(page.locator("#live-canvas:visible, #live-player:visible")).to_be_visible()
+
+
+def say(page, text):
+    page.fill("#live-text", text)
+    page.keyboard.press("Enter")
+
+
+def watch(page, frames):
+    """For each of the next frames, in seconds: how long its sound was buffered, and how far its picture lagged."""
+    page.evaluate("probe.played = []")
+    page.wait_for_function("frames => probe.played.length >= frames", arg=frames, polling=100)
+    return np.transpose(page.evaluate("probe.played"))
 
 
 def test_a_session_plays_the_microphone_is_interrupted_and_leaves_its_recording(page, server, tmp_path):
@@ -61,6 +82,8 @@ def test_a_session_plays_the_microphone_is_interrupted_and_leaves_its_recording(
     expect(page.locator("#live-problem")).to_contain_text("the picture")
 
     start(page)
+    expect(page.locator("#live-canvas")).to_be_visible()
+    expect(page.locator("#live-fallback")).to_be_hidden()
     page.click("#live-microphone")
     page.wait_for_function("document.getElementById('live-level').value > 0.5")
     expect(page.locator("#live-state")).to_have_text("Speaking")
@@ -68,13 +91,13 @@ def test_a_session_plays_the_microphone_is_interrupted_and_leaves_its_recording(
     expect(page.locator("#live-rate")).to_have_text(re.compile(r"^\d+\.\d fps$"))
     assert page.evaluate(LOW_CONTRAST) == []
 
-    page.fill("#live-text", "<b>It</b> goes on. " + "It goes on. " * 60)
-    page.keyboard.press("Enter")
+    say(page, "<b>It</b> goes on. 🙂 " + LONG_TEXT)
+    expect(page.locator("#live-text-notes")).to_contain_text("Emoji are not spoken")
     expect(page.locator("#live-microphone")).to_have_attribute("aria-pressed", "false")
-    expect(page.locator("#live-said .note").last).to_have_text("speaking")
+    expect(page.locator("#live-said .note")).to_have_text(["said", "speaking"])
     expect(page.locator("#live-said")).to_contain_text("<b>It</b> goes on.")
     page.click("#live-interrupt")
-    expect(page.locator("#live-said .note").last).to_have_text("cut off")
+    expect(page.locator("#live-said .note")).to_have_text(["said", "cut off"])
     expect(page.locator("#live-state")).to_have_text("Live")
     page.press("#live-stop", "Enter")
     expect(page.locator("#live-start")).to_be_focused()
@@ -105,6 +128,75 @@ def test_going_live_from_an_empty_page_to_a_download(page, way):
 
 
 @pytest.mark.soak
+def test_picture_and_sound_stay_in_step_behind_a_small_buffer_after_a_stall_and_in_the_background(page):
+    start(page)
+    say(page, LONG_TEXT)
+    expect(page.locator("#live-state")).to_have_text("Speaking")
+    for trouble in ("null", "probe.stall(50)", "void (window.requestAnimationFrame = () => {})"):  # as in a hidden tab
+        page.evaluate(trouble)
+        watch(page, 40)  # until a pause in the speech has been skipped
+        buffered, picture_lag = watch(page, 75)
+        print(f"{trouble}: medians of {np.median(buffered):.3f} s buffered, and {np.median(picture_lag):.3f} s of lag")
+        assert np.median(buffered) < 0.25, trouble
+        assert abs(picture_lag.min()) < 1 / 25, trouble  # a busy machine only adds to it
+    assert page.evaluate("probe.mostBuffered") < 0.55
+
+
+@pytest.mark.soak
+def test_an_interruption_silences_what_is_buffered_and_on_its_way(page):
+    start(page)
+    say(page, LONG_TEXT)
+    expect(page.locator("#live-state")).to_have_text("Speaking")
+    before, after, on_its_way = page.evaluate("probe.interruptInMidSpeech()")
+    assert before > 0 and (after, on_its_way) == (0, 0)
+    expect(page.locator("#live-said .note")).to_have_text("cut off")
+    say(page, "Good morning.")
+    page.wait_for_function("probe.speechToCome() > 0")
+    expect(page.locator("#live-said .note")).to_have_text(["cut off", "said"])
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("host", [REMOTE_HOST])
+def test_plain_http_plays_the_mp4_and_says_that_it_has_more_delay(page):
+    start(page)
+    expect(page.locator("#live-fallback")).to_contain_text("On plain HTTP a session has more delay")
+    say(page, LONG_TEXT)
+    expect(page.locator("#live-state")).to_have_text("Speaking")
+    player = page.locator("#live-player")
+    assert player.evaluate("video => video.webkitAudioDecodedByteCount > 0 && !video.muted")
+    assert player.evaluate("video => (document.getElementById('live-interrupt').click(), video.muted)")
+    say(page, "Good morning.")
+    expect(page.locator("#live-said .note")).to_have_text(["cut off", "said"])
+    expect(player).to_have_js_property("muted", False)
+
+
+@pytest.mark.soak
+def test_a_tab_takes_the_server_back_from_its_dead_connection_and_another_tab_cannot(page, server, browser):
+    start(page)
+    key, dead = page.evaluate("probe.start.key"), jobs(server)[0]["id"]
+    page.evaluate("probe.drop()")
+    expect(page.locator("#live-problem")).to_have_text("The connection was lost. Press Start to go on.")
+    with browser.new_page() as other:
+        other.goto(server.url)
+        expect(other.locator("#server")).to_have_text("Ready")
+        other.get_by_role("tab", name="Go live").click()
+        other.set_input_files("#live-file", PICTURE)
+        other.click("#live-start")
+        expect(other.locator("#live-problem")).to_contain_text("The server is busy with another live session.")
+        other.get_by_role("tab", name="Animate a picture").click()
+        entry(other, waiting := server.submit()).click()
+        expect(other.locator("#state")).to_have_text("Next in the queue")
+        expect(other.locator("#notes")).to_contain_text("It is waiting for a live session to end.")
+        server.cancel(waiting)
+    start(page)
+    assert server.ended(dead)["notes"][-1].endswith("took its place.")
+    page.reload()
+    start(page)
+    assert page.evaluate("probe.start.key") == key
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("host", ["127.0.0.1", REMOTE_HOST])
 def test_a_frozen_server_is_not_called_live_and_stop_gives_up_on_it(page, server):
     page.set_viewport_size(PHONE)
     start(page)
@@ -120,17 +212,26 @@ def test_a_frozen_server_is_not_called_live_and_stop_gives_up_on_it(page, server
         os.kill(server.process.pid, signal.SIGCONT)
     server.until(lambda: not server.status()["unfinished"], "the session to end")
     start(page)
-    page.fill("#live-text", "Good morning.")
-    page.click("#live-say")
+    say(page, "Good morning.")
     expect(page.locator("#live-said .note")).to_have_text("said")
     expect(page.locator("#live-problem")).to_be_empty()
 
 
 @pytest.mark.soak
-def test_a_session_that_the_servers_stop_ends_says_so(page, server):
+def test_a_stopping_server_warns_the_session_and_then_ends_it(page, server):
     start(page)
-    server.stop()
-    server.start()
+    server.process.terminate()
+    try:
+        expect(page.locator("#live-stopping")).to_have_text(
+            "The server is stopping: this session has about 2 min left."
+        )
+        expect(page.locator("#server")).to_have_text("Stopping")
+        say(page, "Good night.")
+        expect(page.locator("#live-said .note")).to_have_text("said")
+    finally:
+        server.stop()
+        server.start()
+    expect(page.locator("#live-stopping")).to_be_hidden()
     expect(page.locator("#live-problem")).to_have_text("The server has stopped.")
     page.click("#live-recording")
     expect(page.locator("#notes")).to_contain_text("The session ended early. The server was stopped.")
