@@ -1,4 +1,7 @@
-"""`warmtalk up` behind a proxy with another port and a path prefix, and a tab of Chromium that has logged in to it."""
+"""`warmtalk up` behind a proxy with another port and a path prefix, and a tab of Chromium that has logged in to it.
+
+The tests share them: each starts with an empty form, and leaves no job unfinished.
+"""
 
 import json
 
@@ -21,13 +24,13 @@ class SpeechServer(QuietHandler):
         return self.wfile.write(speech(1))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     with chromium() as context:
         yield context
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def server(tmp_path_factory, browser):
     with (
         local_server(SpeechServer) as speech_url,
@@ -37,7 +40,7 @@ def server(tmp_path_factory, browser):
         yield server
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def tab(browser, server):
     """Shared, since a new one takes four times as long to load Gradio."""
     tab = browser.new_page()
