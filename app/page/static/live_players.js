@@ -2,7 +2,7 @@
 // `muteUntil(frame)` silences what is buffered, and whatever else arrives before that frame.
 
 import { FPS, once } from "./dom.js";
-import { levelOf } from "./microphone.js";
+import { peakDecibels } from "./microphone.js";
 import { CODECS, LEAD, Source, append } from "./player.js";
 
 export const SAMPLE_RATE = 48_000;
@@ -17,7 +17,6 @@ export class FramePlayer {
   static TARGET = 2 / FPS;
   static SKIP_PAUSES = 4 / FPS;
   static LIMIT = 0.5;
-  static PAUSE_LEVEL = 0.25; // -45 dBFS
   static DECODE_SECONDS = 0.02;
   static MAX_UNDECODED = 3; // frames
   format = "frames";
@@ -26,6 +25,7 @@ export class FramePlayer {
   #audio = new AudioContext({ sampleRate: SAMPLE_RATE });
   #queue = []; // {chunk, at, sound}, where `at` is on the sound's clock
   #endsAt = 0;
+  #recentPeak = -Infinity; // in dBFS, falling by 3 dB a second
   #mutedUntil = 0;
   #decoder;
 
@@ -63,7 +63,7 @@ export class FramePlayer {
     if (this.#audio.state !== "running") return { at: 0 };
     const now = this.#audio.currentTime;
     const buffered = this.#endsAt - now;
-    if (buffered > FramePlayer.SKIP_PAUSES && levelOf(samples) < FramePlayer.PAUSE_LEVEL) return { at: this.#endsAt };
+    if (this.#isPause(samples) && buffered > FramePlayer.SKIP_PAUSES) return { at: this.#endsAt };
     if (buffered > FramePlayer.LIMIT) {
       for (const frame of this.#queue) {
         frame.sound?.stop();
@@ -78,6 +78,13 @@ export class FramePlayer {
     sound.start(at);
     this.#endsAt = at + 1 / FPS;
     return { at, sound };
+  }
+
+  // Under -45 dBFS, or 20 dB under the recent sound: a noisy microphone is never silent.
+  #isPause(samples) {
+    const decibels = peakDecibels(samples);
+    this.#recentPeak = Math.max(decibels, this.#recentPeak - 3 / FPS);
+    return decibels < Math.max(-45, this.#recentPeak - 20);
   }
 
   #animate() {

@@ -23,8 +23,8 @@ export async function openMicrophone(rate, onPiece) {
   return close;
 }
 
+export const peakDecibels = (samples) =>
+  20 * Math.log10(samples.reduce((most, sample) => Math.max(most, Math.abs(sample)), 1) / 32768);
+
 // From 0, at 60 dB below full scale, to 1.
-export function levelOf(samples) {
-  const peak = samples.reduce((most, sample) => Math.max(most, Math.abs(sample)), 1) / 32768;
-  return Math.max(0, 1 + Math.log10(peak) / 3);
-}
+export const levelOf = (samples) => Math.max(0, 1 + peakDecibels(samples) / 60);

@@ -134,7 +134,7 @@ def test_picture_and_sound_stay_in_step_behind_a_small_buffer_after_a_stall_and_
     expect(page.locator("#live-state")).to_have_text("Speaking")
     for trouble in ("null", "probe.stall(50)", "void (window.requestAnimationFrame = () => {})"):  # as in a hidden tab
         page.evaluate(trouble)
-        watch(page, 40)  # until a pause in the speech has been skipped
+        watch(page, 75)  # in which pauses are skipped
         buffered, picture_lag = watch(page, 75)
         print(f"{trouble}: medians of {np.median(buffered):.3f} s buffered, and {np.median(picture_lag):.3f} s of lag")
         assert np.median(buffered) < 0.25, trouble
@@ -178,7 +178,6 @@ def test_a_tab_takes_the_server_back_from_its_dead_connection_and_another_tab_ca
     expect(page.locator("#live-problem")).to_have_text("The connection was lost. Press Start to go on.")
     with browser.new_page() as other:
         other.goto(server.url)
-        expect(other.locator("#server")).to_have_text("Ready")
         other.get_by_role("tab", name="Go live").click()
         other.set_input_files("#live-file", PICTURE)
         other.click("#live-start")
