@@ -11,6 +11,7 @@ export function startModes(onFormMode) {
     showMode(mode);
     if (mode !== "live") onFormMode(mode);
   });
+  byId("modes").inert = false; // until now, a click would have been lost
   if (loadValue("mode") === "live") showMode("live");
 }
 

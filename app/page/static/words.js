@@ -3,6 +3,11 @@
 const PHRASES = [
   [/\b([Tt]he) worker died\b/g, "$1 model stopped running"],
   [/\b([Tt]he) worker\b/g, "$1 model"],
+  [/^Restoring: /, "Setting up: "],
+  [/^The speech server at \S+/, "The speech server"],
+  [/( answered \d+): <(!doctype|html).*/is, "$1."],
+  [/(cropped to fit \S+ \d+% of its \w+), [^.]*\./, "$1 is cut off."],
+  [/^The detector did not find two faces/, "Two faces were not found"],
   [/^prompt_at (?=\d)/, "The later prompt at "],
   [/^The profile's /, "This server's "],
   [/: list one as speech\.voices in the profile\.$/, ", and this server has only one."],

@@ -53,7 +53,7 @@ def test_a_text_that_cannot_be_spoken_is_explained_at_its_field(page, server):
     server.ready()
     field(page, "text").fill("Something unspeakable.")
     generate(page)
-    expect(problem(page, "text")).to_contain_text("answered 400")
+    expect(problem(page, "text")).to_contain_text("The speech server answered 400.")
     field(page, "text").fill("Something else.")
     expect(problem(page, "text")).to_be_hidden()
 
