@@ -132,7 +132,7 @@ class Server:
             print(self.log)
 
     def _launch(self, *flags):
-        env = {name: value for name, value in os.environ.items() if not name.startswith("WARMTALK_")}
+        env = {name: value for name, value in os.environ.items() if not re.match("WARMTALK_(?!KERNEL_CACHE)", name)}
         env |= {"WARMTALK_TOKEN": self.token or "", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         with (self.folder / "log").open("w") as log:
             command = [*self._command, *flags, "--port", str(self.port)]

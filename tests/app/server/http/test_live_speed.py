@@ -122,7 +122,8 @@ def _no_pauses_in_the_client():
 def full_size(tmp_path_factory):
     profile = FLASHTALK | {"tiny": False, "stand_in": True, "backend": "int8", "sizes": ["720x416", "448x448"]}
     folder = tmp_path_factory.mktemp("live")
-    with Server(folder, wrapper=ON_THE_GPU, server={"live_preset": "fast"}, **profile) as server:
+    token = "a-token-for-tests"  # in a sandbox such as gVisor, the server would otherwise make one of its own
+    with Server(folder, token=token, wrapper=ON_THE_GPU, server={"live_preset": "fast"}, **profile) as server:
         yield server.ready()
 
 
