@@ -114,4 +114,6 @@ class Client:
             message = f"{self.url} answered {response.status_code} {response.reason}. Is it a warmtalk server?"
         if response.status_code == 401:
             message += " Set WARMTALK_TOKEN in ComfyUI's environment, and restart ComfyUI."
+        if response.status_code == 404 and path == "/v1/videos":
+            message += f" Check WARMTALK_SERVER, which gives {self.url}{path}."
         raise (ServerAwayError if response.status_code >= 500 else WarmtalkError)(message)

@@ -18,7 +18,9 @@ from .client import Upload, WarmtalkError
 def picture_upload(image: Any) -> Upload:
     """`image` is [batch, height, width, channels], from 0 to 1."""
     pixels = np.rint(_only_item(image, "image").clip(0, 1) * 255).astype(np.uint8)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=1)
+    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(
+        file := io.BytesIO(), "PNG", compress_level=1
+    )
     file.seek(0)
     return "image.png", file
 
@@ -64,4 +66,7 @@ def _is_whole_file(video: Any) -> bool:
 def _only_item(batch: Any, name: str) -> np.ndarray:
     if len(batch) != 1:
         raise WarmtalkError(f"The {name} input is a batch of {len(batch)}, and this node takes one.")
-    return batch[0].detach().cpu().float().numpy()
+    item = batch[0].detach().cpu().float().numpy()
+    if not np.isfinite(item).all():  # it would arrive as black, or as silence
+        raise WarmtalkError(f"The {name} input has values that are not finite: check the node that made it.")
+    return item

@@ -180,6 +180,8 @@ def test_a_refusal_is_the_servers_own_sentence(comfy, server):
     ("inputs", "token", "message"),
     [
         ({"image": torch.cat([IMAGE, IMAGE])}, TOKEN, "image input is a batch of 2"),
+        ({"image": IMAGE * torch.nan}, TOKEN, "image input has values that are not finite"),
+        ({"image": IMAGE[..., :1], "size": "33x33"}, TOKEN, "size"),  # a grey picture gets as far as the server
         ({"image": IMAGE, "audio": None}, TOKEN, "audio input is empty"),
         ({"image": IMAGE}, "", "Set WARMTALK_TOKEN in ComfyUI's environment"),
     ],
@@ -203,6 +205,12 @@ def test_a_token_that_was_pasted_badly_is_named_and_not_shown(comfy, monkeypatch
     with pytest.raises(Exception, match="WARMTALK_TOKEN") as error:
         run(comfy.nodes["WarmtalkTalkingVideo"], image=IMAGE)
     assert TOKEN not in str(error.value)
+
+
+def test_an_address_with_a_wrong_path_is_named(comfy, server, monkeypatch):
+    monkeypatch.setenv("WARMTALK_SERVER", f"{server.url}/v1")
+    with pytest.raises(Exception, match=r"WARMTALK_SERVER.*/v1/v1/videos"):
+        run(comfy.nodes["WarmtalkTalkingVideo"], image=IMAGE)
 
 
 class LoginPage(QuietHandler):
