@@ -135,7 +135,8 @@ def _will_prepare_beside(workspace: WorkspaceState) -> bool:
 
 def _disk_problems(context: StepContext, to_write: dict[Path, int]) -> list[str]:
     tensorrt = stack.bytes_to_write(context)
-    problems = machine.disk_problems(to_write | tensorrt)
+    if problems := machine.disk_problems(to_write | tensorrt):
+        weights.own_files.explain_downloads(context)
     if problems and not machine.disk_problems(to_write):
         size = gigabytes(sum(tensorrt.values()))
         problems.append(f"Installing TensorRT takes {size}; without it, there is room: use --backend int8.")

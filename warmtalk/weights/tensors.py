@@ -124,7 +124,8 @@ def _open_safetensors(path: Path) -> Tensors:
 @contextmanager
 def _reading(path: Path, only: tuple[type[Exception], ...] = (Exception,)) -> Iterator[Path]:
     if not path.is_file():
-        raise WeightsError(f"{path.absolute()} is missing: name the weights' folder or workspace, or restore them.")
+        advice = "check --weights and --workspace, or run `warmtalk restore`, which finds or fetches it"
+        raise WeightsError(f"{path.absolute()} is missing: {advice}.")
     try:
         yield path
     except WeightsError:

@@ -54,6 +54,17 @@ def likely_parts(context: StepContext) -> list[str]:
     return [key for key in parts_of(profile.model_spec) if key in found or key in profile.files.named]
 
 
+def explain_downloads(context: StepContext) -> None:
+    """For a restore that stops before its first search, on a disk that is too small for what the folder lacks."""
+    profile = context.profile
+    if profile.found_weights or not _is_searched(context):
+        return
+    scan = _scan(context, wanted := _wanted(profile))
+    report_passed_over(context, scan)
+    if lacking := [part.label for part in wanted if part.key not in {*scan.candidates, *profile.files.named}]:
+        context.info(f"{profile.weights_folder} has no usable file for {', '.join(lacking)}, which must be fetched.")
+
+
 def download_folder(context: StepContext) -> Path:
     """`Profile.download_folder`, as it will be once the search is recorded."""
     return context.profile.paths.weights if _is_searched(context) else context.profile.weights_folder

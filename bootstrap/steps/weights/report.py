@@ -29,7 +29,8 @@ def describe(profile: Profile) -> str:
     for key, part in parts_of(profile.model_spec).items():
         if key in own:
             remark = ", not the published file" if key in unpublished else ""
-            files.append(f"{part.label} is {own[key].name} ({entries[key]['precision']}{remark})")
+            name = own[key].name.encode(errors="replace").decode()  # the server's status must be valid UTF-8
+            files.append(f"{part.label} is {name} ({entries[key]['precision']}{remark})")
         elif key in unpublished:
             files.append(f"{part.label} was prepared from a file that is not the published one")
     return f"; {', '.join(files)}" if files else ""

@@ -40,7 +40,7 @@ from tests.support.repackaged import (
 from tests.support.restore import context_of, restore_tiny, small_profile, snapshot, statuses, workspace_state_of
 from warmtalk.config.profile import Profile
 from warmtalk.config.weight_files import WeightFiles
-from warmtalk.errors import InputError
+from warmtalk.errors import InputError, WeightsError
 from warmtalk.request.model_record import model_change_notes, model_record
 from warmtalk.system.digests import sha256_of
 from warmtalk.weights import layout, manifest
@@ -102,10 +102,10 @@ def profile(hub, models, tmp_path, published, monkeypatch):
     return profile
 
 
-def run(profile, **options):
+def run(profile, only="weights", **options):
     """The step's last state, and all that it said."""
     events = []
-    (state,) = restore(profile, only="weights", on_event=events.append, **options)
+    (state,) = restore(profile, only=only, on_event=events.append, **options)
     return state, "\n".join(event.text for event in events if isinstance(event, Note))
 
 
@@ -177,9 +177,10 @@ def test_the_published_model_beats_a_more_precise_lookalike_and_then_precision_d
 
 
 def test_a_lone_lookalike_dit_is_used_and_named(profile, models, dit):
-    save(scaled(tuned(dit)), models / DIT)
+    name = os.fsdecode("万相".encode("gbk"))  # as an archive from Windows leaves it
+    save(scaled(tuned(dit)), models / DIT).rename(models / name)
     state, said = run(profile)
-    assert (state.status, chosen(profile)["dit"]) == ("done", DIT)
+    assert (state.status, chosen(profile)["dit"], b"the DiT is ?" in state.detail.encode()) == ("done", name, True)
     assert "it is another model, such as Wan's 720P" in said
 
 
@@ -277,6 +278,21 @@ def test_a_later_search_keeps_to_what_was_fetched_and_to_the_published_model(pro
     next(profile.paths.weights.rglob("*-00003-*")).unlink()
     assert run(replace(profile, two_speakers=True))[0].status == "done"
     assert chosen(profile).keys() & {"dit", "image_encoder", "two_speaker_adapter"} == {"two_speaker_adapter"}
+
+
+def test_a_file_that_was_replaced_is_not_loaded_until_a_restore_has_examined_it(profile, models):
+    assert run(profile)[0].status == "done"
+    shutil.copy(models / MULTI, models / ADAPTER)
+    with pytest.raises(WeightsError, match=r"multi\.safetensors has changed since it was chosen"):
+        warmtalk.load(profile)
+    assert (run(profile)[0].status, fetched(profile)) == ("done", {layout.SINGLE_ADAPTER})
+
+
+def test_a_disk_that_is_too_small_comes_with_what_the_folder_lacks_and_why(profile, models, monkeypatch):
+    (models / DIT).write_bytes(b"GGUF" + bytes(100))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    state, said = run(replace(profile, tiny=True), "host")
+    assert (state.status, "GGUF" in said, "no usable file for the DiT," in said) == ("failed", True, True)
 
 
 def test_all_questions_are_asked_at_once(profile, models):

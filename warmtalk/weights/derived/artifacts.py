@@ -89,9 +89,10 @@ def valid_artifacts(workspace: WorkspaceState) -> Artifacts:
 
 def find_artifacts(profile: Profile) -> Artifacts:
     """`valid_artifacts` for loading, which announces whatever is no longer valid."""
+    workspace = WorkspaceState(profile, Digests(profile.home, remember=False))
+    workspace.require_found_files_unchanged()
     if not is_restored(profile):
         return Artifacts() if profile.uses_stand_ins else Artifacts({}, why_uncalibrated="no restore has run")
-    workspace = WorkspaceState(profile, Digests(profile.home, remember=False))
     artifacts = valid_artifacts(workspace)
     if profile.needs_engines and not artifacts.engines:
         advice = "use --backend auto"

@@ -86,6 +86,13 @@ class WorkspaceState:
             names = abbreviate([Path(path).name for path in missing])
             raise WeightsError(f"The 16-bit model is needed, with {names} missing; `warmtalk restore` fetches them.")
 
+    def require_found_files_unchanged(self) -> None:
+        """A restore chose each by its content. Another file under the same name may be any model with those shapes."""
+        entries, named = self.profile.found_weights.get("parts", {}), self.profile.files.named
+        for key, path in self.profile.own_files.items():
+            if key not in named and self.sha256(path)[0] not in (None, entries[key]["hashes"][0]):
+                raise WeightsError(f"{path} has changed since it was chosen: run `warmtalk restore` to examine it.")
+
     def _checkpoint_files(self) -> list[str]:
         merged = self.profile.model_spec.checkpoint_files
         return [file.path for file in manifest.files_for(self.profile) if file.path in merged]
