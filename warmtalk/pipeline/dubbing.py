@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -20,47 +20,63 @@ SOURCE_STAGE = "source"  # in a window's seconds: waiting for the source to be d
 def dub_windows(
     pipeline: Pipeline, inputs: Inputs, resume: WindowState | None, on_progress: Callable[[Progress], None]
 ) -> Iterator[Window]:
-    """A `Window` for each fragment, with no frames if it passes through. Indices and states count fragments."""
-    assert inputs.dub and inputs.footage
-    fragments, footage, first = inputs.dub.plan.fragments, inputs.footage, resume.windows_done if resume else 0
+    """A `Window` for each fragment, with no frames if it passes through.
+
+    The pipeline counts the windows that it generates. The indices, states and progress given here count fragments.
+    """
+    assert inputs.dub
+    fragments, first = inputs.dub.plan.fragments, resume.windows_done if resume else 0
     generated = sum(len(plan.windows) for plan in fragments[:first])
-    nothing = torch.empty(0)
     state = replace(resume, windows_done=generated) if resume and generated else None
-    index, fraction, waited = first, generated / max(1, len(inputs.dub.plan.windows)), 0.0
-
-    def timed_footage(window_specs: Sequence[WindowSpec]) -> Iterator[SourceWindow]:
-        source_windows = footage(window_specs)  # which starts to read at once
-
-        def next_window(_: WindowSpec) -> SourceWindow:
-            nonlocal waited
-            start = time.perf_counter()
-            source_window = next(source_windows)
-            waited += time.perf_counter() - start
-            return source_window
-
-        return map(next_window, window_specs)
+    index, fraction = first, generated / max(1, len(inputs.dub.plan.windows))
 
     def report(at: Progress) -> None:
         nonlocal fraction
         fraction = at.fraction
         on_progress(Progress(index, len(fragments), fraction))
 
-    windows = pipeline.windows(replace(inputs, footage=timed_footage), state, report)
+    footage = _TimedFootage(inputs.dub.footage)
+    windows = pipeline.windows(replace(inputs, footage=footage.windows), state, report)
     with closing(cast(Generator[Window, None, None], windows)):
         for index, plan in enumerate(fragments[first:], first):
             on_progress(Progress(index, len(fragments), fraction))
-            window, waited = Window(index, np.empty(0, np.uint8), nothing, state, {}, None), 0.0
+            window = Window(index, np.empty(0, np.uint8), torch.empty(0), state, {}, None)
             seconds: dict[str, float] = {}
             for _ in plan.windows:
                 window = next(windows)
                 seconds = {stage: seconds.get(stage, 0) + took for stage, took in window.seconds.items()}
-            if waited and "condition" in seconds and pipeline.profile.gpus == 1:  # ranks wait between their stages
-                seconds |= {SOURCE_STAGE: waited, "condition": max(0, seconds["condition"] - waited)}
+            if pipeline.profile.gpus == 1:  # ranks wait between their stages
+                seconds = footage.with_wait(seconds)
             state = window.window_state
             # Before the first window and after the last, a state is only a count.
-            stored = replace(state or WindowState(0, nothing, torch.empty(0)), windows_done=index + 1)
+            stored = replace(state or WindowState(0, torch.empty(0), torch.empty(0)), windows_done=index + 1)
             is_last = index + 1 == len(fragments)
             yield replace(window, index=index, window_state=None if is_last else stored, seconds=seconds)
+
+
+@dataclass
+class _TimedFootage:
+    """Measures how long the pipeline waits for the source's crops."""
+
+    read: Callable[[Sequence[WindowSpec]], Iterator[SourceWindow]]
+    waited: float = 0
+
+    def windows(self, window_specs: Sequence[WindowSpec]) -> Iterator[SourceWindow]:
+        source_windows = self.read(window_specs)  # which starts at once, as it would not in a generator
+        return (self._wait_for_next(source_windows) for _ in window_specs)
+
+    def with_wait(self, seconds: dict[str, float]) -> dict[str, float]:
+        """The wait since the last call, moved from the stage in which it fell to one of its own."""
+        waited, self.waited = self.waited, 0
+        if "condition" not in seconds:
+            return seconds
+        return seconds | {SOURCE_STAGE: waited, "condition": max(0, seconds["condition"] - waited)}
+
+    def _wait_for_next(self, source_windows: Iterator[SourceWindow]) -> SourceWindow:
+        start = time.perf_counter()
+        source_window = next(source_windows)
+        self.waited += time.perf_counter() - start
+        return source_window
 
 
 def gpu_wait(wall_seconds: float, windows: list[dict[str, float]]) -> float:
