@@ -10,6 +10,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
+from warmtalk.dubbing.align import find_shift
 from warmtalk.dubbing.mask import Coordinates, mask_alpha, mask_bounds, mask_distance
 from warmtalk.dubbing.track import FaceTrack
 from warmtalk.media.footage import Pixels
@@ -17,6 +18,7 @@ from warmtalk.media.planes import Plane, Rect, resample
 from warmtalk.media.read.clip import Clip
 
 _LATENT_PIXEL = 8  # pixels of the crop
+_UPPER_FACE = np.array([(-0.45, -0.45), (0.45, -0.05)])  # from its centre, in its widths and heights: above the mask
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,17 @@ class FaceFraming:
         """Blend generated `pixels` into a frame, in place.
 
         The source's rate is not the model's, so they may be `made_from` a neighbouring frame. They are then moved as
-        the face has moved since.
+        the face has moved since: by its track, which is smooth, and then by what is left between the two upper faces.
         """
         face = self.track.faces[index]
         origin = self.track.crops[made_from, :2] + face[:2] - self.track.faces[made_from, :2]
         zoom = self.side / (self.track.crops[made_from, 2] - self.track.crops[made_from, 0])
-        for (plane, x, y), generated in zip(self.planes(frame), self.clip.coding.to_yuv(pixels), strict=True):
+        planes, generated_planes = list(self.planes(frame)), self.clip.coding.to_yuv(pixels)
+        if made_from != index:
+            (luma, x, y), upper = planes[0], (face[:2] + face[2:] * _UPPER_FACE).clip(0, self.track.size)
+            if (upper[1] - upper[0]).min() >= 1:
+                origin -= find_shift(luma, upper * (x, y), generated_planes[0], (upper - origin) * zoom) / zoom
+        for (plane, x, y), generated in zip(planes, generated_planes, strict=True):
             target, rect, columns, rows = self.part(plane, x, y, mask_bounds(face).tolist())
             if not target.size:
                 continue

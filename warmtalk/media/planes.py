@@ -67,9 +67,11 @@ def resample(plane: Plane, rect: Rect, width: int, height: int) -> NDArray[np.fl
     x0, y0 = math.floor(left) - reach, math.floor(top) - reach
     x1, y1 = math.ceil(right) + reach, math.ceil(bottom) + reach
     rows, columns = plane.shape
-    part = plane[max(y0, 0) : y1, max(x0, 0) : x1].astype(np.float32, order="C")
-    margins = (max(-y0, 0), max(y1 - rows, 0)), (max(-x0, 0), max(x1 - columns, 0))
-    image = Image.fromarray(np.pad(part, margins, "edge") if np.any(margins) else part)
+    if x0 >= 0 and y0 >= 0 and x1 <= columns and y1 <= rows:
+        part = plane[y0:y1, x0:x1]
+    else:
+        part = plane.take(np.arange(y0, y1), axis=0, mode="clip").take(np.arange(x0, x1), axis=1, mode="clip")
+    image = Image.fromarray(part.astype(np.float32, order="C"))
     box = left - x0, top - y0, right - x0, bottom - y0
     return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, box))
 

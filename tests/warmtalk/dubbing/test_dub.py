@@ -18,6 +18,7 @@ from tests.support.media_samples import sound_of, voice, write_audio
 from warmtalk.dubbing.mask import mask_alpha
 from warmtalk.dubbing.preview import write_preview
 from warmtalk.errors import InputError
+from warmtalk.media.planes import resample
 from warmtalk.media.read.source import read_source
 from warmtalk.media.write.mp4 import cut_stream_to_mp4
 from warmtalk.pipeline.core import WindowState
@@ -116,6 +117,25 @@ def test_an_unchanged_crop_lands_where_and_when_it_was(read, encoded, tmp_path, 
         assert np.abs(mouth(luma, x, y + 19) - mouth(sources[index], x, y + 19)).max() < 0.5
         stamp = luma[int(y + 19.2), int(x - 16)]
         assert min(abs(stamp - each) for each in stamps[max(index - 1, 0) : index + 2]) < 5
+
+
+def test_the_face_follows_a_shake_that_is_too_quick_for_its_track(read, encoded, tmp_path):
+    def with_eyes(x, y):
+        columns, rows = np.arange(SMALL[0]) + 0.5, np.arange(SMALL[1])[:, None] + 0.5
+        eyes = sum(np.exp(-((columns - x - side) ** 2 + (rows - y + 14) ** 2) / 16) for side in (-10, 10))
+        return (draw(SMALL, 0, [(x, y, 48)]) * (1 - 0.4 * eyes[..., None])).round().astype(np.uint8)
+
+    places = [(128 + 1.5 * np.sin(1.1 * index), 60 + 1.5 * np.cos(0.9 * index)) for index in range(30)]
+    source = write_clip(tmp_path / "clip.mp4", (with_eyes(*place) for place in places), rate=60)
+    warmtalk.generate(CropPipeline(), read(source, size="128x128"), tmp_path / "dub.mp4")
+    for (before, *_), (after, *_), (x, y) in zip(decode(source)[1], encoded, places, strict=True):
+        assert np.abs(mouth(after, x, y + 19) - mouth(before, x, y + 19)).max() < 0.5
+
+
+def test_a_part_that_lies_wholly_outside_a_plane_repeats_its_edge():
+    plane = np.arange(64, dtype=np.uint8).reshape(8, 8)
+    assert np.allclose(resample(plane, (-30, -30, -20, -20), 4, 4), 0)
+    assert np.allclose(resample(plane, (20, 20, 30, 30), 4, 4), 63)
 
 
 def test_the_model_sees_the_source_upright_and_in_its_colours(read, tmp_path):
