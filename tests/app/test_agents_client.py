@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from contextlib import aclosing, suppress
 
 import numpy as np
@@ -167,6 +168,20 @@ def test_an_avatar_whose_connection_dies_takes_its_slot_back_and_hangs_up_cleanl
     second, first = server.http.get("/v1/videos").json()["data"][:2]
     assert "same key" in str(server.ended(first["id"])["notes"])
     assert "went away" not in str(server.ended(second["id"])["notes"])
+
+
+def test_silent_frames_that_piled_up_are_skipped_and_delay_no_later_speech(server):
+    async def call():
+        async with aclosing(Avatar(PICTURE, timeout=PATIENCE)) as avatar:
+            await avatar.start()
+            await anext(avatar)
+            time.sleep(1)  # the event loop stalls, and 25 frames wait in the socket
+            started = time.monotonic()
+            for _ in range(12):
+                await anext(avatar)
+            return time.monotonic() - started
+
+    assert run(call()) > 8 / 25
 
 
 @pytest.mark.soak

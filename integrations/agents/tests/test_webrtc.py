@@ -63,6 +63,12 @@ async def voice_server(monkeypatch):
         yield str(local.make_url("/"))
 
 
+def normalised(picture):
+    """The dot product of two is their correlation."""
+    centred = picture.ravel() - picture.mean()
+    return centred / (np.linalg.norm(centred) or 1)
+
+
 @pytest.fixture
 def pictures(monkeypatch):
     """Those that the server sent with speech. The example's avatar also gets the patience for a busy machine."""
@@ -70,7 +76,7 @@ def pictures(monkeypatch):
 
     def record(avatar, frame):
         if frame.speech:
-            pictures.append(frame.picture.ravel())
+            pictures.append(normalised(frame.picture))
         play(avatar, frame)
 
     monkeypatch.setattr(Avatar, "_play", record)
@@ -85,8 +91,7 @@ async def recognise(page, pictures, count):
         await asyncio.sleep(0.04)
         size, pixels, loudness = await page.evaluate(LOOK)
         if loudness > 0.1 and size == [720, 416]:
-            seen = np.reshape(pixels, (-1, 4))[:, :3].ravel()
-            likeness = [np.corrcoef(seen, picture)[0, 1] for picture in pictures]
+            likeness = np.array(pictures) @ normalised(np.reshape(pixels, (-1, 4))[:, :3])
             if max(likeness) > 0.99:
                 recognised.add(np.argmax(likeness))
 
