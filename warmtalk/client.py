@@ -19,6 +19,7 @@ from warmtalk.request.files import FILE_FIELDS, FILES, StrPath, given_files
 from warmtalk.request.request import Request
 from warmtalk.request.script import text_to_speak
 from warmtalk.system.outputs import check_output, output_file
+from warmtalk.system.proxy import DIRECT_TO_LOOPBACK
 from warmtalk.system.server_token import token_from_hint
 
 log = logging.getLogger(__name__)
@@ -282,9 +283,8 @@ def _connect(url: str, token: str) -> httpx.Client:
     headers = {b"Authorization": f"Bearer {token.strip()}".encode()} if token.strip() else {}
     try:
         base_url = url if "://" in url else f"http://{url}"
-        return httpx.Client(
-            base_url=base_url, headers=headers, auth=None if headers else _LocalServerToken(), timeout=60
-        )
+        auth = None if headers else _LocalServerToken()
+        return httpx.Client(base_url=base_url, headers=headers, auth=auth, timeout=60, mounts=DIRECT_TO_LOOPBACK)
     except httpx.InvalidURL as error:
         raise InputError(f"{url} is not a server's address, such as {DEFAULT_URL}.") from error
 

@@ -17,6 +17,7 @@ from app.server.jobs.record import JobRecord
 from app.server.jobs.store import JobStore
 from app.server.status import ServerStatus
 from warmtalk.errors import InputError
+from warmtalk.system.proxy import DIRECT_TO_LOOPBACK
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Webhook:
 
     async def _deliver_all(self, store: JobStore, closed: threading.Event) -> None:
         deliveries: dict[str, asyncio.Task[None]] = {}  # by job
-        async with httpx.AsyncClient(timeout=None) as client, asyncio.TaskGroup() as tasks:
+        async with httpx.AsyncClient(timeout=None, mounts=DIRECT_TO_LOOPBACK) as client, asyncio.TaskGroup() as tasks:
             while not closed.is_set():
                 due = {job.id: job for job in store.all() if job.webhook_due}
                 for job_id in deliveries.keys() - due.keys():  # delivered, or deleted

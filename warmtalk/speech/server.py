@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from warmtalk.errors import InputError, UnavailableError
 from warmtalk.speech.text import Sentence, find_cues, pack, quote_some
 from warmtalk.speech.voice import KEY_VARIABLE, Voice
+from warmtalk.system.proxy import DIRECT_TO_LOOPBACK
 
 if TYPE_CHECKING:
     import httpx
@@ -81,13 +82,16 @@ class SpeechServer:
         streaming = {"response_format": "pcm", "stream": True, "stream_format": "audio"} if self._streamed else {}
         key = os.environ.get(KEY_VARIABLE, "").strip()
         try:
-            with httpx.stream(
-                "POST",
-                self._url,
-                json={name: value for name, value in (fields | streaming).items() if value is not None},
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=httpx.Timeout(SERVER_TIMEOUT_SECONDS, connect=10),
-            ) as response:
+            with (
+                httpx.Client(mounts=DIRECT_TO_LOOPBACK) as client,
+                client.stream(
+                    "POST",
+                    self._url,
+                    json={name: value for name, value in (fields | streaming).items() if value is not None},
+                    headers={"Authorization": f"Bearer {key}"} if key else {},
+                    timeout=httpx.Timeout(SERVER_TIMEOUT_SECONDS, connect=10),
+                ) as response,
+            ):
                 answered = f"The speech server at {self._url} answered {response.status_code}"
                 if response.status_code in (401, 403):  # without its body, which may quote the key
                     raise UnavailableError(f"{answered}: check {KEY_VARIABLE}.")

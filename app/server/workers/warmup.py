@@ -47,11 +47,11 @@ def warm_up(pipeline: Pipeline, emit: Emit, live_preset: Preset = "standard") ->
                 timings[size] = settings, seconds
             if pipeline.profile.model_spec.streams_audio:
                 live = Settings(size=str(size), preset=live_preset).resolved(pipeline.profile, size)
-                emit(judge_real_time(live, _run_sample_session(pipeline, live), (done + 1) / len(plan)))
+                emit(real_time_report(live, _run_sample_session(pipeline, live), (done + 1) / len(plan)))
     return WorkerReady(pipeline.describe(), list(timings.values()), pipeline.runtime.budget)
 
 
-def judge_real_time(settings: ResolvedSettings, seconds: float, fraction: float) -> WorkerProgress | WorkerWarning:
+def real_time_report(settings: ResolvedSettings, seconds: float, fraction: float) -> WorkerProgress | WorkerWarning:
     lasts = settings.new_frames / FPS
     subject = f"A live session at {settings.size} and {settings.steps} steps"
     measured = f"a window of {lasts:g} s takes {seconds:.2f} s"

@@ -16,7 +16,7 @@ from websockets.exceptions import InvalidStatus
 from app.cli.profile_file import read_profile
 from app.server.jobs import session_video
 from app.server.jobs.folder import JobFolder
-from app.server.workers.warmup import judge_real_time
+from app.server.workers.warmup import real_time_report
 from tests.support.live import (
     START,
     WINDOW_FRAMES,
@@ -227,8 +227,8 @@ def test_warming_says_whether_it_keeps_real_time(server):
     assert "A live session at 16x16 and 2 steps" in server.log and "a window of 1.12 s takes" in server.log
     profile = read_profile(ROOT / "profiles/live-h100.yaml", {})
     settings = Settings(preset=profile.serving.live_preset).resolved(profile.profile, Size(1920, 1080))
-    assert "720x416 and 2 steps keeps real time" in judge_real_time(settings, 1.0, 1).label
-    warning = judge_real_time(settings, 2.24, 1).text
+    assert "720x416 and 2 steps keeps real time" in real_time_report(settings, 1.0, 1).label
+    warning = real_time_report(settings, 2.24, 1).text
     assert "cannot keep real time" in warning and "12.5 fps" in warning
 
 
