@@ -30,12 +30,17 @@ export function badge(job, reachable) {
 // It is exact at either end, and within a window in between.
 const secondsMade = (job) => ((job.seconds * job.windows_done) / job.windows).toFixed(1);
 
+const isAboutWaiting = (note) => note.includes("waiting for a live session");
+
 function headline(job) {
   const left = job.seconds_left ? `about ${formatDuration(job.seconds_left)} left` : "";
   switch (job.status) {
     case "queued":
       if (job.seconds_estimated) return ["Speaking the text", left];
-      return [job.queue_position > 1 ? `Number ${job.queue_position} in the queue` : "Next in the queue", left];
+      return [
+        job.queue_position > 1 ? `Number ${job.queue_position} in the queue` : "Next in the queue",
+        job.notes.some(isAboutWaiting) ? "waiting for a live session to end" : left,
+      ];
     case "in_progress":
       if (job.live) return ["A live session", `${videoLength(job)} so far`];
       return [`${secondsMade(job)} of ${videoLength(job)} made`, left];
@@ -70,7 +75,7 @@ export function showJob(job, { takes, reachable, playable }) {
   setText(byId("job-text"), job.text ? `“${job.text}”` : "");
   setText(byId("brief"), `${job.size} · ${describeSettings(job)}`);
   byId("progress").value = job.progress;
-  byId("progress").hidden = Boolean(job.completed_at);
+  byId("progress").hidden = Boolean(job.completed_at) || job.live;
   byId("cancel").hidden = takes.every((each) => each.completed_at);
   setText(byId("cancel"), take ? "Cancel all takes" : "Cancel");
   byId("delete").hidden = !job.completed_at;
@@ -78,7 +83,7 @@ export function showJob(job, { takes, reachable, playable }) {
   byId("download").href = videoUrl(job);
   byId("subtitles").parentNode.hidden = !(job.status === "completed" && job.settings.subtitles);
   byId("subtitles").href = `${videoUrl(job)}?variant=subtitles`;
-  setNotes(byId("notes"), job.notes.map(plainWords));
+  setNotes(byId("notes"), job.notes.filter((note) => !isAboutWaiting(note)).map(plainWords));
   const facts = Object.entries({ ...job.files, ...job.settings, id: job.id }).filter(([, value]) => `${value ?? ""}`);
   setChildren(byId("settings"), facts, ([name, value]) => [element("dt", name), element("dd", String(value))]);
   if (focused?.hidden) byId("state").focus({ preventScroll: true });

@@ -220,7 +220,8 @@ export class LiveTab {
 }
 
 function showState(state) {
-  const hadFocus = byId("live").contains(document.activeElement);
+  const focused = document.activeElement;
+  const hadFocus = byId("live").contains(focused) || (state === "on" && focused === document.body);
   byId("live").dataset.state = state;
   byId("mode-live").dataset.on = state !== "off";
   setText(byId("live-state"), STATES[state]);
@@ -228,7 +229,9 @@ function showState(state) {
   byId("live-stop").hidden = byId("live-talk").hidden = state === "off";
   byId("live-stop").ariaBusy = state === "stopping"; // not disabled, which would drop the focus
   byId("live-talk").disabled = state !== "on";
-  if (hadFocus) byId(state === "off" ? "live-start" : "live-stop").focus({ preventScroll: true });
+  const invitesTyping = state === "on" && !matchMedia("(pointer: coarse)").matches; // a phone's keys would hide the face
+  const next = state === "off" ? "live-start" : invitesTyping ? "live-text" : "live-stop";
+  if (hadFocus) byId(next).focus({ preventScroll: true });
 }
 
 function showEnd(recording, words) {

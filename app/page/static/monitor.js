@@ -3,7 +3,7 @@
 import { Refusal, Unreachable, call } from "./api.js";
 import { byId, reveal, sleep } from "./dom.js";
 import { JobList } from "./history.js";
-import { showActionProblem, showJob } from "./job.js";
+import { badge, showActionProblem, showJob } from "./job.js";
 import { Player } from "./player.js";
 import { Retake } from "./retake.js";
 import { showStatus, showUnreachable } from "./status.js";
@@ -163,6 +163,6 @@ export class Monitor {
     showJob(job, { takes, reachable, playable: this.#player.follow(job, reachable) });
     this.#retake.follow(job);
     this.#list.show(this.#jobs, job, { reachable, hasMore: this.#hasMore });
-    document.title = reachable && job?.status === "in_progress" ? `${job.progress} % · warmtalk` : "warmtalk";
+    document.title = reachable && job?.status === "in_progress" ? `${badge(job, reachable)} · warmtalk` : "warmtalk";
   }
 }

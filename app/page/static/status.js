@@ -24,7 +24,7 @@ export function showStatus(status) {
 }
 
 export function showUnreachable() {
-  setText(byId("server"), "No answer from the server");
+  setText(byId("server"), "Server not answering");
   byId("server").className = "failed";
   if (byId("starting").dataset.phase !== "failed") byId("starting").hidden = true; // its last words stay
 }

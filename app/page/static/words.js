@@ -20,7 +20,6 @@ const PHRASES = [
   [/^A newer session with the same key.*/, "A copy of this tab has started a session, which ended this one."],
   [/Its job was cancelled\.$/, "Someone cancelled it in History."],
   [/The client reads more slowly than the video is made/, "The connection is too slow for live video"],
-  [/(a live session to end), since each worker has one/, "$1"],
   [/^The session ended early.*(The client went away|A newer session).*/, "The session ended when its page was closed or lost its connection."],
   [/because no new window starts in time/, "because it is too near the end, or the next prompt"],
   [/was not warmed at start-up, so its first job may wait for kernels to compile/, "is new to this server, so its first video may take longer"],
