@@ -1,7 +1,8 @@
 """A DiT in one scaled FP8 file restores and makes a video, in no more RAM than the published layout takes.
 
-Run it with `pytest -s -m 'gpu and soak'`. At full size it restores both layouts, in 75 GB under --basetemp. Two
-variables spare what has been done on this machine already, and with both it takes 40 GB:
+Run it with `pytest -s -m 'gpu and soak'`, and WARMTALK_EXAMPLES naming the folder with InfiniteTalk's example. At full
+size it restores both layouts, in 75 GB under --basetemp. Two variables spare what has been done on this machine
+already, and with both it takes 40 GB:
 - STAND_INS: the weights folder of a restore with --stand-in, which is only read.
 - PUBLISHED_PEAK_GB: that restore's peak, by the measure of `held_bytes`.
 """
@@ -22,7 +23,7 @@ import pytest
 import torch
 
 from bootstrap.install.pins import ROOT
-from tests.support.reference import PORTRAIT, SPEECH
+from tests.support.dubbing import file_from
 from tests.support.repackaged import E4M3, quantise
 from tests.support.server import descendants
 from warmtalk.config.profile import Profile
@@ -95,10 +96,9 @@ def peak_ram(*arguments):
     return peak
 
 
-def restore_and_generate(video, *flags):
+def restore_and_generate(examples, video, *flags):
     """The peak of RAM."""
-    restores = [("restore", "--only", step) for step in ("weights", "calibrate", "prove")]
-    commands = [*restores, ("generate", PORTRAIT, SPEECH, "-o", video)]
+    commands = [("restore",), ("generate", examples / "ref_image.png", examples / "1.wav", "-o", video)]
     return max(peak_ram(*command, *flags, "--backend", "int8") for command in commands)
 
 
@@ -109,17 +109,17 @@ def restore_and_generate(video, *flags):
 )
 def test_one_scaled_file_restores_and_makes_a_video(tmp_path, flag, name, device):
     models, workspace, video = tmp_path / "models", tmp_path / "workspace", tmp_path / "video.mp4"
-    flags = [flag, "--workspace", workspace]
+    examples, flags = file_from("WARMTALK_EXAMPLES"), [flag, "--workspace", workspace]
     try:
         if not (published_peak := 1e9 * float(os.environ.get("PUBLISHED_PEAK_GB") or 0)):
-            published_peak = restore_and_generate(tmp_path / "published.mp4", *flags)
+            published_peak = restore_and_generate(examples, tmp_path / "published.mp4", *flags)
             shutil.rmtree(workspace)
+        write_scaled_dit(models / "diffusion_models/wan.safetensors", name, device)
+        torch.cuda.empty_cache()
         if stand_ins := os.environ.get("STAND_INS"):
             profile = Profile(workspace=workspace, tiny=name == "tiny", stand_in=name != "tiny")
             link_all_but_the_dit(Path(stand_ins).absolute(), profile.paths.weights)
-        write_scaled_dit(models / "diffusion_models/wan.safetensors", name, device)
-        torch.cuda.empty_cache()
-        peak = restore_and_generate(video, *flags, "--weights", models)
+        peak = restore_and_generate(examples, video, *flags, "--weights", models)
         assert not list(workspace.rglob(Path(layout.DIT).name))
     finally:
         for folder in (models, workspace):
@@ -127,5 +127,5 @@ def test_one_scaled_file_restores_and_makes_a_video(tmp_path, flag, name, device
     print(f"Peak RAM: {peak / 1e9:.3f} GB from one scaled file, {published_peak / 1e9:.3f} GB as published")
     assert read_provenance(video)["model"]["own_files"].keys() == {"dit"}
     with av.open(video) as container:
-        assert len(list(container.decode(video=0))) == 37
+        assert len(list(container.decode(video=0))) == 267
     assert 0 < peak <= NOISE * published_peak
