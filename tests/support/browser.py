@@ -1,7 +1,9 @@
 """Chromium, a proxy before the server, and the steps of a visit to the page."""
 
 import http.client
+import os
 import shutil
+import subprocess
 from contextlib import closing, contextmanager, suppress
 
 from playwright.sync_api import expect, sync_playwright
@@ -57,6 +59,20 @@ def chromium():
         context = browser.new_context(viewport=DESKTOP)
         context.set_default_timeout(TIMEOUT)
         yield context
+
+
+@contextmanager
+def window_with_real_mouse(context):
+    """A page on an X display of its own, with that context's cookies, and a function that runs xdotool there."""
+    with subprocess.Popen(["Xvfb", "-displayfd", "1", "-screen", "0", "1280x800x24"], stdout=subprocess.PIPE) as xvfb:
+        try:
+            env = os.environ | {"DISPLAY": f":{int(xvfb.stdout.readline())}"}
+            options = {"executable_path": shutil.which("chromium"), "args": FLAGS, "headless": False, "env": env}
+            with closing(context.browser.browser_type.launch(**options)) as browser:
+                page = browser.new_page(no_viewport=True, storage_state={"cookies": context.cookies()})
+                yield page, lambda command: subprocess.run(["xdotool", *command.split()], env=env, check=True)
+        finally:
+            xvfb.terminate()
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from tests.support.browser import (
     fill_form,
     generate,
     problem,
+    window_with_real_mouse,
 )
 from tests.support.server import PICTURE, speech
 from warmtalk.config.models import MULTI_ADAPTER
@@ -91,6 +92,21 @@ def test_what_is_pointed_at_reaches_the_takes_and_one_cancel_ends_them_all(page,
         expect(page.locator("#cancel")).to_be_hidden()
     takes = [(take["status"], take["filename"]) for take in map(server.job, job["takes"])]
     assert takes == [("cancelled", f"other-{number}.mp4") for number in (1, 2, 3)]
+
+
+@pytest.mark.soak
+@pytest.mark.skipif(not (shutil.which("Xvfb") and shutil.which("xdotool")), reason="needs Xvfb and xdotool on the PATH")
+def test_a_real_mouse_on_the_dimmed_part_moves_the_crop_and_keeps_the_file(tab, browser, server):
+    with window_with_real_mouse(browser) as (page, xdotool):
+        page.goto(server.page_url)
+        expect(page.locator("#generate")).to_be_visible()
+        fill_form(page)
+        corner = page.locator("#crop .frame").bounding_box()
+        left, top = page.evaluate("[screenX + (outerWidth - innerWidth) / 2, screenY + outerHeight - innerHeight]")
+        xdotool(f"mousemove {left + corner['x'] + 15:.0f} {top + corner['y'] + 30:.0f} sleep 0.3 mousedown 1")
+        xdotool("sleep 0.2 mousemove_relative 5 0 " * 4 + "sleep 0.2 mouseup 1")
+        expect(field(page, "focus")).to_have_value(re.compile(r"^0\.[5-7]\d,0\.50$"))
+        expect(page.locator("#field-source .name")).to_have_text("face.png")
 
 
 def test_no_picture_of_the_page_can_be_dropped_on_a_file_input(page, server):
