@@ -37,7 +37,7 @@ _LABELS = (
     | {"text": "Text to speak", "preset": "Quality", "region": "What to change"}
 )
 _HELP = {  # where a setting's own is for those who know the model
-    "preset": "Fast and Draft are quicker and rougher. Expressive follows the speech more strongly.",
+    "preset": "Fast is quickest and roughest, then Draft. Expressive follows the speech more strongly.",
     "region": "With only the face, the rest of the video stays as it is, at its own size and length.",
     "subtitles": "Add the text to the video as subtitles, which can be downloaded too.",
     "prompt_at": "One on each line: a time, and what happens from about then on.",

@@ -75,8 +75,8 @@ export class CropEditor {
     let caption = isWhole ? `The video shows all of it, at ${size}.` : `The video shows the bright part, at ${size}.`;
     if (boxes.length) caption += " Drag a box onto its speaker.";
     else if (!isWhole) caption += " Drag it, or click a face.";
-    if (faceOnly) caption = boxes.length ? "This face is dubbed. To choose another, click it." : "";
-    if (faceOnly && this.draft.values.boxes) caption = "The face in this box is dubbed. The box stays put in every shot.";
+    if (faceOnly) caption = boxes.length ? "This face will be dubbed. To choose another, click it." : "";
+    if (faceOnly && this.draft.values.boxes) caption = "The face in this box will be dubbed. The box stays put in every shot.";
     setText(this.#figure.querySelector("figcaption span"), caption);
   }
 

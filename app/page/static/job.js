@@ -31,6 +31,7 @@ export function badge(job, reachable) {
 const secondsMade = (job) => ((job.seconds * job.windows_done) / job.windows).toFixed(1);
 
 const isAboutWaiting = (note) => note.includes("waiting for a live session");
+const isAboutWarmUp = (note) => note.includes("was not warmed");
 
 function headline(job) {
   const left = job.seconds_left ? `about ${formatDuration(job.seconds_left)} left` : "";
@@ -43,6 +44,7 @@ function headline(job) {
       ];
     case "in_progress":
       if (job.live) return ["A live session", `${videoLength(job)} so far`];
+      if (!job.windows_done) return ["Making the first seconds", left];
       return [`${secondsMade(job)} of ${videoLength(job)} made`, left];
     case "completed":
       if (job.live) return ["Recorded live", `${videoLength(job)} of video`];
@@ -83,7 +85,8 @@ export function showJob(job, { takes, reachable, playable }) {
   byId("download").href = videoUrl(job);
   byId("subtitles").parentNode.hidden = !(job.status === "completed" && job.settings.subtitles);
   byId("subtitles").href = `${videoUrl(job)}?variant=subtitles`;
-  setNotes(byId("notes"), job.notes.filter((note) => !isAboutWaiting(note)).map(plainWords));
+  const isShown = (note) => !isAboutWaiting(note) && !(job.completed_at && isAboutWarmUp(note));
+  setNotes(byId("notes"), job.notes.filter(isShown).map(plainWords));
   const facts = Object.entries({ ...job.files, ...job.settings, id: job.id }).filter(([, value]) => `${value ?? ""}`);
   setChildren(byId("settings"), facts, ([name, value]) => [element("dt", name), element("dd", String(value))]);
   if (focused?.hidden) byId("state").focus({ preventScroll: true });

@@ -19,7 +19,8 @@ function entry({ image, start, end, face, faces, skipped }) {
     const inset = [top, 1 - right, 1 - bottom, left].map((fraction) => `${100 * fraction}%`).join(" ");
     picture.appendChild(element("b")).style.inset = inset;
   }
-  const outcome = skipped ? `Kept: ${skipped}` : faces > 1 ? `Dubbed: 1 of ${faces} faces` : "Dubbed";
+  const dubbed = faces > 1 ? `1 of ${faces} faces will be dubbed` : "Will be dubbed";
+  const outcome = skipped ? `Will be kept: ${skipped}` : dubbed;
   const item = element("li", "", skipped ? "skipped" : "");
   item.append(picture, element("p", `${start.toFixed(1)} to ${end.toFixed(1)} s`), element("p", outcome, "note"));
   return item;

@@ -22,7 +22,7 @@ const PHRASES = [
   [/The client reads more slowly than the video is made/, "The connection is too slow for live video"],
   [/^The session ended early.*(The client went away|A newer session).*/, "The session ended when its page was closed or lost its connection."],
   [/because no new window starts in time/, "because it is too near the end, or the next prompt"],
-  [/was not warmed at start-up, so its first job may wait for kernels to compile/, "is new to this server, so its first video may take longer"],
+  [/^.* was not warmed at start-up, .*/, "The first video of this kind may take longer."],
   [/Choose a wider size, or give boxes around the speakers\./, "Choose Landscape, or drag the boxes onto the speakers."],
   [/^boxes must have one box for each of the two speakers\./, "Two speakers need a box each: press Reset."],
   [/^The second of the boxes has no effect.*/, "There are two boxes and only one speaker: press Reset."],

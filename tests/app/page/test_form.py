@@ -40,6 +40,16 @@ def test_a_wrong_value_is_explained_at_its_field_and_generate_goes_there(page, s
     assert jobs(server) == before
 
 
+def test_a_dropdowns_problem_is_not_covered_by_the_next_field(page):
+    page.get_by_text("Advanced settings").click()
+    field(page, "size").fill("wide")
+    field(page, "size").press("Enter")
+    field(page, "seed").focus()
+    expect(problem(page, "size")).to_contain_text("wide")
+    message, below = problem(page, "size").bounding_box(), page.locator("#field-seed").bounding_box()
+    assert message["y"] + message["height"] <= below["y"]
+
+
 def test_a_text_that_cannot_be_spoken_is_explained_at_its_field(page, server):
     before = jobs(server)
     add_file(page, "source", "face.png", PICTURE.read_bytes())

@@ -37,6 +37,20 @@ def test_a_cancelled_job_plays_and_is_retaken_from_the_players_position(page, se
 
 
 @pytest.mark.soak
+def test_a_job_with_no_video_yet_does_not_count_its_seconds(page, server):
+    def before_the_first_window(route):
+        listing = route.fetch().json()
+        for job in listing["data"]:
+            job.update(status="in_progress", completed_at=None, has_video=False, windows_done=0, progress=40)
+        route.fulfill(json=listing)
+
+    server.ended(server.ready().submit())
+    page.route("**/v1/videos?limit=*", before_the_first_window)  # with the tiny model, that lasts only an instant
+    page.locator(".entry").first.click()
+    expect(page.locator("#state")).to_have_text("Making the first seconds")
+
+
+@pytest.mark.soak
 def test_the_history_shows_places_and_keeps_the_running_job_the_choice_and_the_focus(page, server):
     with server.ready().paused() as reaches:
         running = server.submit(windows=40)

@@ -51,6 +51,8 @@ def test_dubbing_a_video(page, server, clip, way):
     expect(problem(page, "region")).to_contain_text("drag a box around the face")  # this server has no detector
     visitor.press("Mark the face")
     expect(page.locator("#shots li")).to_contain_text(["0.0 to 0.5 s", "0.5 to 1.0 s"])
+    expect(page.locator("#shots .note")).to_have_text(["Will be dubbed"] * 2)
+    expect(page.locator("#form-notes")).to_have_text("The first video of this kind may take longer.")
     expect(page.locator("#shapes")).to_be_hidden()
     assert page.evaluate(LOW_CONTRAST) == []
     visitor.press("Dub the video")
