@@ -24,6 +24,7 @@ THEME = gr.themes.Default(
     font_mono=["ui-monospace", "monospace"],
 )
 
+_DEFAULT_PROMPT = Settings().prompt
 _FIRST_VIEW = ("prompt", "preset")  # most other settings are in a closed section
 _FINISHING = ("takes", "keep_motion", "prompt_at", "subtitles")
 _SECOND_SPEAKER = ("speaking", "split_channels")
@@ -88,7 +89,8 @@ def build_page(profile: Profile, voices: list[str]) -> gr.Blocks:
                     generate = gr.Button("Generate", variant="primary", size="lg", elem_id="generate")
             with gr.Column(scale=6, min_width=320, elem_id="results"):
                 _html(_template("monitor"))
-        offers = {"voices": voices, "shapes": {name: str(_size_for(it, profile)) for name, it in _SHAPES.items()}}
+        shapes = {name: str(_size_for(shape, profile)) for name, shape in _SHAPES.items()}
+        offers = {"voices": voices, "shapes": shapes, "default_prompt": _DEFAULT_PROMPT}
         _connect_widgets(page, widgets, generate, offers)
     return page
 

@@ -17,10 +17,18 @@ function byRequest(jobs, chosen) {
   });
 }
 
+// Not the default prompt, which would give most entries the same title.
+function titleOf({ text, prompt, files, filename, live }, defaultPrompt) {
+  if (text) return `“${text.slice(0, 200)}”`;
+  if (prompt !== defaultPrompt) return prompt;
+  return live ? filename : [files.source, files.audio].filter(Boolean).join(" + ");
+}
+
 export class JobList {
   #list = byId("jobs");
 
-  constructor({ onChoose, onMore }) {
+  constructor({ defaultPrompt, onChoose, onMore }) {
+    this.defaultPrompt = defaultPrompt;
     this.#list.onclick = ({ target }) => target.closest(".entry") && onChoose(target.closest(".entry").dataset.id);
     this.#list.addEventListener("focusin", ({ target }) => this.#setTabStop(target));
     this.#list.onkeydown = async (event) => {
@@ -71,7 +79,7 @@ export class JobList {
     Object.assign(entry.dataset, { id: job.id, status: current.status });
     entry.ariaCurrent = job === chosen;
     if (reachable) setImage(entry.querySelector("img"), thumbnailUrl(job));
-    setText(entry.querySelector(".title"), job.text ? `“${job.text.slice(0, 200)}”` : job.prompt);
+    setText(entry.querySelector(".title"), titleOf(job, this.defaultPrompt));
     setText(entry.querySelector(".facts"), `${videoLength(job)} · ${describeSettings(job)}`);
     setText(entry.querySelector(".kind"), kindOf(job));
     setText(entry.querySelector("time"), when);

@@ -10,6 +10,7 @@ import { Monitor } from "./monitor.js";
 export async function start(widgets) {
   const form = new Form(widgets, (id) => monitor.showNewJob(id));
   const monitor = new Monitor({
+    defaultPrompt: widgets.default_prompt,
     onJobs: (jobs) => form.noticeFailures(jobs),
     onServerChange: () => form.restartPreview(),
     onReuse: (job) => form.fillFrom(job),

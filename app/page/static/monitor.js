@@ -29,14 +29,12 @@ export class Monitor {
   #player = new Player(byId("player"));
   #retake = new Retake(byId("player"));
   #takes = new Takes(byId("player"), (id) => this.#choose(id));
-  #list = new JobList({
-    onChoose: (id) => this.#choose(id),
-    onMore: () => this.#showOlder(),
-  });
+  #list;
 
   // `onServerChange` is called when the server comes back or changes its phase.
-  constructor({ onJobs, onServerChange, onReuse }) {
+  constructor({ defaultPrompt, onJobs, onServerChange, onReuse }) {
     Object.assign(this, { onJobs, onServerChange });
+    this.#list = new JobList({ defaultPrompt, onChoose: (id) => this.#choose(id), onMore: () => this.#showOlder() });
     this.#action("cancel", "Not cancelled.", async (job) => {
       // The last first, or each would start as the one before it is cancelled.
       for (const id of job.takes.toReversed()) await unlessDeleted(call("POST", `v1/videos/${id}/cancel`));

@@ -59,6 +59,8 @@ def test_dubbing_a_video(page, server, clip, way):
     expect(page.locator("#settings")).to_contain_text(f"{way}.mp4")
     expect(page.locator("#state")).to_have_text("Done")
     expect(page.locator(".entry .kind").first).to_have_text("Dub")
+    expect(page.locator(".entry .title").first).to_have_text(f"{way}.mp4 + new.wav")
+    expect(page.locator("#notes")).not_to_contain_text("may take longer")
     assert pixels(visitor.download().path().read_bytes()).shape == (24, 64, 96, 3)
 
 

@@ -107,6 +107,7 @@ def test_a_session_plays_the_microphone_is_interrupted_and_leaves_its_recording(
     page.click("#live-recording")
     expect(entry(page, job_id).locator(".kind")).to_have_text("Live session")
     expect(page.locator("#state")).to_have_text("Recorded live")
+    expect(entry(page, job_id).locator(".title")).to_have_text(server.job(job_id)["filename"])
 
     (recording := tmp_path / "recording.mp4").write_bytes(server.video(job_id))
     (sound,), _ = sound_of(recording)
