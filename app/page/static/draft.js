@@ -10,13 +10,14 @@ const UPLOAD_PATIENCE = 1000; // milliseconds for which a preview waits for uplo
 
 const OWN_DEFAULTS = { mode: "animate", speech: "audio", voice: "", second_voice: "" }; // of the values that have no widget
 const POINTS = { focus: "", boxes: "" }; // places in the source, which mean nothing in another
-const POINTED_AT = ["focus", "boxes", "size", "output_size"]; // the picture shows these, so their section stays shut
+const SHAPE = { size: "", output_size: "" };
+const FRAMING = { ...POINTS, ...SHAPE }; // these are set on the picture, so their section stays shut
 const SPEECH_TABS = { audio: "audio", text: "text", voice: "text", subtitles: "text" }; // the tab that each needs
 const DUB_ONLY = ["region", "keep_motion", "color_reference"];
 const WHOLE_FRAME_ONLY = ["output_size", "color_reference", "second_audio", "speaking", "split_channels"];
 
 export class Draft {
-  #aside = {}; // the other mode's source and its POINTS: a picture, while a video is being dubbed
+  #aside = {}; // the other mode's source and its FRAMING: a picture, while a video is being dubbed
 
   // `widgets` is Gradio's side: see `_connect_widgets` in form.py.
   constructor(widgets, { onChange, onFileChange }) {
@@ -38,13 +39,13 @@ export class Draft {
     this.#setValues(values);
   }
 
-  // Each mode has a source of its own. The speech and the settings are shared.
+  // Each mode has its own source and framing. The speech and the other settings are shared.
   switchMode(mode) {
     if (mode === this.values.mode) return;
-    const { focus, boxes } = this.values;
-    const { points = POINTS } = this.#aside;
-    this.#aside = { ...this.inputs.source.exchange(this.#aside), points: { focus, boxes } };
-    this.set({ mode, ...points });
+    const ours = Object.fromEntries(Object.keys(FRAMING).map((name) => [name, this.values[name]]));
+    const theirs = this.#aside.points;
+    this.#aside = { ...this.inputs.source.exchange(this.#aside), points: ours };
+    this.set({ mode, ...FRAMING, ...theirs });
     this.onFileChange();
   }
 
@@ -52,7 +53,7 @@ export class Draft {
   switchToDubbing() {
     if (this.#aside.file) deleteBlob(this.#aside.file.key);
     this.#aside = {};
-    this.set({ mode: "dub" });
+    this.set({ mode: "dub", ...SHAPE });
   }
 
   // Whether a setting or a file counts in this mode. One that does not is hidden, and is not sent.
@@ -69,7 +70,9 @@ export class Draft {
 
   update(values) {
     if (Object.entries(values).every(([name, value]) => value === this.values[name])) return;
+    const turnsToFace = values.region === "face" && this.values.region !== "face";
     Object.assign(this.values, values);
+    if (turnsToFace) this.set(SHAPE); // the video keeps its shape then, and the buttons that undo one are hidden
     this.#save();
   }
 
@@ -159,7 +162,7 @@ export class Draft {
   #setValues(values) {
     for (const [name, initial] of Object.entries(this.defaults)) {
       this.values[name] = values[name] ?? initial;
-      if (this.values[name] !== initial && !POINTED_AT.includes(name)) openSectionOf(name);
+      if (this.values[name] !== initial && !(name in FRAMING)) openSectionOf(name);
     }
     for (const role of this.roles) if (this.inputs[role].file) openSectionOf(role);
     this.widgets.setValues({ ...this.values });

@@ -95,8 +95,11 @@ def test_a_dialogue_has_a_voice_for_each_speaker_and_a_text_has_subtitles(page, 
 
 def test_a_video_is_taken_for_dubbing_and_each_mode_keeps_its_source(page, server, clip):
     name = page.locator("#field-source .name")
+    add_file(page, "source", "face.png", PICTURE.read_bytes())
+    page.get_by_role("button", name="Portrait").click()
     add_file(page, "source", "clip.mp4", clip)
     expect(page.get_by_role("tab", name="Dub a video")).to_have_attribute("aria-selected", "true")
+    expect(page.get_by_role("button", name="Portrait")).to_have_attribute("aria-pressed", "false")
     page.get_by_label("Only the face").check()
     expect(page.locator("#add-box")).to_be_visible()
     drag(page, page.locator("#crop .frame"), (0.25, 0.25), (0.75, 0.75))
@@ -119,6 +122,21 @@ def test_a_video_is_taken_for_dubbing_and_each_mode_keeps_its_source(page, serve
     expect(name).to_have_text("clip.mp4")
     page.get_by_role("button", name="Undo").click()
     expect(name).to_have_text("face.png")
+
+
+def test_a_shape_that_was_chosen_for_something_else_does_not_stop_the_dub_of_a_face(page, server, clip):
+    portrait = page.get_by_role("button", name="Portrait")
+    fill_form(page)
+    portrait.click()
+    page.get_by_role("tab", name="Dub a video").click()
+    add_file(page, "source", "clip.mp4", clip)
+    expect(portrait).to_have_attribute("aria-pressed", "false")
+    page.get_by_role("button", name="Landscape").click()
+    page.get_by_label("Only the face").check()
+    page.get_by_role("button", name="Mark the face").click()
+    assert server.job(generate(page))["size"] == "96x64"
+    page.get_by_role("tab", name="Animate a picture").click()
+    expect(portrait).to_have_attribute("aria-pressed", "true")
 
 
 def test_a_video_does_not_start_behind_the_live_tab(page, server):
