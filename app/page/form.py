@@ -61,7 +61,7 @@ def build_page(profile: Profile, voices: list[str]) -> gr.Blocks:
 
     with gr.Blocks(title="warmtalk", analytics_enabled=False) as page:
         _html(_template("header"))
-        _html(_template("live") % (_template("voice") % "Voice for typed text"))
+        _html(_template("live") % {"voice": _template("voice") % "Voice for typed text", "prompt": _DEFAULT_PROMPT})
         with gr.Row(elem_id="columns"):
             with gr.Column(scale=5, min_width=320, elem_id="form"):
                 _html(_template("form_top"))

@@ -193,9 +193,9 @@ class Visitor:
             self.press(button, within=within)
         chooser.value.set_files({"name": name, "mimeType": "application/octet-stream", "buffer": data})
 
-    def download(self):
+    def download(self, name="Download"):
         with self.page.expect_download() as download:
-            self.press("Download", "link")
+            self.press(name, "link")
         assert self.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         return download.value
 

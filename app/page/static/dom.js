@@ -7,6 +7,29 @@ export const sleep = (milliseconds) => new Promise((done) => setTimeout(done, mi
 export const once = (target, name) => new Promise((done) => target.addEventListener(name, done, { once: true }));
 export const reveal = (node) => node.scrollIntoView({ behavior: "smooth", block: "nearest" });
 
+export function onEnter(input, callback) {
+  input.onkeydown = ({ key, isComposing }) => {
+    if (key === "Enter" && !isComposing) callback();
+  };
+}
+
+export function pauseSound(root) {
+  for (const media of root.querySelectorAll("audio, video:not([muted])")) media.pause();
+}
+
+// A click may put another button in its place, as Start does Stop. The second half of a double click must not press that.
+export function guardDoubleClicks() {
+  let firstPressed;
+  const guard = (event) => {
+    const pressed = event.target.closest("button, a");
+    if (event.detail === 1) firstPressed = pressed;
+    if (event.detail < 2 || !pressed || pressed === firstPressed) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  document.addEventListener("click", guard, true);
+}
+
 export function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }

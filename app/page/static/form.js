@@ -55,7 +55,6 @@ export class Form {
       if (isLiveShown()) return;
       if (files[0]?.type.startsWith("image/") && !types.includes("text/plain")) draft.inputs.source.set(files[0]);
     });
-    byId("form").dataset.ready = "";
   }
 
   async fillFrom(job) {

@@ -1,16 +1,14 @@
 // The Live tab: one session at a time, over /v1/live.
 
-import { randomKey } from "./api.js";
-import { byId, element, formatDuration, once, reveal, setNotes, setText } from "./dom.js";
+import { call, randomKey, videoUrl } from "./api.js";
+import { byId, element, formatDuration, onEnter, once, pauseSound, reveal, setNotes, setText } from "./dom.js";
 import { FramePlayer, Mp4Player, SAMPLE_RATE, canPlayFrames } from "./live_players.js";
 import { LiveReport } from "./live_report.js";
+import { LiveSetup } from "./live_setup.js";
 import { levelOf, openMicrophone } from "./microphone.js";
-import { samplePicture } from "./sample.js";
 import { loadValue, saveValue } from "./storage.js";
-import { voicePicker } from "./voices.js";
 import { plainWords } from "./words.js";
 
-const MAX_PICTURE_BYTES = 25e6;
 const STOP_PATIENCE = 6000; // milliseconds for which Stop waits for a server that sends nothing
 const STATES = { off: "", starting: "Starting", on: "Live", stopping: "Saving the recording" };
 const SERVER_STOPPED = 1012;
@@ -19,7 +17,6 @@ const MORE_DELAY = isSecureContext
   : "On plain HTTP a session has more delay, and no microphone. Open the page over HTTPS or through an SSH tunnel.";
 
 export class LiveTab {
-  #picture = null;
   #session = null; // {socket, player, report, id, heardAt, endsAt, interrupts, hasUtterance}, each once it is there
   #microphone = null; // a promise of the function that closes it
   #playsFrames = canPlayFrames();
@@ -27,18 +24,14 @@ export class LiveTab {
 
   // `onRecording` is called with a job to choose in History, and whether to go there.
   constructor({ voices, onRecording }) {
-    this.voice = voicePicker(byId("live").querySelector(".voice-picker"), voices);
-    // Start and Stop take each other's place, so the second half of a double click is ignored.
-    byId("live-start").onclick = ({ detail }) => detail < 2 && this.#start();
-    byId("live-stop").onclick = ({ detail }) => detail < 2 && this.#stop();
-    byId("live-choose").onclick = () => byId("live-file").click();
-    byId("live-file").onchange = ({ target }) => target.files[0] && this.#choose(target.files[0]);
-    byId("live-sample").onclick = () =>
-      samplePicture().then((file) => this.#choose(file), (error) => showProblem(error.message));
+    this.setup = new LiveSetup(voices, showProblem);
+    byId("live-start").onclick = () => this.#start();
+    byId("live-stop").onclick = () => this.#stop();
+    onEnter(byId("live-prompt"), () => this.#start());
     byId("live").ondragover = (event) => event.preventDefault();
     byId("live").ondrop = (event) => {
       event.preventDefault();
-      if (!this.#session && event.dataTransfer.files.length) this.#choose(event.dataTransfer.files[0]);
+      if (!this.#session && event.dataTransfer.files.length) this.setup.choose(event.dataTransfer.files[0]);
     };
     byId("live-microphone").onclick = () => (this.#microphone ? this.#mute() : this.#listen());
     byId("live-interrupt").onclick = () => this.#interrupt();
@@ -59,19 +52,10 @@ export class LiveTab {
     }
   }
 
-  #choose(file) {
-    const image = byId("live-picture");
-    URL.revokeObjectURL(image.src);
-    [this.#picture, image.src] = [file, URL.createObjectURL(file)];
-    image.onload = image.onerror = ({ type }) => (image.hidden = type === "error"); // the server reads more formats
-    byId("live-player").hidden = byId("live-canvas").hidden = byId("live-waiting").hidden = true;
-    setText(byId("live-name"), file.name);
-    showProblem("");
-  }
-
   async #start() {
-    if (!this.#picture) return showProblem("Choose a picture first.");
-    if (this.#picture.size > MAX_PICTURE_BYTES) return showProblem("The picture is too large: the limit is 25 MB.");
+    const { picture, settings } = this.setup;
+    if (!picture) return showProblem("Choose a picture first.");
+    pauseSound(byId("live-setup"));
     const session = (this.#session = { interrupts: 0 });
     const fail = (message) => this.#session === session && this.#close(message);
     const cannotPlay = () => fail("The browser could not play the video. Press Start to try again.");
@@ -86,13 +70,12 @@ export class LiveTab {
       session.player = (await this.#playsFrames)
         ? new FramePlayer(byId("live-canvas"), cannotPlay)
         : new Mp4Player(byId("live-player"), cannotPlay);
-      image = await base64(this.#picture);
+      image = await base64(picture);
     } catch (error) {
       return fail(error.message);
     }
     if (this.#session !== session) return;
 
-    const settings = { prompt: byId("live-prompt").value.trim(), voice: this.voice.value };
     const socket = (session.socket = new WebSocket(new URL("v1/live", location).href.replace(/^http/, "ws")));
     socket.binaryType = "arraybuffer";
     const start = { image, settings, format: session.player.format, sample_rate: SAMPLE_RATE, key: this.#key };
@@ -239,6 +222,16 @@ function showEnd(recording, words) {
   setText(byId("live-ended"), words);
   byId("live-recording").dataset.id = recording ?? "";
   byId("live-recording").hidden = !recording;
+  byId("live-download").hidden = true;
+  if (recording) offerDownload(recording);
+}
+
+// After a lost connection the server may still be finishing the file. History has it then.
+async function offerDownload(id) {
+  const job = await call("GET", `v1/videos/${id}`).catch(() => null);
+  if (!job?.has_video || byId("live-recording").dataset.id !== id) return;
+  Object.assign(byId("live-download"), { href: videoUrl(job), hidden: false });
+  reveal(byId("live-download"));
 }
 
 function showProblem(message) {

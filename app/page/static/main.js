@@ -1,13 +1,14 @@
 // Gradio calls `start` once its widgets are on the page. It joins the form on the left to the jobs on the right.
 
 import { call } from "./api.js";
-import { byId } from "./dom.js";
+import { byId, guardDoubleClicks } from "./dom.js";
 import { Form } from "./form.js";
 import { LiveTab } from "./live.js";
 import { showMode, startModes } from "./modes.js";
 import { Monitor } from "./monitor.js";
 
 export async function start(widgets) {
+  guardDoubleClicks();
   const form = new Form(widgets, (id) => monitor.showNewJob(id));
   const monitor = new Monitor({
     defaultPrompt: widgets.default_prompt,
@@ -16,7 +17,7 @@ export async function start(widgets) {
     onReuse: (job) => form.fillFrom(job),
   });
   startModes((mode) => form.draft.switchMode(mode));
-  new LiveTab({
+  const live = new LiveTab({
     voices: widgets.voices,
     onRecording: async (id, { show }) => {
       if (show) showMode(form.draft.values.mode);
@@ -26,6 +27,8 @@ export async function start(widgets) {
   });
   call("GET", "page/login").then(({ logged_in }) => (byId("log-out").hidden = !logged_in), () => {});
   byId("skip").onclick = () => (document.querySelector(".entry[tabindex='0']") ?? byId("job")).focus();
+  await live.setup.restore();
   await form.start();
+  document.body.dataset.ready = ""; // which shows the controls
   monitor.run();
 }

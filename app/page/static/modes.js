@@ -1,6 +1,6 @@
 // The tabs at the top: animate, dub and live. The first two share the form.
 
-import { byId } from "./dom.js";
+import { byId, pauseSound } from "./dom.js";
 import { loadValue, saveValue } from "./storage.js";
 import { selectTab, startTabs } from "./tabs.js";
 
@@ -11,7 +11,6 @@ export function startModes(onFormMode) {
     showMode(mode);
     if (mode !== "live") onFormMode(mode);
   });
-  byId("modes").inert = false; // until now, a click would have been lost
   if (loadValue("mode") === "live") showMode("live");
 }
 
@@ -19,6 +18,6 @@ export function showMode(mode) {
   selectTab(byId("modes"), mode);
   byId("columns").hidden = mode === "live";
   byId("live").hidden = mode !== "live";
-  if (mode === "live") byId("player").pause();
+  if (mode === "live") pauseSound(byId("columns"));
   saveValue("mode", mode);
 }

@@ -1,7 +1,7 @@
 // "Retake from here": keeps the chosen video up to the player's position, and has the rest made with a new seed.
 
 import { post, randomKey } from "./api.js";
-import { FPS, byId, setText } from "./dom.js";
+import { FPS, byId, onEnter, setText } from "./dom.js";
 
 export class Retake {
   #panel = byId("retake-panel");
@@ -11,9 +11,7 @@ export class Retake {
   constructor(video) {
     this.video = video;
     byId("retake").onclick = () => this.#show(this.#panel.hidden);
-    byId("retake-prompt").onkeydown = ({ key, isComposing }) => {
-      if (key === "Enter" && !isComposing) byId("start-retake").click();
-    };
+    onEnter(byId("retake-prompt"), () => byId("start-retake").click());
     for (const name of ["timeupdate", "seeking"]) video.addEventListener(name, () => this.#describe());
   }
 

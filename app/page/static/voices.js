@@ -28,7 +28,7 @@ export function voicePicker(root, names, defaultIndex = 0) {
     try {
       URL.revokeObjectURL(audio.src);
       audio.src = URL.createObjectURL(await downloadVoice(names[select.selectedIndex]));
-      await audio.play();
+      if (root.offsetParent) await audio.play(); // the user may have gone on meanwhile
     } catch (error) {
       setText(problem, plainWords(error.message));
     }

@@ -78,6 +78,29 @@ def test_the_sample_is_one_click_and_clearing_the_form_can_be_undone(page, serve
     expect(page.locator("#estimate")).to_contain_text("of video")
 
 
+def test_a_double_click_does_not_press_the_button_that_takes_the_first_ones_place(page, server):
+    page.get_by_role("button", name="Try a sample").click()
+    expect(page.locator("#job-text")).to_contain_text("only a drawing")
+    page.locator("#clear-form").hover()
+    page.mouse.down(click_count=2)  # the second half alone, so that the test does not race the first
+    page.mouse.up(click_count=2)
+    page.get_by_text("Advanced settings").click()
+    expect(page.locator("#reused")).to_be_hidden()
+    expect(page.locator("#field-source .name")).to_have_text("sample.png")
+
+
+def test_no_control_is_shown_before_it_works(page, server):
+    held = []
+    page.route("**/main.js", lambda route: held.append(route))
+    with page.expect_request("**/main.js"):
+        page.reload()
+    expect(page.get_by_role("heading", name="warmtalk")).to_be_visible()
+    expect(page.get_by_role("tab")).to_have_count(0)
+    held[0].continue_()
+    page.get_by_role("tab", name="Dub a video").click()
+    expect(page.locator("#generate")).to_have_text("Dub the video")
+
+
 def test_a_dialogue_has_a_voice_for_each_speaker_and_a_text_has_subtitles(page, server):
     add_file(page, "source", "face.png", PICTURE.read_bytes())
     page.get_by_role("tab", name="Text to speak").click()
@@ -139,10 +162,38 @@ def test_a_shape_that_was_chosen_for_something_else_does_not_stop_the_dub_of_a_f
     expect(portrait).to_have_attribute("aria-pressed", "true")
 
 
-def test_a_video_does_not_start_behind_the_live_tab(page, server):
+def test_nothing_plays_behind_the_live_tab(page, server):
     fill_form(page)
+    recording = page.locator("#field-audio audio")
     with server.ready().paused():
         generate(page)
+        recording.evaluate("audio => Object.assign(audio, { loop: true }).play()")
         page.get_by_role("tab", name="Go live").click()
+        expect(recording).to_have_js_property("paused", True)
     page.wait_for_function("player.src.endsWith('content') && player.readyState >= 3")
     assert page.evaluate("player.paused && !player.played.length")
+
+
+@pytest.mark.soak
+def test_a_voice_that_comes_late_is_not_played_behind_the_live_tab(page, server):
+    held, listen = [], page.locator("#field-voice .voice-picker").first
+    page.route("**/page/voice?*", lambda route: held.append(route))
+    page.get_by_role("tab", name="Text to speak").click()
+    with page.expect_request("**/page/voice?*"):
+        listen.get_by_role("button", name="Listen").click()
+    page.get_by_role("tab", name="Go live").click()
+    held[0].continue_()
+    expect(listen.locator("button")).to_have_attribute("aria-busy", "false")
+    assert listen.locator("audio").evaluate("audio => audio.src && audio.paused && !audio.played.length")
+
+
+@pytest.mark.soak
+def test_the_live_voice_survives_a_reload_until_it_is_cleared(page, server):
+    voice = page.get_by_role("combobox", name="Voice for typed text")
+    page.get_by_role("tab", name="Go live").click()
+    voice.select_option(label="Ben")
+    page.reload()
+    expect(voice).to_have_value("ben")
+    page.click("#live-clear")
+    page.reload()
+    expect(voice).to_have_value("")

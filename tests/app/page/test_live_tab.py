@@ -125,8 +125,34 @@ def test_going_live_from_an_empty_page_to_a_download(page, way):
     visitor.type("Text to speak", "Good morning.\n")
     expect(page.locator("#live-said .note")).to_have_text("said")
     visitor.press("Stop")
-    visitor.press("Show the recording")
-    assert len(pixels(visitor.download().path().read_bytes())) > 25
+    assert len(pixels(visitor.download("Download the recording").path().read_bytes())) > 25
+
+
+@pytest.mark.soak
+def test_the_picture_and_the_prompt_survive_a_reload_until_they_are_cleared(page, server):
+    page.get_by_role("tab", name="Go live").click()
+    page.set_input_files("#live-file", PICTURE)
+    page.fill("#live-prompt", "She smiles.")
+    page.set_input_files("#live-file", {"name": "huge.png", "mimeType": "image/png", "buffer": bytes(25_000_001)})
+    expect(page.locator("#live-problem")).to_have_text("huge.png is too large: the limit is 25 MB.")
+    page.reload()
+    expect(page.locator("#live-picture")).to_be_visible()
+    expect(page.locator("#live-name")).to_have_text(PICTURE.name)
+    voice_sample = page.locator("#live-setup audio")
+    voice_sample.evaluate("audio => audio.loop = true")
+    page.get_by_role("button", name="Listen").click()
+    expect(voice_sample).to_have_js_property("paused", False)
+    page.press("#live-prompt", "Enter")
+    expect(voice_sample).to_have_js_property("paused", True)
+    expect(page.locator("#live-canvas")).to_be_visible()
+    assert jobs(server)[0]["prompt"] == "She smiles."
+
+    page.click("#live-stop")
+    page.click("#live-clear")
+    expect(page.locator("#live-canvas")).to_be_hidden()
+    page.reload()
+    expect(page.locator("#live-waiting")).to_be_visible()
+    expect(page.locator("#live-prompt")).to_have_value("")
 
 
 @pytest.mark.soak
