@@ -8,8 +8,10 @@ export const once = (target, name) => new Promise((done) => target.addEventListe
 export const reveal = (node) => node.scrollIntoView({ behavior: "smooth", block: "nearest" });
 
 export function onEnter(input, callback) {
-  input.onkeydown = ({ key, isComposing }) => {
-    if (key === "Enter" && !isComposing) callback();
+  input.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.isComposing) return;
+    event.preventDefault(); // or the same key would press a button that the callback gives the focus to
+    callback();
   };
 }
 

@@ -30,7 +30,7 @@ export function voicePicker(root, names, defaultIndex = 0) {
       audio.src = URL.createObjectURL(await downloadVoice(names[select.selectedIndex]));
       if (root.offsetParent) await audio.play(); // the user may have gone on meanwhile
     } catch (error) {
-      setText(problem, plainWords(error.message));
+      if (error.name !== "AbortError") setText(problem, plainWords(error.message)); // paused as it began to play
     }
     button.ariaBusy = "false";
   };

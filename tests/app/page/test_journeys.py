@@ -188,6 +188,18 @@ def test_a_voice_that_comes_late_is_not_played_behind_the_live_tab(page, server)
 
 
 @pytest.mark.soak
+def test_a_voice_that_is_stopped_as_it_begins_shows_no_error(page, server):
+    listen = page.locator("#field-voice .voice-picker").first
+    listen.locator("audio").evaluate("audio => { audio.onplay = () => document.getElementById('mode-live').click() }")
+    page.get_by_role("tab", name="Text to speak").click()
+    listen.get_by_role("button", name="Listen").click()
+    expect(page.locator("#live")).to_be_visible()
+    expect(listen.locator("button")).to_have_attribute("aria-busy", "false")
+    expect(listen.locator("audio")).to_have_js_property("paused", True)
+    expect(listen.locator(".failure")).to_be_empty()
+
+
+@pytest.mark.soak
 def test_the_live_voice_survives_a_reload_until_it_is_cleared(page, server):
     voice = page.get_by_role("combobox", name="Voice for typed text")
     page.get_by_role("tab", name="Go live").click()

@@ -141,6 +141,7 @@ def test_the_picture_and_the_prompt_survive_a_reload_until_they_are_cleared(page
     voice_sample = page.locator("#live-setup audio")
     voice_sample.evaluate("audio => audio.loop = true")
     page.get_by_role("button", name="Listen").click()
+    expect(page.locator("#live-setup .voice-picker button")).to_have_attribute("aria-busy", "false")
     expect(voice_sample).to_have_js_property("paused", False)
     page.press("#live-prompt", "Enter")
     expect(voice_sample).to_have_js_property("paused", True)
