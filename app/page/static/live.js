@@ -5,11 +5,14 @@ import { byId, element, formatDuration, onEnter, once, pauseSound, reveal, setNo
 import { FramePlayer, Mp4Player, SAMPLE_RATE, canPlayFrames } from "./live_players.js";
 import { LiveReport } from "./live_report.js";
 import { LiveSetup } from "./live_setup.js";
-import { levelOf, openMicrophone } from "./microphone.js";
+import { PauseMeter, levelOf } from "./loudness.js";
+import { openMicrophone } from "./microphone.js";
 import { loadValue, saveValue } from "./storage.js";
 import { plainWords } from "./words.js";
 
 const STOP_PATIENCE = 6000; // milliseconds for which Stop waits for a server that sends nothing
+const MAX_WAITING = 3; // seconds of the microphone's sound at the server, past which its pauses are shortened
+const SHORTEST_PAUSE = 0.2; // seconds, so that words keep their soft ends and stay apart
 const STATES = { off: "", starting: "Starting", on: "Live", stopping: "Saving the recording" };
 const SERVER_STOPPED = 1012;
 const MORE_DELAY = isSecureContext
@@ -17,7 +20,7 @@ const MORE_DELAY = isSecureContext
   : "On plain HTTP a session has more delay, and no microphone. Open the page over HTTPS or through an SSH tunnel.";
 
 export class LiveTab {
-  #session = null; // {socket, player, report, id, heardAt, endsAt, interrupts, hasUtterance}, each once it is there
+  #session = null; // {socket, player, report, id, heardAt, endsAt, interrupts, secondsSent}, each once it is there
   #microphone = null; // a promise of the function that closes it
   #playsFrames = canPlayFrames();
   #key = loadValue("live-key") ?? randomKey(); // takes the server back from a session whose connection has died
@@ -102,6 +105,9 @@ export class LiveTab {
         return session.report.speechStarted(message);
       case "speech_ended":
         return session.report.speechEnded(message);
+      case "window":
+        session.player.speechSeconds = message.speech_seconds;
+        return;
       case "interrupted":
         if (--session.interrupts === 0) session.player.muteUntil(message.frame);
         return;
@@ -128,13 +134,17 @@ export class LiveTab {
   }
 
   #listen() {
-    this.#session.hasUtterance = false;
+    const [session, pause] = [this.#session, new PauseMeter()];
+    session.secondsSent = 0; // of the current utterance
     const send = (samples) => {
       if (this.#microphone !== opening) return;
-      if (!this.#session.hasUtterance) this.#session.report.addUtterance();
-      this.#session.hasUtterance = true;
+      if (!session.secondsSent) session.report.addUtterance();
       byId("live-level").value = Math.max(levelOf(samples), byId("live-level").value - 0.05);
-      this.#session.socket.send(samples);
+      // The server never speaks faster than the clock, so only this makes up the time that a stall has lost.
+      const waiting = session.secondsSent - session.report.secondsReturned;
+      if (pause.measure(samples) > SHORTEST_PAUSE && waiting > MAX_WAITING) return;
+      session.socket.send(samples);
+      session.secondsSent += samples.length / SAMPLE_RATE;
     };
     showProblem("");
     byId("live-microphone").ariaPressed = true;
@@ -169,7 +179,7 @@ export class LiveTab {
     session.interrupts++;
     session.player.muteUntil(Infinity); // until the server says where the dropped speech ends
     session.report.cutOff();
-    session.hasUtterance = false; // what the microphone hears next is another
+    session.secondsSent = 0; // what the microphone hears next is another
   }
 
   #stop() {

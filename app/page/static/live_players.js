@@ -1,8 +1,9 @@
 // The two ways to play a live session. Each counts the frames that it has `received`, and knows which is `shown`.
+// `speechSeconds` counts the speech in what it has received.
 // `muteUntil(frame)` silences what is buffered, and whatever else arrives before that frame.
 
 import { FPS, once } from "./dom.js";
-import { peakDecibels } from "./microphone.js";
+import { PauseMeter } from "./loudness.js";
 import { CODECS, LEAD, Source, append } from "./player.js";
 
 export const SAMPLE_RATE = 48_000;
@@ -21,11 +22,12 @@ export class FramePlayer {
   static MAX_UNDECODED = 3; // frames
   format = "frames";
   received = 0;
+  speechSeconds = 0;
   shown = -1;
   #audio = new AudioContext({ sampleRate: SAMPLE_RATE });
   #queue = []; // {chunk, at, sound}, where `at` is on the sound's clock
   #endsAt = 0;
-  #recentPeak = -Infinity; // in dBFS, falling by 3 dB a second
+  #pause = new PauseMeter();
   #mutedUntil = 0;
   #decoder;
 
@@ -43,6 +45,7 @@ export class FramePlayer {
     const data = new Uint8Array(bytes, 8 + samples.byteLength);
     const chunk = new EncodedVideoChunk({ type: isKey ? "key" : "delta", timestamp: (index * 1e6) / FPS, data });
     this.received = index + 1;
+    this.speechSeconds += header.getUint16(4, true) / SAMPLE_RATE;
     const scheduled = this.#schedule(index < this.#mutedUntil ? samples.fill(0) : samples);
     this.#queue.push({ chunk, ...scheduled });
     this.#decodeDue(); // a tab in the background gets no animation frames
@@ -63,7 +66,7 @@ export class FramePlayer {
     if (this.#audio.state !== "running") return { at: 0 };
     const now = this.#audio.currentTime;
     const buffered = this.#endsAt - now;
-    if (this.#isPause(samples) && buffered > FramePlayer.SKIP_PAUSES) return { at: this.#endsAt };
+    if (this.#pause.measure(samples) > 0 && buffered > FramePlayer.SKIP_PAUSES) return { at: this.#endsAt };
     if (buffered > FramePlayer.LIMIT) {
       for (const frame of this.#queue) {
         frame.sound?.stop();
@@ -78,13 +81,6 @@ export class FramePlayer {
     sound.start(at);
     this.#endsAt = at + 1 / FPS;
     return { at, sound };
-  }
-
-  // Under -45 dBFS, or 20 dB under the recent sound: a noisy microphone is never silent.
-  #isPause(samples) {
-    const decibels = peakDecibels(samples);
-    this.#recentPeak = Math.max(decibels, this.#recentPeak - 3 / FPS);
-    return decibels < Math.max(-45, this.#recentPeak - 20);
   }
 
   #animate() {
@@ -120,6 +116,7 @@ export class Mp4Player {
   static MAX_LAG = 0.6; // and how many it may fall behind before it skips
   format = "mp4";
   received = 0;
+  speechSeconds = 0; // an MP4 does not tell, so it is set from each `window` message
   #buffer; // a promise of the SourceBuffer, once all that came before has been appended
   #mutedUntil = 0;
   #muting;

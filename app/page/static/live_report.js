@@ -34,6 +34,13 @@ export class LiveReport {
     Object.assign(this.#utterances[utterance], { end: frame, seconds });
   }
 
+  // How many seconds of the last utterance have come back in the video. The server speaks them in order.
+  get secondsReturned() {
+    if (this.#utterances.at(-1).start === undefined) return 0;
+    const earlier = this.#utterances.slice(0, -1).reduce((sum, { seconds = 0 }) => sum + seconds, 0);
+    return Math.max(0, this.player.speechSeconds - earlier);
+  }
+
   // Nothing more of what has been sent will be heard, even if the server had finished it.
   cutOff() {
     this.#showUtterances();

@@ -22,9 +22,3 @@ export async function openMicrophone(rate, onPiece) {
   }
   return close;
 }
-
-export const peakDecibels = (samples) =>
-  20 * Math.log10(samples.reduce((most, sample) => Math.max(most, Math.abs(sample)), 1) / 32768);
-
-// From 0, at 60 dB below full scale, to 1.
-export const levelOf = (samples) => Math.max(0, 1 + peakDecibels(samples) / 60);

@@ -1,6 +1,7 @@
 // Runs before the page. It watches what the Live tab hands to the speakers and the canvas, and can upset its socket.
 
-window.probe = { played: [], mostBuffered: 0 }; // played: [seconds in the buffer, seconds by which the picture lagged]
+// played: [seconds in the buffer, seconds by which the picture lagged]
+window.probe = { played: [], mostBuffered: 0, piecesSent: 0 };
 {
   const sounds = new Map(); // by frame
   let socket, arriving, held, afterFrame;
@@ -20,6 +21,7 @@ window.probe = { played: [], mostBuffered: 0 }; // played: [seconds in the buffe
 
     send(data) {
       if (data.includes?.('"type":"start"')) probe.start = JSON.parse(data);
+      if (data instanceof Int16Array) probe.piecesSent++;
       super.send(data);
     }
   };
@@ -72,6 +74,26 @@ window.probe = { played: [], mostBuffered: 0 }; // played: [seconds in the buffe
     held = onItsWay;
     release();
     return [before, after, probe.speechToCome()];
+  };
+
+  // From now on a microphone is silent, but for `probe.hum`, which takes [start, end] pairs in seconds.
+  probe.replaceMicrophone = () => {
+    AudioContext.prototype.createMediaStreamSource = function () {
+      const [tone, volume] = [new OscillatorNode(this), new GainNode(this, { gain: 0 })];
+      probe.hum = (spans) => {
+        const now = this.currentTime + 0.1;
+        for (const [start, end] of spans) volume.gain.setValueAtTime(0.5, now + start).setValueAtTime(0, now + end);
+        return new Promise((done) => {
+          const timer = new ConstantSourceNode(this, { offset: 0 });
+          timer.connect(volume);
+          timer.onended = () => done();
+          timer.start();
+          timer.stop(now + spans.at(-1)[1] + 0.1);
+        });
+      };
+      tone.start();
+      return tone.connect(volume);
+    };
   };
 
   // The page loses its connection, and the server does not notice.

@@ -172,6 +172,36 @@ def test_picture_and_sound_stay_in_step_behind_a_small_buffer_after_a_stall_and_
 
 
 @pytest.mark.soak
+@pytest.mark.parametrize("player", ["#live-canvas", "#live-player"])
+def test_the_microphone_makes_up_a_stall_in_its_pauses_and_loses_no_speech(page, server, player):
+    if player == "#live-player":
+        page.add_init_script("delete window.VideoDecoder")
+        page.reload()
+    page.evaluate("probe.replaceMicrophone()")
+    start(page)
+    expect(page.locator(player)).to_be_visible()
+    say(page, "It goes on. " * 4)  # speech that comes back too, and is not the microphone's
+    expect(page.locator("#live-said .note")).to_have_text("said")
+    page.click("#live-microphone")
+    expect(page.locator("#live-said .note")).to_have_text(["said", "speaking"])
+    with server.paused():
+        page.evaluate("probe.hum([[0, 0.4], [7, 8], [8.12, 9]])")
+    page.wait_for_function("sent => probe.piecesSent > sent + 25", arg=page.evaluate("probe.piecesSent"))  # of silence
+    page.click("#live-microphone")
+    expect(page.locator("#live-said .note")).to_have_text(["said", "said"])
+    page.click("#live-stop")
+    with page.expect_download() as download:
+        page.click("#live-download")
+
+    (sound,), rate = sound_of(download.value.path())
+    is_loud = np.abs(sound[: len(sound) // (rate // 100) * (rate // 100)]).reshape(-1, rate // 100).max(axis=1) > 0.1
+    edges = np.flatnonzero(np.diff(is_loud, append=False)) / 100
+    first, long_pause, second, short_pause, third = np.diff(edges)[-5:]
+    assert 0.2 <= long_pause < 3
+    assert [first, second, short_pause, third] == pytest.approx([0.4, 1, 0.12, 0.88], abs=0.03)
+
+
+@pytest.mark.soak
 def test_an_interruption_silences_what_is_buffered_and_on_its_way(page):
     start(page)
     say(page, LONG_TEXT)
