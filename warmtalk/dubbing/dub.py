@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from threading import Event
 from typing import Any
 
 import av
@@ -21,7 +22,7 @@ from warmtalk.media.write.clip_encoder import ClipEncoder
 from warmtalk.media.write.soundtrack import Soundtrack
 from warmtalk.system.prefetch import map_ahead, thread_count
 
-_THREADS = 6  # on each side
+_THREADS = 3  # on each side: enough for 4K, and more would only crowd the GIL
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,10 @@ class Dub:
     plan: DubPlan
     color_match: float
     earlier: VideoClip | None = None  # the video that a retake continues
+    may_read: Event = field(default_factory=Event, init=False)  # while it is clear, both sides pause between frames
+
+    def __post_init__(self) -> None:
+        self.may_read.set()
 
     def footage(self, window_specs: Sequence[WindowSpec]) -> Iterator[SourceWindow]:
         """For the plan's windows, or for the last of them."""
@@ -75,7 +80,12 @@ class Dub:
         clock = self.framing.track.clock
         first_new = sum(len(each.frames) for each in self.plan.fragments if each.is_kept)
         source, earlier = self.framing.clip.reader(clock), self.earlier and self.earlier.reader(clock)
-        return lambda index: earlier(index) if earlier and index < first_new else source(index)
+
+        def read(index: int) -> LazyFrame:
+            self.may_read.wait()
+            return earlier(index) if earlier and index < first_new else source(index)
+
+        return read
 
 
 class DubEncoder:

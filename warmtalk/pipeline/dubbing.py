@@ -1,9 +1,14 @@
-"""A dub's fragments in order: the pipeline's windows, and between them the parts that pass through."""
+"""A dub's fragments in order: the pipeline's windows, and between them the parts that pass through.
+
+A window starts with thousands of small PyTorch calls, while the GPU has no queue. Each gives up the GIL, and would wait
+for it behind the threads that crop and blend. So those pause until the GPU has work to go on with.
+"""
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from threading import Event
 from typing import cast
 
 import numpy as np
@@ -15,6 +20,7 @@ from warmtalk.pipeline.core import Pipeline, Progress, Window, WindowState
 from warmtalk.request.inputs import Inputs
 
 SOURCE_STAGE = "source"  # in a window's seconds: waiting for the source to be decoded and cropped
+QUEUED_AHEAD = 0.1  # of a window's DiT work: the pause ends once this much has been queued
 
 
 def dub_windows(
@@ -33,9 +39,13 @@ def dub_windows(
     def report(at: Progress) -> None:
         nonlocal fraction
         fraction = at.fraction
+        if at.fraction * at.windows - at.window >= QUEUED_AHEAD:
+            may_read.set()
         on_progress(Progress(index, len(fragments), fraction))
 
-    footage = _TimedFootage(inputs.dub.footage)
+    runs_here = pipeline.profile.gpus == 1  # ranks are processes of their own, and wait between their stages
+    may_read = inputs.dub.may_read if runs_here else Event()
+    footage = _TimedFootage(inputs.dub.footage, may_read)
     windows = pipeline.windows(replace(inputs, footage=footage.windows), state, report)
     with closing(cast(Generator[Window, None, None], windows)):
         for index, plan in enumerate(fragments[first:], first):
@@ -43,9 +53,12 @@ def dub_windows(
             window = Window(index, np.empty(0, np.uint8), torch.empty(0), state, {}, None)
             seconds: dict[str, float] = {}
             for _ in plan.windows:
-                window = next(windows)
+                try:
+                    window = next(windows)
+                finally:
+                    may_read.set()
                 seconds = {stage: seconds.get(stage, 0) + took for stage, took in window.seconds.items()}
-            if pipeline.profile.gpus == 1:  # ranks wait between their stages
+            if runs_here:
                 seconds = footage.with_wait(seconds)
             state = window.window_state
             # Before the first window and after the last, a state is only a count.
@@ -56,9 +69,10 @@ def dub_windows(
 
 @dataclass
 class _TimedFootage:
-    """Measures how long the pipeline waits for the source's crops."""
+    """Measures how long the pipeline waits for the source's crops, and starts the pause once it has them."""
 
     read: Callable[[Sequence[WindowSpec]], Iterator[SourceWindow]]
+    may_read: Event
     waited: float = 0
 
     def windows(self, window_specs: Sequence[WindowSpec]) -> Iterator[SourceWindow]:
@@ -76,6 +90,7 @@ class _TimedFootage:
         start = time.perf_counter()
         source_window = next(source_windows)
         self.waited += time.perf_counter() - start
+        self.may_read.clear()
         return source_window
 
 

@@ -1,6 +1,7 @@
 """A dub changes the face and nothing else: not a pixel outside the mask, not a frame's time, not the sound's place."""
 
 import mmap
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from fractions import Fraction
 from itertools import accumulate, cycle, islice
@@ -282,6 +283,28 @@ def test_a_dub_resumes_within_an_opening_that_has_no_face(read, tiny_pipeline, t
 
 
 @pytest.mark.soak
+def test_no_frame_is_read_while_a_window_is_conditioned_and_a_failure_ends_the_pause(read, clip, tiny_pipeline):
+    inputs, pipeline, reads, paused = read(clip, size="32x32", steps=1, **SHORT_WINDOWS), tiny_pipeline(), [], []
+
+    def encode_image(picture):
+        reads.append(pool.submit(inputs.dub.reader(), 0))
+        paused.append(not wait(reads[-1:], timeout=0.3).done)
+        if len(reads) == 2:
+            raise MemoryError
+        return pipeline.encoders.image(picture)
+
+    def decode_once_the_read_is_done(latent):
+        reads[-1].result(timeout=60)
+        return pipeline.decode(latent)
+
+    encoders = replace(pipeline.encoders, image=encode_image)
+    watched = replace(pipeline, encoders=encoders, decode=decode_once_the_read_is_done)
+    with ThreadPoolExecutor() as pool:
+        with pytest.raises(MemoryError):
+            list(fragment_windows(watched, inputs, None, lambda _: None))
+        assert paused == [True, True] and reads[-1].result(timeout=60)
+
+
 def test_several_ranks_make_the_same_dub(read, clip, tiny_pipeline):
     inputs = read(clip, steps=2, **SHORT_WINDOWS)
     one, two = (fragment_windows(tiny_pipeline(gpus=gpus), inputs, None, lambda _: None) for gpus in (1, 2))
