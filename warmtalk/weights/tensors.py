@@ -28,12 +28,14 @@ from warmtalk.weights.transfer import read_bytes
 READERS = 8
 LARGE_BYTES = 2**22
 
+# A tensor of any other type is left to safetensors' own reader, which holds the GIL throughout.
 _DTYPES = {
     "F32": torch.float32,
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "I8": torch.int8,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,13 +14,14 @@ from tests.support.reference import CPU, assert_within, values
 from warmtalk import Profile, WeightsError
 from warmtalk.backends.attention import attention_named
 from warmtalk.backends.build import quantised_dit, reference_dit
+from warmtalk.kernels.formats import FORMATS
 from warmtalk.kernels.ops import PLAIN
 from warmtalk.runtime.load import load_encoders, open_profile_checkpoint
 from warmtalk.weights import layout
 from warmtalk.weights.encoders import load_audio_encoder, load_vae
 from warmtalk.weights.stand_in import StandIn
 from warmtalk.weights.tensors import WeightsFolder, open_tensors
-from warmtalk.weights.transfer import CHUNK_BYTES, upload
+from warmtalk.weights.transfer import CHUNK_BYTES, read_bytes, upload
 
 SHARD = f"{layout.WAN}/diffusion_pytorch_model-00003-of-00007.safetensors"
 
@@ -135,13 +137,14 @@ def test_a_pth_in_the_format_before_torch_1_6_loads(folder, tiny_folder):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, *(format.dtype for format in FORMATS.values())])
 def test_a_large_tensor_is_read_in_chunks_and_never_mapped(tmp_path, device, dtype):
     state = {"small": torch.ones(3), "large": torch.randn(CHUNK_BYTES // 1000 + 1, 1000).to(dtype)}
     save_file(state, path := tmp_path / "block.safetensors")
     tensors = open_tensors(path)
-    loaded = {name: tensors.load(name, torch.device(device)) for name in state}
-    assert str(path) not in Path("/proc/self/maps").read_text()
+    with mock.patch("warmtalk.weights.tensors.read_bytes", wraps=read_bytes) as read_in_chunks:
+        loaded = {name: tensors.load(name, torch.device(device)) for name in state}
+    assert read_in_chunks.call_count == 1 and str(path) not in Path("/proc/self/maps").read_text()
     for name, expected in state.items():
         for actual in (loaded[name], upload(expected, torch.device(device))):
             assert actual.dtype == expected.dtype and torch.equal(actual.cpu().float(), expected.float())
