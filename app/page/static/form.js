@@ -53,7 +53,8 @@ export class Form {
     this.speech.showDialogue(false);
     document.addEventListener("paste", ({ clipboardData: { files, types } }) => {
       if (isLiveShown()) return;
-      if (files[0]?.type.startsWith("image/") && !types.includes("text/plain")) draft.inputs.source.set(files[0]);
+      const kind = draft.values.mode === "dub" ? "video/" : "image/";
+      if (files[0]?.type.startsWith(kind) && !types.includes("text/plain")) draft.inputs.source.set(files[0]);
     });
   }
 
@@ -170,8 +171,11 @@ export class Form {
     return crop?.still === false && this.draft.values.mode === "animate" && source === this.draft.inputs.source.file;
   }
 
+  // The text to speak, and whatever it has to fit: a dub of a face keeps its video's length.
   get #speech() {
-    return JSON.stringify([this.draft.text, this.draft.values.voice, this.draft.values.prompt_at]);
+    const { text, values, inputs } = this.draft;
+    const keptVideo = values.mode === "dub" && values.region === "face" && inputs.source.file?.key;
+    return JSON.stringify([text, values.voice, values.prompt_at, keptVideo]);
   }
 
   get #problems() {

@@ -23,10 +23,10 @@ export function showProblems(problems, labels) {
   setText(byId("form-problem"), elsewhere.map((name) => problems[name]).join(" "));
   setChildren(
     byId("to-correct"),
-    names.filter((name) => problems[name]),
-    (name, index) => [
+    names.filter((name) => problems[name]).map((name) => [name, labels[name]]),
+    ([name, label], index) => [
       index ? ", " : "To correct: ",
-      Object.assign(element("button", labels[name], "quiet"), { onclick: () => goTo(byId(`field-${name}`)) }),
+      Object.assign(element("button", label, "quiet"), { onclick: () => goTo(byId(`field-${name}`)) }),
     ],
   );
 }

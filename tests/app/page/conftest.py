@@ -17,11 +17,12 @@ TOKEN = "a-token-for-tests"
 
 class SpeechServer(QuietHandler):
     def do_POST(self):
-        if "unspeakable" in json.loads(self.rfile.read(int(self.headers["content-length"])))["input"]:
+        text = json.loads(self.rfile.read(int(self.headers["content-length"])))["input"]
+        if "unspeakable" in text:
             return self.send_error(400)
         self.send_response(200)
         self.end_headers()
-        return self.wfile.write(speech(1))
+        return self.wfile.write(speech(4 if "lengthy" in text else 1))
 
 
 @pytest.fixture(scope="package")

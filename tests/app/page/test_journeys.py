@@ -12,6 +12,12 @@ from tests.support.server import PICTURE, pixels, speech
 
 pytestmark = [pytest.mark.soak, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")]
 
+PASTE = """([name, type]) => {
+  const clipboardData = new DataTransfer();
+  clipboardData.items.add(new File(["content"], name, { type }));
+  document.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+}"""
+
 
 @pytest.fixture
 def clip(tmp_path):
@@ -62,6 +68,51 @@ def test_dubbing_a_video(page, server, clip, way):
     expect(page.locator(".entry .title").first).to_have_text(f"{way}.mp4 + new.wav")
     expect(page.locator("#notes")).not_to_contain_text("may take longer")
     assert pixels(visitor.download().path().read_bytes()).shape == (24, 64, 96, 3)
+
+
+def test_speech_that_outlasts_a_dub_is_refused_at_once_and_silence_is_not(page, server, clip):
+    page.get_by_role("tab", name="Dub a video").click()
+    add_file(page, "source", "clip.mp4", clip)
+    page.get_by_label("Only the face").check()
+    page.get_by_role("button", name="Mark the face").click()
+    add_file(page, "audio", "long.wav", long := speech(4))
+    expect(problem(page, "audio")).to_contain_text("The speech in long.wav lasts 2.12 s, and clip.mp4 only 1.00 s.")
+    expect(page.locator("#field-audio .notes")).to_be_empty()
+    expect(page.locator("#estimate")).to_be_empty()
+
+    add_file(page, "audio", "pause.wav", long[: len(speech(1))].ljust(len(long), b"\0"))
+    expect(page.locator("#field-audio .notes")).to_contain_text("the silence at its end is cut")
+    assert server.ended(generate(page))["status"] == "completed"
+
+
+def test_a_text_that_outlasted_a_dub_is_no_problem_for_the_whole_frame(page, server, clip):
+    page.get_by_role("tab", name="Dub a video").click()
+    add_file(page, "source", "clip.mp4", clip)
+    page.get_by_label("Only the face").check()
+    page.get_by_role("button", name="Mark the face").click()
+    page.get_by_role("tab", name="Text to speak").click()
+    field(page, "text").fill("Something lengthy.")
+    generate(page)
+    expect(problem(page, "text")).to_contain_text("shorten the speech")
+    page.get_by_label("The whole frame").check()
+    expect(problem(page, "text")).to_be_hidden()
+
+
+def test_each_tab_takes_a_pasted_file_of_its_own_kind_and_names_it_so(page, server):
+    def paste(*file):
+        page.evaluate(PASTE, file)
+
+    name = page.locator("#field-source .name")
+    page.click("#generate")
+    expect(page.locator("#to-correct")).to_have_text("To correct: Picture, Recording")
+    page.get_by_role("tab", name="Dub a video").click()
+    expect(page.locator("#to-correct")).to_have_text("To correct: Video, Recording")
+    paste("clip.mp4", "video/mp4")
+    paste("screenshot.png", "image/png")
+    expect(name).to_have_text("clip.mp4")
+    page.get_by_role("tab", name="Animate a picture").click()
+    paste("screenshot.png", "image/png")
+    expect(name).to_have_text("screenshot.png")
 
 
 def test_the_sample_is_one_click_and_clearing_the_form_can_be_undone(page, server):
