@@ -8,7 +8,7 @@ import { LiveSetup } from "./live_setup.js";
 import { PauseMeter, levelOf } from "./loudness.js";
 import { openMicrophone } from "./microphone.js";
 import { loadValue, saveValue } from "./storage.js";
-import { plainWords } from "./words.js";
+import { NOT_READY, plainWords } from "./words.js";
 
 const STOP_PATIENCE = 6000; // milliseconds for which Stop waits for a server that sends nothing
 const MAX_WAITING = 3; // seconds of the microphone's sound at the server, past which its pauses are shortened
@@ -53,6 +53,11 @@ export class LiveTab {
       showEnd(interrupted, "The session ended when the page was reloaded.");
       onRecording(interrupted, { show: false });
     }
+  }
+
+  // Called when the server says "Ready".
+  noticeReady() {
+    if (byId("live-problem").textContent === NOT_READY) showProblem("");
   }
 
   async #start() {
@@ -117,7 +122,7 @@ export class LiveTab {
         session.endsAt = Date.now() + 1000 * message.seconds;
         return;
       case "error":
-        return showProblem(plainWords(message.message));
+        return showProblem(plainWords(message.message).replace(/^the picture\b/, () => this.setup.picture.name));
       case "ended":
         session.id = message.id;
     }

@@ -1,6 +1,7 @@
 // What the Live tab says of a running session: what was said, whether the face speaks, and how well the video keeps up.
 
 import { FPS, byId, element, setText } from "./dom.js";
+import { isServerAnswering } from "./status.js";
 
 const RATE_SPAN = 10; // seconds over which the frame rate is taken
 const REAL_TIME = 0.92 * FPS; // frames a second, less the jitter of measuring
@@ -12,7 +13,7 @@ export class LiveReport {
   #arrivals = [{ at: now(), frames: 0 }];
 
   constructor(player, windowSeconds) {
-    Object.assign(this, { player, patience: Math.max(3, 3 * windowSeconds) });
+    Object.assign(this, { player, windowSeconds });
     byId("live-said").replaceChildren();
   }
 
@@ -53,7 +54,8 @@ export class LiveReport {
     const { received } = this.player;
     if (received !== this.#arrivals.at(-1).frames) this.#arrivals.push({ at: now(), frames: received });
     const silence = now() - this.#arrivals.at(-1).at;
-    const stalled = silence > this.patience;
+    const patience = isServerAnswering() ? Math.max(3, 3 * this.windowSeconds) : this.windowSeconds;
+    const stalled = silence > patience;
     const speaking = this.#showUtterances();
     const activity = stalled ? "stalled" : speaking ? "speaking" : "idle";
     byId("live").dataset.activity = activity;

@@ -13,7 +13,10 @@ export async function start(widgets) {
   const monitor = new Monitor({
     defaultPrompt: widgets.default_prompt,
     onJobs: (jobs) => form.noticeFailures(jobs),
-    onServerChange: () => form.restartPreview(),
+    onServerChange: (phase) => {
+      form.restartPreview();
+      if (phase === "ready") live.noticeReady();
+    },
     onReuse: (job) => form.fillFrom(job),
   });
   startModes((mode) => form.draft.switchMode(mode));

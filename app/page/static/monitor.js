@@ -31,7 +31,7 @@ export class Monitor {
   #takes = new Takes(byId("player"), (id) => this.#choose(id));
   #list;
 
-  // `onServerChange` is called when the server comes back or changes its phase.
+  // `onServerChange` is called with the server's phase, when that changes or the server comes back.
   constructor({ defaultPrompt, onJobs, onServerChange, onReuse }) {
     Object.assign(this, { onJobs, onServerChange });
     this.#list = new JobList({ defaultPrompt, onChoose: (id) => this.#choose(id), onMore: () => this.#showOlder() });
@@ -129,7 +129,7 @@ export class Monitor {
     showStatus(status);
     this.#render();
     this.onJobs(this.#jobs);
-    if (changed) this.onServerChange();
+    if (changed) this.onServerChange(status.phase);
   }
 
   // The running jobs, then the newest, and the chosen one and its other takes however old they are.

@@ -3,6 +3,10 @@
 import { byId, element, formatBytes, setChildren, setNotes, setText } from "./dom.js";
 import { plainWords } from "./words.js";
 
+const NOT_ANSWERING = "Server not answering";
+
+export const isServerAnswering = () => byId("server").textContent !== NOT_ANSWERING;
+
 export function showStatus(status) {
   setText(byId("device"), status.workers > 1 ? `${status.workers} × ${status.device}` : (status.device ?? ""));
   const phases = { ready: "Ready", restoring: "Setting up", starting: "Starting", stalled: "Stalled", stopping: "Stopping", failed: "Stopped" };
@@ -24,7 +28,7 @@ export function showStatus(status) {
 }
 
 export function showUnreachable() {
-  setText(byId("server"), "Server not answering");
+  setText(byId("server"), NOT_ANSWERING);
   byId("server").className = "failed";
   if (byId("starting").dataset.phase !== "failed") byId("starting").hidden = true; // its last words stay
 }

@@ -1,5 +1,7 @@
 // The server's messages are written for whoever runs it. These are the phrases that a page's user would not know.
 
+export const NOT_READY = "The server is not ready yet. Try again when it says “Ready”.";
+
 const PHRASES = [
   [/\b([Tt]he) worker died\b/g, "$1 model stopped running"],
   [/\b([Tt]he) worker\b/g, "$1 model"],
@@ -13,7 +15,7 @@ const PHRASES = [
   [/: list one as speech\.voices in the profile\.$/, ", and this server has only one."],
   [/, or name another as speech\.voice in a profile\.$/, "."],
   [/^There is no face detector here: .*/, "This server cannot find faces by itself: drag a box around the face."],
-  [/^No worker is ready: .*/, "The server is not ready yet. Try again when it says “Ready”."],
+  [/^No worker is ready: .*/, NOT_READY],
   [/^Every worker has a live session.*/, "The server is busy with another live session. Try again when that has ended."],
   [/^No worker became free/, "The server did not become free"],
   [/^The server is stopping: use another.*/, "The server is stopping. Try again when it is back."],
@@ -30,6 +32,11 @@ const PHRASES = [
   [/^(Speaker \d's box) \([\d,]+\)/, "$1"],
   [/choosing each with focus\.$/, "clicking each in turn."],
   [/^The focus is on (.*), at [\d.,]+$/, "The crop is centred on $1."],
+  [/^(Of several faces, .* is dubbed): that at .*/, "$1."],
+  [/the one nearest the focus/, "the one that was chosen"],
+  [/^Resumed at window \d+, after/, "Resumed after"],
+  [/^Started again from window \d+,/, "Part of it was made again,"],
+  [/starts again from window 1\./, "starts again."],
   [/\bregion face\b/g, "“Only the face”"],
 ];
 

@@ -51,6 +51,29 @@ def test_a_job_with_no_video_yet_does_not_count_its_seconds(page, server):
 
 
 @pytest.mark.soak
+def test_a_jobs_notes_speak_of_no_windows_or_coordinates(page, server):
+    notes = {
+        "Resumed at window 2, after the server was killed.": "Resumed after the server was killed.",
+        "Started again from window 3, because of damage.": "Part of it was made again, because of damage.",
+        "The job starts again from window 1.": "The job starts again.",
+        "Of several faces, the one nearest the focus is dubbed: that at 0.74,0.43 from 0.0 s.": (
+            "Of several faces, the one that was chosen is dubbed."
+        ),
+    }
+
+    def with_notes(route):
+        listing = route.fetch().json()
+        for job in listing["data"]:
+            job["notes"] = list(notes)
+        route.fulfill(json=listing)
+
+    server.ended(job_id := server.ready().submit())
+    page.route("**/v1/videos?limit=*", with_notes)
+    entry(page, job_id).click()
+    expect(page.locator("#notes p")).to_have_text(list(notes.values()))
+
+
+@pytest.mark.soak
 def test_the_history_shows_places_and_keeps_the_running_job_the_choice_and_the_focus(page, server):
     with server.ready().paused() as reaches:
         running = server.submit(windows=40)

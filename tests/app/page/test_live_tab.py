@@ -1,5 +1,6 @@
 """The Live tab in Chromium, with its fake microphone."""
 
+import json
 import os
 import re
 import signal
@@ -79,7 +80,7 @@ def test_a_session_plays_the_microphone_is_interrupted_and_leaves_its_recording(
     expect(page.locator("#live-problem")).to_have_text("Choose a picture first.")
     page.set_input_files("#live-file", {"name": "a.png", "mimeType": "image/png", "buffer": b"not a picture"})
     page.click("#live-start")
-    expect(page.locator("#live-problem")).to_contain_text("the picture")
+    expect(page.locator("#live-problem")).to_have_text(re.compile(r"^a\.png "))
 
     start(page)
     expect(page.locator("#live-canvas")).to_be_visible()
@@ -272,6 +273,44 @@ def test_a_frozen_server_is_not_called_live_and_stop_gives_up_on_it(page, server
     start(page)
     say(page, "Good morning.")
     expect(page.locator("#live-said .note")).to_have_text("said")
+    expect(page.locator("#live-problem")).to_be_empty()
+
+
+@pytest.mark.soak
+def test_a_session_with_long_windows_is_not_called_live_once_the_server_does_not_answer(page, server):
+    def with_long_windows(socket):
+        def relay(message):
+            is_ready = isinstance(message, str) and json.loads(message)["type"] == "ready"
+            socket.send(json.dumps(json.loads(message) | {"window_seconds": 5}) if is_ready else message)
+
+        socket.connect_to_server().on_message(relay)
+
+    page.route_web_socket("**/v1/live", with_long_windows)
+    page.reload()
+    start(page)
+    os.kill(server.process.pid, signal.SIGSTOP)
+    try:
+        expect(page.locator("#server")).to_have_text("Server not answering")
+        expect(page.locator("#live-state")).to_have_text("No video is arriving", timeout=5000)  # not three windows
+    finally:
+        os.kill(server.process.pid, signal.SIGCONT)
+    page.click("#live-stop")
+    expect(page.locator("#live-start")).to_be_visible()
+
+
+@pytest.mark.soak
+def test_a_server_that_has_become_ready_is_no_longer_called_not_ready(page):
+    refusal = json.dumps({"type": "error", "message": "No worker is ready: try again when /ready answers 200."})
+    page.route_web_socket("**/v1/live", lambda socket: socket.on_message(lambda _: socket.send(refusal)))
+    page.route("**/v1/status", lambda route: route.fulfill(json=route.fetch().json() | {"phase": "starting"}))
+    page.reload()
+    expect(page.locator("#server")).to_have_text("Starting")
+    page.get_by_role("tab", name="Go live").click()
+    page.set_input_files("#live-file", PICTURE)
+    page.click("#live-start")
+    expect(page.locator("#live-problem")).to_contain_text("not ready yet")
+    page.unroute_all(behavior="wait")
+    expect(page.locator("#server")).to_have_text("Ready")
     expect(page.locator("#live-problem")).to_be_empty()
 
 
