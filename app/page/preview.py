@@ -19,7 +19,7 @@ from app.server.service import Service
 from warmtalk.config.geometry import CENTRE, Box, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
-from warmtalk.config.settings import FPS, PRESETS, SAMPLES_PER_FRAME, ResolvedSettings, Settings, parse_settings
+from warmtalk.config.settings import FPS, PRESETS, ResolvedSettings, Settings, parse_settings
 from warmtalk.dubbing.tracking import track_face
 from warmtalk.errors import InputError
 from warmtalk.media.read.framing import framing, resize_and_crop
@@ -49,11 +49,7 @@ class Preview:
 
 
 def preview_request(service: Service, request: Request, preview: Preview) -> None:
-    def read_speech(path: Path, limits: Limits, name: str, **options: Any) -> Recording:
-        outline = _cached(_RecordingOutline.read, path, limits, name, **options)
-        return outline.with_levels() if request.settings.region == "face" else outline.silent
-
-    readers = Readers(partial(_cached, _SourceThumbnail.read), read_speech, partial(_cached, track_face))
+    readers = Readers(*(partial(_cached, read) for read in (_SourceThumbnail.read, _read_without_samples, track_face)))
     checked = validate(request, service.profile, service.capacity(), draft=readers)
     for problem in checked.problems:
         preview.add_problem(problem)
@@ -182,22 +178,8 @@ def _result_or_refusal(read: Callable[..., Any], path: Path, modified: int, *arg
         return str(error)
 
 
-@dataclass
-class _RecordingOutline:
-    """A `Recording` that keeps only how loud each frame is. A dub needs that, to tell where the speech ends."""
-
-    silent: Recording
-    levels: np.ndarray  # RMS
-
-    @classmethod
-    def read(cls, path: Path, limits: Limits, name: str, **options: Any) -> "_RecordingOutline":
-        recording = read_recording(path, limits, name, **options)
-        frames = recording.speech[: recording.frames * SAMPLES_PER_FRAME].reshape(-1, SAMPLES_PER_FRAME)
-        return cls(recording.without_samples(), np.sqrt(np.einsum("ij,ij->i", frames, frames) / SAMPLES_PER_FRAME))
-
-    def with_levels(self) -> Recording:
-        samples = np.repeat(np.pad(self.levels, (0, 1)), SAMPLES_PER_FRAME)
-        return replace(self.silent, speech=samples[: len(self.silent.speech)])
+def _read_without_samples(path: Path, limits: Limits, name: str, **options: Any) -> Recording:
+    return read_recording(path, limits, name, **options).without_samples()
 
 
 @dataclass

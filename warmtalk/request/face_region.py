@@ -1,9 +1,7 @@
 """The checks of a request for `region` face, whose video has the source's size, frame times and length."""
 
-import numpy as np
-
 from warmtalk.config.geometry import Box, Size
-from warmtalk.config.settings import SAMPLE_RATE, SAMPLES_PER_FRAME, Settings
+from warmtalk.config.settings import SAMPLE_RATE, Settings
 from warmtalk.dubbing.detector import detector_for
 from warmtalk.dubbing.dub import Dub
 from warmtalk.dubbing.framing import FaceFraming
@@ -15,7 +13,6 @@ from warmtalk.media.read.video import VideoFile
 from warmtalk.request.checked import CheckedRequest
 from warmtalk.speech.cues import is_timed
 
-_SPEECH_LEVEL = 0.007  # RMS, at the standard loudness: 20 dB below speech
 _MIN_BOX_SIDE = 8  # pixels
 _PADDING_SECONDS = 0.08  # by which a codec may make a sound outlast its picture
 
@@ -67,7 +64,7 @@ def _check_length(check: CheckedRequest, seconds: float) -> None:
     if not check.speech:
         return
     voice = check.speech[0]
-    lasts, ends = len(voice.speech) / SAMPLE_RATE, _end_of_speech(voice.speech)
+    lasts, ends = len(voice.speech) / SAMPLE_RATE, (len(voice.speech) - voice.silent_tail) / SAMPLE_RATE
     if ends > seconds + _PADDING_SECONDS:
         late_cues = [f" {text}" for about, text in check.notes if about == "text" and is_timed(check.request.text)]
         raise InputError(
@@ -78,9 +75,3 @@ def _check_length(check: CheckedRequest, seconds: float) -> None:
     if abs(lasts - seconds) >= 0.5:
         fitted = "it is padded with silence" if lasts < seconds else "the silence at its end is cut"
         check.note("audio", f"The audio lasts {lasts:.1f} s and the video {seconds:.1f} s, so {fitted}.")
-
-
-def _end_of_speech(samples: np.ndarray) -> float:
-    frames = samples[: len(samples) // SAMPLES_PER_FRAME * SAMPLES_PER_FRAME].reshape(-1, SAMPLES_PER_FRAME)
-    spoken = np.flatnonzero(np.einsum("ij,ij->i", frames, frames) > SAMPLES_PER_FRAME * _SPEECH_LEVEL**2)
-    return float(spoken[-1] + 1) * SAMPLES_PER_FRAME / SAMPLE_RATE if len(spoken) else 0.0

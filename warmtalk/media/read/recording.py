@@ -17,6 +17,7 @@ from warmtalk.media.read.audio import AudioReader, Samples, is_longer_than, resa
 from warmtalk.media.read.files import check_file
 
 TARGET_LUFS = -23
+SPEECH_LEVEL = 0.007  # RMS, at that loudness: 20 dB below speech
 MIN_SECONDS = 0.2
 MAX_PEAK = 2.0  # a peak beyond this is no codec's overshoot, but a float file on another scale
 
@@ -33,6 +34,7 @@ class Recording:
     start: float | None = None  # the time of its first sample
     delay: int = 0  # samples of silence that `speech` has before that one
     lufs: float | None = None  # its loudness, before `speech` was normalised. None for silence
+    silent_tail: int = 0  # samples of `speech` after its last word
 
     @property
     def frames(self) -> int:
@@ -86,7 +88,8 @@ def read_recording(
     if (lufs := normalize_loudness(speech) if normalize else loudness(speech)) is None:
         notes.append(f"{name} is silent, so it will {'move no lips' if is_speech else 'not be heard'}.")
     facts = mix.rate, mix.channels, mix.peak, mix.start
-    return Recording(path.absolute(), name, speech, tuple(notes), *facts, lufs=lufs)
+    silent_tail = len(speech) - _end_of_speech(speech, TARGET_LUFS if normalize or lufs is None else lufs)
+    return Recording(path.absolute(), name, speech, tuple(notes), *facts, lufs=lufs, silent_tail=silent_tail)
 
 
 def place_speakers(waveforms: Sequence[Samples], in_turn: bool) -> tuple[Samples, ...]:
@@ -127,6 +130,14 @@ def loudness(speech: Samples) -> float | None:
     if not len(powers):
         return None
     return float(10 * np.log10(powers[powers > powers.mean() / 10].mean()))
+
+
+def _end_of_speech(speech: Samples, lufs: float) -> int:
+    """In samples, to a frame. `lufs` is the loudness that `speech` has."""
+    frames = speech[: len(speech) // SAMPLES_PER_FRAME * SAMPLES_PER_FRAME].reshape(-1, SAMPLES_PER_FRAME)
+    level = SPEECH_LEVEL * 10 ** ((lufs - TARGET_LUFS) / 20)
+    spoken = np.flatnonzero(np.einsum("ij,ij->i", frames, frames) > SAMPLES_PER_FRAME * level**2)
+    return int(spoken[-1] + 1) * SAMPLES_PER_FRAME if len(spoken) else 0
 
 
 class _Downmix:

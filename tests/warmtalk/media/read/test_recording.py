@@ -23,6 +23,14 @@ def test_digital_silence_leaves_no_subnormal_floats_in_the_meter(monkeypatch):
     assert np.abs(filtered)[np.nonzero(filtered)].min() >= np.finfo(float).smallest_normal
 
 
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("gain", [1, 0.01])
+def test_the_silent_tail_is_found_at_any_level_and_outlasts_the_samples(tmp_path, normalize, gain):
+    tone = gain * 0.3 * np.sin(np.arange(16_000) / 9)
+    recording = read_recording(write_audio(tmp_path / "tone.wav", np.pad(tone, (0, 8_000))), normalize=normalize)
+    assert recording.without_samples().delayed(100).silent_tail == 8_000
+
+
 def test_loudness_equals_the_reference():
     recording = read_recording(VALUES / "inputs/speech_37.wav")
     assert (recording.frames, recording.notes, recording.speech.dtype) == (37, (), np.float32)
