@@ -2,7 +2,7 @@
 
 import { thumbnailUrl } from "./api.js";
 import { byId, setImage, setText } from "./dom.js";
-import { badge, describeSettings, kindOf, takeNumber, videoLength } from "./job.js";
+import { badge, describeSettings, endedEarly, kindOf, takeNumber, videoLength } from "./job.js";
 
 const MOVES = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity };
 
@@ -76,7 +76,7 @@ export class JobList {
 
   #fill(entry, { job, current }, chosen, reachable) {
     const when = new Date(1000 * job.created_at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-    Object.assign(entry.dataset, { id: job.id, status: current.status });
+    Object.assign(entry.dataset, { id: job.id, status: endedEarly(current) ? "cancelled" : current.status });
     entry.ariaCurrent = job === chosen;
     if (reachable) setImage(entry.querySelector("img"), thumbnailUrl(job));
     setText(entry.querySelector(".title"), titleOf(job, this.defaultPrompt));

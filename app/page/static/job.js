@@ -10,7 +10,7 @@ export const videoLength = (job) => `${job.seconds_estimated ? "about " : ""}${N
 export const describeSettings = ({ settings }) => `${settings.preset} · seed\u00a0${settings.seed}`;
 export const takeNumber = (job) => job.takes.indexOf(job.id) + 1;
 
-const endedEarly = (job) =>
+export const endedEarly = (job) =>
   job.live ? job.notes.some((note) => note.includes("ended early")) : job.status === "cancelled" && job.has_video;
 
 // What sets it apart from a picture that was animated once.

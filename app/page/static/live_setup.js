@@ -63,6 +63,13 @@ export class LiveSetup {
     if (!isStored) this.showProblem("This browser could not store the picture, so a reload would lose it.");
   }
 
+  // A picture that is in the form, a `FileInput`, serves here too unless another has been chosen.
+  async offer(input) {
+    const { file } = input;
+    const blob = await input.read();
+    if (blob && blob.size <= MAX_PICTURE_BYTES && !this.picture) await this.choose(new File([blob], file.name));
+  }
+
   #showPicture() {
     const image = byId("live-picture");
     URL.revokeObjectURL(image.src);

@@ -19,7 +19,10 @@ export async function start(widgets) {
     },
     onReuse: (job) => form.fillFrom(job),
   });
-  startModes((mode) => form.draft.switchMode(mode));
+  startModes({
+    onFormMode: (mode) => form.draft.switchMode(mode),
+    onLive: () => form.draft.values.mode === "animate" && live.setup.offer(form.draft.inputs.source),
+  });
   const live = new LiveTab({
     voices: widgets.voices,
     onRecording: async (id, { show }) => {

@@ -6,10 +6,11 @@ import { selectTab, startTabs } from "./tabs.js";
 
 export const isLiveShown = () => !byId("live").hidden;
 
-export function startModes(onFormMode) {
+export function startModes({ onFormMode, onLive }) {
   startTabs(byId("modes"), (mode) => {
     showMode(mode);
-    if (mode !== "live") onFormMode(mode);
+    if (mode === "live") onLive();
+    else onFormMode(mode);
   });
   if (loadValue("mode") === "live") showMode("live");
 }

@@ -3,6 +3,7 @@
 export const NOT_READY = "The server is not ready yet. Try again when it says “Ready”.";
 
 const PHRASES = [
+  [/^Warming \d+x\d+.*/, "Warming up"],
   [/\b([Tt]he) worker died\b/g, "$1 model stopped running"],
   [/\b([Tt]he) worker\b/g, "$1 model"],
   [/^Restoring: /, "Setting up: "],

@@ -313,8 +313,11 @@ def _intact_file(service: Service, job: JobRecord, variant: str) -> Path:
 def _stem(job: JobRecord) -> str:
     """What a job's downloads are called: its picture's name, and its number among takes. A session's has no name."""
     if job.live:
-        return time.strftime("live-%Y-%m-%d-%H%M", time.localtime(job.created_at))
-    stem = PurePosixPath(job.names.get("source", "")).stem.strip(". ") or job.id
+        return time.strftime("live-%Y-%m-%d-%H%M%S", time.localtime(job.created_at))
+    source = PurePosixPath(job.names.get("source", ""))
+    stem = source.stem.strip(". ") or job.id
+    if source.suffix.lower() == ".mp4":  # or it would be offered in the user's own file's place
+        stem += "-dubbed"
     return f"{stem}-{job.takes.index(job.id) + 1}" if len(job.takes) > 1 else stem
 
 

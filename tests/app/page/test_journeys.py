@@ -67,7 +67,9 @@ def test_dubbing_a_video(page, server, clip, way):
     expect(page.locator(".entry .kind").first).to_have_text("Dub")
     expect(page.locator(".entry .title").first).to_have_text(f"{way}.mp4 + new.wav")
     expect(page.locator("#notes")).not_to_contain_text("may take longer")
-    assert pixels(visitor.download().path().read_bytes()).shape == (24, 64, 96, 3)
+    download = visitor.download()
+    assert download.suggested_filename == f"{way}-dubbed.mp4"
+    assert pixels(download.path().read_bytes()).shape == (24, 64, 96, 3)
 
 
 def test_speech_that_outlasts_a_dub_is_refused_at_once_and_silence_is_not(page, server, clip):

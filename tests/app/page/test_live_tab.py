@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import DESKTOP, LOW_CONTRAST, PHONE, REMOTE_HOST, Visitor, entry, jobs, log_in
+from tests.support.browser import DESKTOP, LOW_CONTRAST, PHONE, REMOTE_HOST, Visitor, add_file, entry, jobs, log_in
 from tests.support.media_samples import sound_of
 from tests.support.server import PICTURE, pixels
 
@@ -47,6 +47,8 @@ def page(browser, server, host):
         errors = []
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.set_viewport_size(DESKTOP)
+        page.goto(f"http://{host}:{server.port}/health")
+        page.evaluate("localStorage.clear()")  # of what an earlier test chose
         if page.goto(f"http://{host}:{server.port}").status == 401:
             log_in(page, server.token)
         expect(page.locator("#generate")).to_be_visible()
@@ -127,6 +129,19 @@ def test_going_live_from_an_empty_page_to_a_download(page, way):
     expect(page.locator("#live-said .note")).to_have_text("said")
     visitor.press("Stop")
     assert len(pixels(visitor.download("Download the recording").path().read_bytes())) > 25
+
+
+def test_the_forms_picture_goes_live_unless_another_was_chosen(page):
+    for name in ("first.png", "second.png"):
+        page.get_by_role("tab", name="Animate a picture").click()
+        add_file(page, "source", name, PICTURE.read_bytes())
+        page.get_by_role("tab", name="Go live").click()
+        expect(page.locator("#live-picture")).to_be_visible()
+    page.click("#live-start")
+    expect(page.locator("#live-canvas")).to_be_visible()
+    page.click("#live-stop")
+    expect(page.locator("#live-download")).to_be_visible()
+    expect(page.locator("#live-name")).to_have_text("first.png")
 
 
 @pytest.mark.soak
@@ -347,4 +362,5 @@ def test_a_machine_that_cannot_keep_real_time_is_named_and_a_reload_leads_to_the
     page.click("#live-recording")
     expect(page.locator("#job")).to_have_attribute("data-id", job_id)
     expect(entry(page, job_id).locator(".badge")).to_have_text("Ended early")
+    expect(entry(page, job_id)).not_to_have_attribute("data-status", "completed")  # which is green
     expect(page.locator("#notes")).to_contain_text("when its page was closed")
