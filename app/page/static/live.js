@@ -55,6 +55,11 @@ export class LiveTab {
     }
   }
 
+  // Called when the tab is opened, with the form's input for a picture.
+  open(formPicture) {
+    if (!this.#session) this.setup.borrow(formPicture);
+  }
+
   // Called when the server says "Ready".
   noticeReady() {
     if (byId("live-problem").textContent === NOT_READY) showProblem("");

@@ -11,6 +11,7 @@ const MAX_PICTURE_BYTES = 25e6;
 export class LiveSetup {
   picture = null; // a File
   #pictureKey = null; // of its stored copy
+  #borrowedKey; // of the form's file, while that is the picture
 
   // `showProblem` is called with what is wrong, or with "" when nothing is.
   constructor(voices, showProblem) {
@@ -55,7 +56,7 @@ export class LiveSetup {
   async choose(file) {
     if (file?.size > MAX_PICTURE_BYTES) return this.showProblem(`${file.name} is too large: the limit is 25 MB.`);
     if (this.#pictureKey) deleteBlob(this.#pictureKey);
-    [this.picture, this.#pictureKey] = [file, file && randomKey()];
+    [this.picture, this.#pictureKey, this.#borrowedKey] = [file, file && randomKey()];
     this.showProblem("");
     this.#showPicture();
     this.#save();
@@ -63,11 +64,14 @@ export class LiveSetup {
     if (!isStored) this.showProblem("This browser could not store the picture, so a reload would lose it.");
   }
 
-  // A picture that is in the form, a `FileInput`, serves here too unless another has been chosen.
-  async offer(input) {
+  // Until a picture is chosen here, that of the form's `FileInput` serves. No second copy of it is stored.
+  async borrow(input) {
     const { file } = input;
-    const blob = await input.read();
-    if (blob && blob.size <= MAX_PICTURE_BYTES && !this.picture) await this.choose(new File([blob], file.name));
+    const blob = file && file.size <= MAX_PICTURE_BYTES ? await input.read() : null;
+    if (this.#pictureKey || this.#borrowedKey === file?.key) return;
+    [this.picture, this.#borrowedKey] = [blob && new File([blob], file.name), file?.key];
+    this.showProblem("");
+    this.#showPicture();
   }
 
   #showPicture() {

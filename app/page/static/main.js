@@ -4,7 +4,7 @@ import { call } from "./api.js";
 import { byId, guardDoubleClicks } from "./dom.js";
 import { Form } from "./form.js";
 import { LiveTab } from "./live.js";
-import { showMode, startModes } from "./modes.js";
+import { isLiveShown, showMode, startModes } from "./modes.js";
 import { Monitor } from "./monitor.js";
 
 export async function start(widgets) {
@@ -19,10 +19,8 @@ export async function start(widgets) {
     },
     onReuse: (job) => form.fillFrom(job),
   });
-  startModes({
-    onFormMode: (mode) => form.draft.switchMode(mode),
-    onLive: () => form.draft.values.mode === "animate" && live.setup.offer(form.draft.inputs.source),
-  });
+  const openLive = () => live.open(form.draft.values.mode === "animate" ? form.draft.inputs.source : {});
+  startModes({ onFormMode: (mode) => form.draft.switchMode(mode), onLive: openLive });
   const live = new LiveTab({
     voices: widgets.voices,
     onRecording: async (id, { show }) => {
@@ -35,6 +33,7 @@ export async function start(widgets) {
   byId("skip").onclick = () => (document.querySelector(".entry[tabindex='0']") ?? byId("job")).focus();
   await live.setup.restore();
   await form.start();
+  if (isLiveShown()) openLive();
   document.body.dataset.ready = ""; // which shows the controls
   monitor.run();
 }

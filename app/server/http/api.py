@@ -127,7 +127,8 @@ def download_video(service: ServiceDep, job: JobDep, variant: Download = "video"
             return _stored_windows(service, job)
         raise
     if variant in ("video", "thumbnail"):
-        return DeletableFileResponse(path, filename=_stem(job) + path.suffix, content_disposition_type="inline")
+        name = _stem(job) + ("" if variant == "video" else "-thumbnail") + path.suffix
+        return DeletableFileResponse(path, filename=name, content_disposition_type="inline")
     name = "speech.wav" if variant in job.spoken_roles else job.names[variant]
     # Never a type that a browser would render, whatever the user called the file.
     return DeletableFileResponse(path, filename=name, media_type="application/octet-stream")
@@ -314,10 +315,10 @@ def _stem(job: JobRecord) -> str:
     """What a job's downloads are called: its picture's name, and its number among takes. A session's has no name."""
     if job.live:
         return time.strftime("live-%Y-%m-%d-%H%M%S", time.localtime(job.created_at))
-    source = PurePosixPath(job.names.get("source", ""))
-    stem = source.stem.strip(". ") or job.id
-    if source.suffix.lower() == ".mp4":  # or it would be offered in the user's own file's place
-        stem += "-dubbed"
+    stem = PurePosixPath(job.names.get("source", "")).stem.strip(". ") or job.id
+    roles = {name.lower(): role for role, name in job.names.items()}
+    while role := roles.get(f"{stem}.mp4".lower()):  # it must not be offered in the place of the user's own file
+        stem += {"source": "-dubbed", "continue_from": "-retake"}.get(role, "-talking")
     return f"{stem}-{job.takes.index(job.id) + 1}" if len(job.takes) > 1 else stem
 
 

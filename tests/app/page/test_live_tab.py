@@ -131,17 +131,33 @@ def test_going_live_from_an_empty_page_to_a_download(page, way):
     assert len(pixels(visitor.download("Download the recording").path().read_bytes())) > 25
 
 
-def test_the_forms_picture_goes_live_unless_another_was_chosen(page):
-    for name in ("first.png", "second.png"):
+def test_the_forms_picture_goes_live_until_another_is_chosen(page):
+    def open_live_with_in_the_form(name):
         page.get_by_role("tab", name="Animate a picture").click()
-        add_file(page, "source", name, PICTURE.read_bytes())
+        if name:
+            add_file(page, "source", name, PICTURE.read_bytes())
+        else:
+            page.get_by_role("button", name="Clear the form").click()
         page.get_by_role("tab", name="Go live").click()
-        expect(page.locator("#live-picture")).to_be_visible()
+
+    for name in ("first.png", "", "second.png"):
+        open_live_with_in_the_form(name)
+        expect(page.locator("#live-name")).to_have_text(name)
+    page.reload()
+    expect(page.locator("#live-name")).to_have_text("second.png")
+    page.click("#live-start")
+    expect(page.locator("#live-canvas")).to_be_visible()
+    open_live_with_in_the_form("third.png")
+    page.click("#live-stop")
+    expect(page.locator("#live-download")).to_be_visible()
+    expect(page.locator("#live-name")).to_have_text("second.png")
+
+    page.set_input_files("#live-file", PICTURE)
+    open_live_with_in_the_form("fourth.png")
     page.click("#live-start")
     expect(page.locator("#live-canvas")).to_be_visible()
     page.click("#live-stop")
-    expect(page.locator("#live-download")).to_be_visible()
-    expect(page.locator("#live-name")).to_have_text("first.png")
+    expect(page.locator("#live-name")).to_have_text(PICTURE.name)
 
 
 @pytest.mark.soak

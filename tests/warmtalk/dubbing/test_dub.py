@@ -282,7 +282,6 @@ def test_a_dub_resumes_within_an_opening_that_has_no_face(read, tiny_pipeline, t
     assert not opening.seconds and np.array_equal(resumed.frames, face.frames)
 
 
-@pytest.mark.soak
 def test_no_frame_is_read_while_a_window_is_conditioned_and_a_failure_ends_the_pause(read, clip, tiny_pipeline):
     inputs, pipeline, reads, paused = read(clip, size="32x32", steps=1, **SHORT_WINDOWS), tiny_pipeline(), [], []
 
@@ -305,6 +304,7 @@ def test_no_frame_is_read_while_a_window_is_conditioned_and_a_failure_ends_the_p
         assert paused == [True, True] and reads[-1].result(timeout=60)
 
 
+@pytest.mark.soak
 def test_several_ranks_make_the_same_dub(read, clip, tiny_pipeline):
     inputs = read(clip, steps=2, **SHORT_WINDOWS)
     one, two = (fragment_windows(tiny_pipeline(gpus=gpus), inputs, None, lambda _: None) for gpus in (1, 2))

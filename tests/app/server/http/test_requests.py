@@ -41,6 +41,16 @@ def test_a_refusal_names_its_cause_and_leaves_nothing(http, service, request_, s
     assert not leftovers(service)
 
 
+@pytest.mark.parametrize(
+    ("picture", "audio", "stem"),
+    [("me.jpg", "a.wav", "me"), ("me.MP4", "a.wav", "me-dubbed"), ("me.jpg", "me.mp4", "me-talking")],
+)
+def test_no_download_is_named_as_an_input(http, picture, audio, stem):
+    job = post(http, files={"input_reference": (picture, PICTURE.read_bytes()), "audio": (audio, speech(1))}).json()
+    thumbnail = http.get(f"/v1/videos/{job['id']}/content", params={"variant": "thumbnail"})
+    assert job["filename"] == f"{stem}.mp4" and f"{stem}-thumbnail.jpg" in thumbnail.headers["content-disposition"]
+
+
 def test_a_body_that_is_not_a_whole_form_is_refused(http, service):
     form = {"content-type": "multipart/form-data; boundary=b"}
     cut = b'--b\r\nContent-Disposition: form-data; name="audio"; filename="a"\r\n\r\nRIFF'
