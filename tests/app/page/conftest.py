@@ -44,6 +44,7 @@ def server(tmp_path_factory, browser):
 @pytest.fixture(scope="package")
 def tab(browser, server):
     """Shared, since a new one takes four times as long to load Gradio."""
+    browser.clear_cookies()  # a test with a server of its own may have logged in, and cookies ignore the port
     tab = browser.new_page()
     tab.on("dialog", lambda dialog: dialog.accept())
     assert tab.goto(server.page_url).status == 401
