@@ -91,10 +91,10 @@ def test_a_download_that_has_its_full_size_and_not_yet_its_content_is_passed_ove
 
 @pytest.mark.parametrize("named", ["models", "."])
 def test_comfyuis_further_folders_are_searched_too(models, vae, tmp_path, named):
-    file, clip = save(vae, tmp_path / "disk/VAE/a"), save(tiny(layout.IMAGE_ENCODER), tmp_path / "shared/b")
+    file, clip = save(vae, tmp_path / "disk/VAE/a"), save(tiny(layout.IMAGE_ENCODER), tmp_path / "elsewhere/b")
     (config := models.parent / "extra_model_paths.yaml").write_text(
         f"a111:\n  base_path: {tmp_path}/disk\n  is_default: true\n  vae: |\n    nowhere\n    VAE\n"
-        "empty:\nother:\n  clip_vision: ../shared\n"
+        "empty:\nother:\n  clip_vision: ../elsewhere\n"
     )
     found = scan(models.parent / named)
     assert (found.candidates, found.passed_over) == ({"vae": [file], "image_encoder": [clip]}, {})

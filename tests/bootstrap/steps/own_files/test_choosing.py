@@ -2,125 +2,34 @@
 
 import os
 import shutil
-import subprocess
-import sys
 import time
-from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
-import warmtalk
 from app.cli.profile_file import read_profile
-from bootstrap.restore.backup.pack import pack
-from bootstrap.restore.backup.unpack import unpack
-from bootstrap.restore.runner import restore, succeeded
-from bootstrap.restore.step import Note
 from bootstrap.steps import weights as step
-from bootstrap.steps.weights import examine
-from bootstrap.steps.weights.reading import read_candidates
 from bootstrap.steps.weights.scan import is_foreign
-from tests.support.hub import published_contents, publishing
-from tests.support.reference import all_frames, assert_as_upstream, case_inputs
+from tests.support.own_files import ADAPTER, CLIP, DIT, LORA, MULTI, UMT5, VAE, WAV2VEC2, chosen, fetched, run, tuned
 from tests.support.repackaged import (
     E4M3,
     E5M2,
     cast,
-    comfyui_files,
-    dequantised,
     description,
     save,
     scaled,
     tiny,
     transformers_umt5,
 )
-from tests.support.restore import context_of, restore_tiny, small_profile, snapshot, statuses, workspace_state_of
+from tests.support.restore import context_of, snapshot
 from warmtalk.config.profile import Profile
 from warmtalk.config.weight_files import WeightFiles
-from warmtalk.errors import InputError, WeightsError
+from warmtalk.errors import InputError
 from warmtalk.request.model_record import model_change_notes, model_record
 from warmtalk.system.digests import sha256_of
-from warmtalk.weights import layout, manifest
-from warmtalk.weights.derived.folder import describe_changes
-
-DIT, ADAPTER, MULTI = "vae/sdxl_vae.safetensors", "model_patches/multi.safetensors", "model_patches/single.safetensors"
-UMT5, VAE, LORA = "loras/old/anime.safetensors", "diffusion_models/download (1)", "checkpoints/flux.safetensors"
-CLIP, WAV2VEC2 = "text_encoders/t5xxl.sft", "clip_vision/clip_vision_h.safetensors"
-SMALL_FILES = (layout.DIT_CONFIG, layout.TOKENIZER, layout.AUDIO_CONFIG)
-
-
-@pytest.fixture(scope="module")
-def originals(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for path, state in comfyui_files().items():
-        save(state, folder / path)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def dit():
-    return tiny(layout.DIT)
-
-
-@pytest.fixture
-def models(originals, tmp_path):
-    return shutil.copytree(originals, tmp_path / "models")
-
-
-@pytest.fixture(scope="module")
-def published(tiny_folder):
-    return published_contents(tiny_folder)
-
-
-@pytest.fixture
-def hub(published, monkeypatch):
-    with publishing(published, monkeypatch) as hub:
-        yield hub
-
-
-@pytest.fixture
-def profile(hub, models, tmp_path, published, monkeypatch):
-    """For speed, the files are read in this process, and a download is a copy. The soak tests use neither shortcut."""
-
-    @contextmanager
-    def in_this_process(_, *arguments, **__):
-        sent = []
-        read_candidates(SimpleNamespace(send=sent.append), *arguments)
-        yield SimpleNamespace(messages=lambda: sent)
-
-    def copy(_, file, listing, folder, *__, **___):
-        (path := folder / file.path_in_repository).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(published[file.path])
-        return context_of(profile).sha256(path)[0]
-
-    monkeypatch.setattr(examine, "Child", in_this_process)
-    monkeypatch.setattr(step.HubClient, "download", copy)
-    profile = Profile(workspace=tmp_path / "workspace", weights=models)
-    return profile
-
-
-def run(profile, only="weights", **options):
-    """The step's last state, and all that it said."""
-    events = []
-    (state,) = restore(profile, only=only, on_event=events.append, **options)
-    return state, "\n".join(event.text for event in events if isinstance(event, Note))
-
-
-def chosen(profile):
-    return {part: str(path.relative_to(profile.weights)) for part, path in profile.own_files.items()}
-
-
-def fetched(profile):
-    return {file.path for file in manifest.FILES if (profile.paths.weights / file.path).exists()} - {*SMALL_FILES}
-
-
-def tuned(state):
-    """Closer to `state` than its own rounding to FP8 is."""
-    torch.manual_seed(0)
-    return {name: value * (1 + 0.01 * torch.randn_like(value)) for name, value in state.items()}
+from warmtalk.weights import layout
 
 
 def test_each_part_is_found_by_its_tensors_and_then_needs_no_hub(hub, profile, models):
@@ -240,54 +149,6 @@ def test_the_published_files_are_found_under_other_names_too(profile, models, ti
     assert (model_record(profile)["weights"], "own_files" in model_record(profile)) == ("published", False)
 
 
-@pytest.mark.soak
-def test_a_named_file_makes_stale_what_came_from_the_published_one(profile, models):
-    plain = replace(profile, weights=None)
-    assert run(plain)[0].status == "done"
-    sources = workspace_state_of(plain).model_sources()
-    for part, path in {"dit": DIT, "audio_encoder": WAV2VEC2}.items():
-        named = replace(plain, files=WeightFiles(**{part: models / path}))
-        assert describe_changes(sources, workspace_state_of(named).model_sources())
-        assert run(named)[0].status == "done"
-    assert (run(plain)[0].status, workspace_state_of(plain).model_sources()) == ("ok", sources)
-
-
-def test_a_folder_whose_disk_is_not_mounted_is_not_filled(profile, models):
-    assert run(profile)[0].status == "done"
-    shutil.rmtree(models)
-    assert (run(profile)[0].status, models.exists()) == ("failed", False)
-
-
-def test_a_subfolder_whose_disk_is_not_mounted_is_not_replaced_by_a_download(profile, models, tmp_path):
-    (models / "loras").symlink_to(disk := (models / "loras").rename(tmp_path / "disk"))
-    assert run(profile)[0].status == "done"
-    away = disk.rename(tmp_path / "away")
-    state, _ = run(profile)
-    assert (state.status, str(models / "loras") in state.detail, fetched(profile)) == ("failed", True, set())
-    away.rename(disk)
-    assert run(profile)[0].status == "ok"
-
-
-def test_a_later_search_keeps_to_what_was_fetched_and_to_the_published_model(profile, models, dit):
-    clip = (models / CLIP).rename(models.with_name("clip"))
-    save(tuned(dit), models / "720p")
-    assert run(profile)[0].status == "done"
-    (models / DIT).unlink()
-    assert run(profile)[0].status == "done"
-    clip.rename(models / CLIP)
-    next(profile.paths.weights.rglob("*-00003-*")).unlink()
-    assert run(replace(profile, two_speakers=True))[0].status == "done"
-    assert chosen(profile).keys() & {"dit", "image_encoder", "two_speaker_adapter"} == {"two_speaker_adapter"}
-
-
-def test_a_file_that_was_replaced_is_not_loaded_until_a_restore_has_examined_it(profile, models):
-    assert run(profile)[0].status == "done"
-    shutil.copy(models / MULTI, models / ADAPTER)
-    with pytest.raises(WeightsError, match=r"multi\.safetensors has changed since it was chosen"):
-        warmtalk.load(profile)
-    assert (run(profile)[0].status, fetched(profile)) == ("done", {layout.SINGLE_ADAPTER})
-
-
 def test_a_disk_that_is_too_small_comes_with_what_the_folder_lacks_and_why(profile, models, monkeypatch):
     (models / DIT).write_bytes(b"GGUF" + bytes(100))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
@@ -341,77 +202,3 @@ def test_two_thousand_other_models_take_seconds(profile, models):
     state, said = run(profile)
     print(f"{(seconds := time.process_time() - start):.1f} s")
     assert (state.status, f"Passing over {damaged}: it is damaged" in said, seconds < 20) == ("done", True, True)
-
-
-def frames_of(profile):
-    pipeline = warmtalk.load(replace(profile, backend="reference"))
-    return list(pipeline.windows(case_inputs("one_window")))
-
-
-@pytest.mark.soak
-def test_a_read_only_folder_gives_the_reference_frames_with_no_part_downloaded(hub, models, tmp_path):
-    subprocess.run(["chmod", "-R", "a-w", models], check=True)
-    profile, before = Profile(workspace=tmp_path / "workspace", weights=models), snapshot(models)
-    assert run(profile)[0].status == "done"
-    assert (fetched(profile), snapshot(models)) == (set(), before)
-    assert_as_upstream(frames_of(profile), "one_window")
-
-
-@pytest.mark.soak
-@pytest.mark.parametrize("kind", ["bf16", "plain", "scaled"])
-def test_a_rounded_file_gives_the_frames_of_its_values_in_the_published_layout(profile, models, tiny_folder, kind):
-    dtype = torch.bfloat16 if kind == "bf16" else E4M3
-    store, values = (scaled, dequantised) if kind == "scaled" else [lambda state: cast(state, dtype)] * 2
-    plain = shutil.copytree(tiny_folder, models.with_name("plain"))
-    for path, place in {layout.DIT: DIT, layout.SINGLE_ADAPTER: ADAPTER, layout.TEXT_ENCODER: UMT5}.items():
-        state = tiny(path)
-        save(store(transformers_umt5(state) if place == UMT5 else state), models / place)
-        state = cast(values(state), torch.float32)
-        if place == UMT5:
-            torch.save(state, plain / path)
-        else:
-            save(state, (plain / path).with_name("all.safetensors") if place == DIT else plain / path)
-    (plain / layout.DIT).write_text('{"weight_map": {"all": "all.safetensors"}}')
-    assert (run(profile)[0].status, fetched(profile)) == ("done", set())
-    expected = frames_of(Profile(workspace=plain / "nowhere", weights=plain))
-    assert np.array_equal(all_frames(frames_of(profile)), all_frames(expected))
-
-
-@pytest.mark.soak
-def test_a_scaled_dit_is_calibrated_proved_and_backed_up_and_still_named_once_it_is_gone(models, tmp_path, dit):
-    save(scaled(dit), models / DIT)
-    profile = small_profile(tmp_path / "first", weights=models)
-    for name in ("weights", "calibrate", "prove"):
-        assert succeeded(states := restore(profile, only=name)), states
-    assert (statuses(profile), fetched(profile)) == (["ok"] * 3, set())
-    check = "import sys; from app.cli.main import main; sys.modules['torch'] = None; main()"
-    flags = ["--only", "weights", "--check", "--tiny", "--workspace", profile.workspace, "--weights", models]
-    subprocess.run([sys.executable, "-c", check, "restore", *flags], check=True)
-
-    with (tmp_path / "backup.tar").open("wb") as output:
-        pack(profile, output)
-    sha256 = sha256_of(models / DIT)
-    (models / DIT).unlink()
-    second = replace(profile, workspace=tmp_path / "second")
-    with (tmp_path / "backup.tar").open("rb") as source:
-        unpack(second, source, "backup.tar")
-    state, _ = run(second)
-    assert "the DiT was prepared from a file that is not the published one" in state.detail
-    assert (statuses(second)[:2], fetched(second)) == (["ok"] * 2, set())
-    assert model_record(second)["own_files"]["dit"] == sha256
-
-
-@pytest.mark.soak
-def test_prepared_weights_outlast_their_file_and_are_not_replaced_by_a_coarser_one(models, tmp_path, dit):
-    save(scaled(dit), models / "fp8")
-    profile = small_profile(tmp_path / "workspace", weights=models)
-    restore_tiny(profile, "weights", "calibrate")
-    (models / DIT).rename(models / "renamed")
-    assert (run(profile)[0].status, chosen(profile)["dit"], statuses(profile)[:2]) == ("done", "renamed", ["ok"] * 2)
-
-    (models / "renamed").unlink()
-    assert f"{models / 'fp8'} is not used" in run(profile)[1]
-    assert ("dit" in chosen(profile), statuses(profile)[:2]) == (False, ["ok"] * 2)
-
-    save(cast(tiny(layout.VAE), torch.bfloat16), models / VAE)  # the calibration that follows needs a DiT
-    assert (run(profile)[0].status, chosen(profile)["dit"], fetched(profile)) == ("done", "fp8", set())
