@@ -22,7 +22,7 @@ from warmtalk.media.write.clip_encoder import ClipEncoder
 from warmtalk.media.write.soundtrack import Soundtrack
 from warmtalk.system.prefetch import map_ahead, thread_count
 
-_THREADS = 3  # on each side: enough for 4K, and more would only crowd the GIL
+_THREADS = 3  # for cropping, and again for blending. Each competes for the GIL with the pipeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Dub:
     plan: DubPlan
     color_match: float
     earlier: VideoClip | None = None  # the video that a retake continues
-    may_read: Event = field(default_factory=Event, init=False)  # while it is clear, both sides pause between frames
+    may_read: Event = field(default_factory=Event, init=False)  # cropping and blending pause while it is clear
 
     def __post_init__(self) -> None:
         self.may_read.set()

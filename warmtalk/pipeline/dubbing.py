@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from threading import Event
 from typing import cast
 
 import numpy as np
@@ -31,6 +30,7 @@ def dub_windows(
     The pipeline counts the windows that it generates. The indices, states and progress given here count fragments.
     """
     assert inputs.dub
+    may_read = inputs.dub.may_read
     fragments, first = inputs.dub.plan.fragments, resume.windows_done if resume else 0
     generated = sum(len(plan.windows) for plan in fragments[:first])
     state = replace(resume, windows_done=generated) if resume and generated else None
@@ -43,9 +43,8 @@ def dub_windows(
             may_read.set()
         on_progress(Progress(index, len(fragments), fraction))
 
-    runs_here = pipeline.profile.gpus == 1  # ranks are processes of their own, and wait between their stages
-    may_read = inputs.dub.may_read if runs_here else Event()
-    footage = _TimedFootage(inputs.dub.footage, may_read)
+    has_ranks = pipeline.profile.gpus > 1  # which do not share this process's GIL, and wait between their stages
+    footage = _TimedFootage(inputs.dub.footage, after_wait=(lambda: None) if has_ranks else may_read.clear)
     windows = pipeline.windows(replace(inputs, footage=footage.windows), state, report)
     with closing(cast(Generator[Window, None, None], windows)):
         for index, plan in enumerate(fragments[first:], first):
@@ -58,7 +57,7 @@ def dub_windows(
                 finally:
                     may_read.set()
                 seconds = {stage: seconds.get(stage, 0) + took for stage, took in window.seconds.items()}
-            if runs_here:
+            if not has_ranks:
                 seconds = footage.with_wait(seconds)
             state = window.window_state
             # Before the first window and after the last, a state is only a count.
@@ -69,10 +68,10 @@ def dub_windows(
 
 @dataclass
 class _TimedFootage:
-    """Measures how long the pipeline waits for the source's crops, and starts the pause once it has them."""
+    """Measures how long the pipeline waits for the source's crops."""
 
     read: Callable[[Sequence[WindowSpec]], Iterator[SourceWindow]]
-    may_read: Event
+    after_wait: Callable[[], None]
     waited: float = 0
 
     def windows(self, window_specs: Sequence[WindowSpec]) -> Iterator[SourceWindow]:
@@ -90,7 +89,7 @@ class _TimedFootage:
         start = time.perf_counter()
         source_window = next(source_windows)
         self.waited += time.perf_counter() - start
-        self.may_read.clear()
+        self.after_wait()
         return source_window
 
 

@@ -55,7 +55,7 @@ export class LiveTab {
     }
   }
 
-  // Called when the tab is opened, with the form's input for a picture.
+  // Called when the tab is opened, with the form's input for a picture, or null if it has a video to dub.
   open(formPicture) {
     if (!this.#session) this.setup.borrow(formPicture);
   }

@@ -56,7 +56,8 @@ export class LiveSetup {
   async choose(file) {
     if (file?.size > MAX_PICTURE_BYTES) return this.showProblem(`${file.name} is too large: the limit is 25 MB.`);
     if (this.#pictureKey) deleteBlob(this.#pictureKey);
-    [this.picture, this.#pictureKey, this.#borrowedKey] = [file, file && randomKey()];
+    [this.picture, this.#pictureKey] = [file, file && randomKey()];
+    this.#borrowedKey = undefined;
     this.showProblem("");
     this.#showPicture();
     this.#save();
@@ -66,7 +67,7 @@ export class LiveSetup {
 
   // Until a picture is chosen here, that of the form's `FileInput` serves. No second copy of it is stored.
   async borrow(input) {
-    const { file } = input;
+    const file = input?.file;
     const blob = file && file.size <= MAX_PICTURE_BYTES ? await input.read() : null;
     if (this.#pictureKey || this.#borrowedKey === file?.key) return;
     [this.picture, this.#borrowedKey] = [blob && new File([blob], file.name), file?.key];

@@ -19,7 +19,7 @@ export async function start(widgets) {
     },
     onReuse: (job) => form.fillFrom(job),
   });
-  const openLive = () => live.open(form.draft.values.mode === "animate" ? form.draft.inputs.source : {});
+  const openLive = () => live.open(form.draft.values.mode === "animate" ? form.draft.inputs.source : null);
   startModes({ onFormMode: (mode) => form.draft.switchMode(mode), onLive: openLive });
   const live = new LiveTab({
     voices: widgets.voices,

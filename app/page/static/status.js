@@ -3,11 +3,12 @@
 import { byId, element, formatBytes, setChildren, setNotes, setText } from "./dom.js";
 import { plainWords } from "./words.js";
 
-const NOT_ANSWERING = "Server not answering";
+let answering = true;
 
-export const isServerAnswering = () => byId("server").textContent !== NOT_ANSWERING;
+export const isServerAnswering = () => answering;
 
 export function showStatus(status) {
+  answering = true;
   setText(byId("device"), status.workers > 1 ? `${status.workers} × ${status.device}` : (status.device ?? ""));
   const phases = { ready: "Ready", restoring: "Setting up", starting: "Starting", stalled: "Stalled", stopping: "Stopping", failed: "Stopped" };
   setText(byId("server"), phases[status.phase]);
@@ -28,7 +29,8 @@ export function showStatus(status) {
 }
 
 export function showUnreachable() {
-  setText(byId("server"), NOT_ANSWERING);
+  answering = false;
+  setText(byId("server"), "Server not answering");
   byId("server").className = "failed";
   if (byId("starting").dataset.phase !== "failed") byId("starting").hidden = true; // its last words stay
 }

@@ -312,7 +312,7 @@ def _intact_file(service: Service, job: JobRecord, variant: str) -> Path:
 
 
 def _stem(job: JobRecord) -> str:
-    """What a job's downloads are called: its picture's name, and its number among takes. A session's has no name."""
+    """What a job's downloads are called: its source's name and its number among takes, or a live session's time."""
     if job.live:
         return time.strftime("live-%Y-%m-%d-%H%M%S", time.localtime(job.created_at))
     stem = PurePosixPath(job.names.get("source", "")).stem.strip(". ") or job.id
