@@ -1,11 +1,12 @@
 """`warmtalk generate`: its flags, and which of them go together."""
 
+import copy
 import inspect
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -123,7 +124,17 @@ def dub(**arguments: Any) -> None:
     generate(**arguments, region="face")
 
 
-_DUB_FLAGS = [each for each in inspect.signature(generate).parameters.values() if each.name != "region"]
+def _for_dub(parameter: inspect.Parameter) -> inspect.Parameter:
+    """A flag that a dub refuses is left out of the help. It is still parsed, so that the refusal says why."""
+    if parameter.name not in ("second_audio", "speaking", "split_channels", "output_size", "color_reference"):
+        return parameter
+    kind, flag = get_args(parameter.annotation)
+    flag = copy.copy(flag)
+    flag.hidden = True
+    return parameter.replace(annotation=Annotated[kind, flag])
+
+
+_DUB_FLAGS = [_for_dub(each) for name, each in inspect.signature(generate).parameters.items() if name != "region"]
 dub.__signature__ = inspect.Signature(_DUB_FLAGS)  # type: ignore[attr-defined]
 dub.__annotations__ = {each.name: each.annotation for each in _DUB_FLAGS}
 

@@ -1,5 +1,6 @@
 """How a video is cut into windows."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmtalk.config.settings import FPS, ResolvedSettings
@@ -33,6 +34,11 @@ def window_from(frame: int, frames: int, settings: ResolvedSettings) -> WindowSp
     """The window that adds up to `frames` frames, from `frame` on."""
     overlap = settings.motion_frames
     return WindowSpec(frame - overlap, settings.window, slice(overlap, min(settings.window, overlap + frames)))
+
+
+def computed_frames(window_specs: Iterable[WindowSpec]) -> int:
+    """A measure of the model's work, in which the frames that two windows share count twice."""
+    return sum(window_spec.length for window_spec in window_specs)
 
 
 def prompt_of(window_spec: WindowSpec, settings: ResolvedSettings) -> str:

@@ -9,7 +9,6 @@ from app.server.jobs.record import JobRecord
 from app.server.workers.messages import forward_passes
 from warmtalk.config.geometry import Size
 from warmtalk.config.settings import ResolvedSettings
-from warmtalk.config.windows import plan_windows
 
 
 class _Rate(NamedTuple):
@@ -31,7 +30,7 @@ class Estimator:
         before = self._rates.get(pixels, rate)
         self._rates = self._rates | {pixels: _Rate(*((a + b) / 2 for a, b in zip(before, rate, strict=True)))}
 
-    def estimate(self, settings: ResolvedSettings, frames: int, kept_frames: int = 0) -> float | None:
+    def estimate(self, settings: ResolvedSettings, computed_frames: int) -> float | None:
         """Seconds, or None until something has been measured."""
         rates, pixels = self._rates, math.prod(Size.parse(settings.size)) * settings.window
         if not rates:
@@ -39,8 +38,7 @@ class Estimator:
         nearest = min(rates, key=lambda measured: abs(measured - pixels))
         attention = (1 + pixels / nearest) / 2  # about half of a forward pass, and quadratic in the pixels
         per_pixel = rates[nearest].forward_pass * attention * forward_passes(settings) + rates[nearest].other_stages
-        windows = plan_windows(frames, settings, kept=kept_frames)
-        return per_pixel * math.prod(Size.parse(settings.size)) * sum(window_spec.length for window_spec in windows)
+        return per_pixel * math.prod(Size.parse(settings.size)) * computed_frames
 
 
 class QueueForecast(NamedTuple):
@@ -55,7 +53,7 @@ def forecast_queue(
     forecasts, position = {}, 0
     free_in = [0.0] * max(1, workers)  # a heap: the seconds until each worker is free
     for job in sorted((job for job in jobs if not job.finished), key=lambda job: job.status == "queued"):
-        seconds = estimator.estimate(job.settings, job.frames, job.kept_frames) if workers else None
+        seconds = estimator.estimate(job.settings, job.computed_frames) if workers else None
         done_in = free_in[0] + (seconds or 0) * (1 - progress(job))
         heapq.heapreplace(free_in, done_in)
         if queued := job.status == "queued":

@@ -19,6 +19,7 @@ from app.server.workers.samples import write_sample
 from warmtalk.config.geometry import Size
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
+from warmtalk.config.windows import computed_frames
 from warmtalk.media.read.clip import fit_within
 from warmtalk.request.checked import Capacity
 from warmtalk.request.prompts import store_prompts
@@ -88,7 +89,8 @@ def record_fields(request: Request, folder: JobFolder, profile: Profile, capacit
             write_atomically(folder.track, checked.track.to_bytes())
         track, checksums = checked.dub.track, {folder.track.name: file_checksum(folder.track)}
         fields["checksums"] |= checksums
-        fields["dub"] = DubVideo(str(track.video_size), track.clock.frames, track.clock.seconds)
+        size, clock = track.video_size, track.clock
+        fields["dub"] = DubVideo(str(size), clock.frames, clock.seconds, computed_frames(checked.windows))
         fields["windows"] = len(checked.dub.fragments)
     return fields
 

@@ -9,6 +9,7 @@ from app.server.workers.messages import MODEL_NAME
 from warmtalk.config.models import INFINITETALK
 from warmtalk.config.script import Cue
 from warmtalk.config.settings import FPS, ResolvedSettings, Settings
+from warmtalk.config.windows import computed_frames, plan_windows
 from warmtalk.request.request import spoken_roles
 
 JobStatus = Literal["queued", "in_progress", "completed", "failed", "cancelled"]
@@ -30,6 +31,7 @@ class DubVideo(NamedTuple):
     size: str
     frames: int  # a record's own `frames` are the model's, at 25 a second
     seconds: float
+    computed_frames: int = 0  # a shot that passes through adds none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,12 @@ class JobRecord:
     def video_length(self) -> tuple[int, float]:
         """Its frames and seconds."""
         return (self.dub.frames, self.dub.seconds) if self.dub else (self.frames, self.frames / FPS)
+
+    @property
+    def computed_frames(self) -> int:
+        if self.dub:
+            return self.dub.computed_frames
+        return computed_frames(plan_windows(self.frames, self.settings, kept=self.kept_frames))
 
     @property
     def model_name(self) -> str | None:

@@ -35,3 +35,11 @@ def test_a_batch_dubs_each_take_once(clip, loads, generate):
 def test_a_preview_of_the_whole_frame_is_refused(generate):
     status, (said,) = generate("face.png", "speech.wav", "-o", "check.mp4", "--preview")
     assert (status, "use `warmtalk dub`" in said) == (2, True)
+
+
+def test_the_help_leaves_out_a_flag_that_a_dub_refuses_and_the_refusal_says_why(clip, capsys):
+    for command, is_listed in [("dub", False), ("generate", True)]:
+        assert main.run([command, "--help"]) == 0
+        assert ("--second-audio" in capsys.readouterr().out) == is_listed
+    assert main.run(["dub", "clip.mp4", "speech.wav", "--second-audio", "speech.wav", "-o", "dub.mp4", *QUICK]) == 2
+    assert "dub one face and then the other" in capsys.readouterr().err

@@ -6,6 +6,7 @@ import pytest
 
 from app.server.jobs.runner import JobRunner
 from app.server.workers.messages import EncodedWindow, WorkerDiedError, WorkerProgress
+from tests.support.dubbing import detect_drawn, draw, write_clip
 from tests.support.server import Server, post
 
 
@@ -80,6 +81,18 @@ def test_estimates_share_the_queue_among_the_workers_that_are_warm(service, http
     service.status.set_starting(WorkerProgress(0, "Starting the worker"))
     assert column(http, "seconds_left") == [None] * 4
     assert "warmtalk_workers 0.0" in http.get("/metrics").text
+
+
+def test_a_shot_that_passes_through_adds_nothing_to_a_dubs_estimate(service, http, tmp_path, monkeypatch):
+    monkeypatch.setattr("warmtalk.request.face_region.detector_for", lambda _: detect_drawn)
+    face, landscape = [draw((192, 128), 0, [(96, 60, 48)])] * 60, [draw((192, 128), 1)] * 120
+    for frames in (face, face + landscape):
+        clip = write_clip(tmp_path / "clip.mp4", frames).read_bytes()
+        post(http, files={"input_reference": ("clip.mp4", clip)}, region="face").raise_for_status()
+    service.estimator.record(service.queue.take(0).job.settings, {"denoise": 10})
+    service.status.set_ready("CPU", 2)
+    short, long = column(http, "seconds_left")
+    assert short == long > 10
 
 
 @pytest.mark.parametrize(
