@@ -24,7 +24,7 @@ from warmtalk.pipeline.memory import apply_residency, limit_fragmentation
 from warmtalk.runtime import tensorrt
 from warmtalk.runtime.device import DeviceChecks, choose_device, compute_dtype
 from warmtalk.runtime.select import select_runtime
-from warmtalk.runtime.verify import needs_proof, verify_fast_vae, verify_if_untried, verify_pipeline
+from warmtalk.runtime.verify import needs_proof, vae_kernels, verify_fast_vae, verify_if_untried, verify_pipeline
 from warmtalk.weights import layout
 from warmtalk.weights.checkpoint import Checkpoint, open_adapter, open_checkpoint
 from warmtalk.weights.derived.artifacts import Artifacts
@@ -55,10 +55,11 @@ def load_on_device(
     while True:  # each further round follows a new result
         runtime = select_runtime(profile, checks, artifacts)
         check_vae = partial(verify_fast_vae, profile, checks, runtime.fp16_vae_encoder)
-        if runtime.fast_vae and not verify_if_untried(vae_candidate(profile), check_vae, profile, artifacts):
+        vae = vae_candidate(profile), vae_kernels(runtime.fp16_vae_encoder)
+        if runtime.fast_vae and not verify_if_untried(*vae, check_vae, profile, artifacts):
             continue
-        if runtime.engines and needs_proof(runtime.variant.without_engines(), artifacts):  # which is their baseline
-            fallback = runtime.without_engines()
+        fallback = runtime.without_engines()
+        if runtime.engines and needs_proof(fallback.variant, fallback.kernels, artifacts):  # which is their baseline
             verify_pipeline(load_pipeline(profile, fallback, weights, device, on_block), artifacts)
             gc.collect()
             continue

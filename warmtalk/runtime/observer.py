@@ -26,10 +26,11 @@ from warmtalk.runtime.device import tf32_products
 from warmtalk.weights.offload import streamed
 
 SAMPLED_TOKENS = 512  # a linear's error is measured on about this many of its tokens, and its range on all
-SAMPLED_OUTPUTS = 1024  # and on about this many of its output channels, other ones in each forward
+SAMPLED_OUTPUTS = 1024  # and on about this many of its output channels. Each forward takes other ones of both
 SAMPLED_QUERIES = 256  # an attention's on about this many queries, against all keys
 SAMPLED_HEADS = 10  # of an attention in one forward. The next forward takes the next ten
 KEPT_TOKENS = 32  # of each forward, until a layer's range is known and a static scale can be tried on them
+OUTLIER = 4  # times the median norm of a linear's output channels, or of its tokens
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,15 @@ def centred(v: Tensor) -> Tensor:
 def worst_head_error(actual: Tensor, expected: Tensor) -> Tensor:
     norm = partial(torch.linalg.vector_norm, dim=(0, 2))
     return (norm(actual.float() - expected) / norm(expected).clamp_min(1e-30)).max()
+
+
+def linear_error(actual: Tensor, expected: Tensor) -> Tensor:
+    """Of [tokens, channels]: as they are, or with the outliers scaled down, since those would hide all the others."""
+    both = torch.stack([actual.float(), expected.float()])
+    for axis in (0, 1):
+        norms = torch.linalg.vector_norm(both[1], dim=axis, keepdim=True)
+        both /= norms.clamp_min(OUTLIER * norms.median() + 1e-12)
+    return torch.maximum(relative_error(actual, expected), relative_error(*both))
 
 
 class Observer:
@@ -135,17 +145,18 @@ class Observer:
     def _on_linear(self, name: str, linear: nn.Linear, arguments: tuple[Tensor], output: Tensor) -> None:
         (x,) = arguments
         _, kept = self._kept.setdefault(name, (linear, []))
+        tokens = _sampled_rows(len(x), SAMPLED_TOKENS, offset=len(kept))
         channels = _sampled_rows(output.shape[-1], SAMPLED_OUTPUTS, offset=len(kept))
-        sample, expected = _sampled(x, SAMPLED_TOKENS), _sampled(output, SAMPLED_TOKENS)[:, channels]
+        sample, expected = x[tokens], output[tokens, channels]
         for format in FORMATS:
             if format == "fp8" and name.endswith("ffn.2"):
                 quantised = plain_quantise_by(sample, self._gelu_scale)
             else:
                 quantised = plain_quantise(sample, FORMATS[format])
-            error = relative_error(_rounded_output(linear, quantised, channels), expected)
+            error = linear_error(_rounded_output(linear, quantised, channels), expected)
             self._record(error, "linear_errors", name, format)
         self._record(torch.linalg.vector_norm(x, torch.inf), "ranges", name)
-        kept.append(_sampled(x, KEPT_TOKENS).clone())
+        kept.append(x[_sampled_rows(len(x), KEPT_TOKENS, offset=len(kept))].clone())
 
         if name.endswith("ffn.0"):  # its epilogue quantises the next layer's input to FP8 by a bound, maybe a loose one
             slope, offset = output_scale_terms(Quantised(linear.weight, x.new_ones(())), linear.bias)
@@ -230,17 +241,13 @@ def _static_error(linear: nn.Linear, x: Tensor, lengths: list[int], scale: float
     """The largest over the forwards, which share one product. `lengths` are their numbers of rows."""
     weight = quantisation.quantise_weight(linear.weight, per_channel)
     rounded = emulated_linear(quantisation.quantise_input(x, scale), weight, linear.bias)
-    return torch.stack(list(map(relative_error, rounded.split(lengths), linear(x).split(lengths)))).max()
+    return torch.stack(list(map(linear_error, rounded.split(lengths), linear(x).split(lengths)))).max()
 
 
 def _rows(x: Quantised, rows: slice) -> Quantised:
     return Quantised(x.values[rows], x.scale[rows])
 
 
-def _sampled_rows(rows: int, count: int, offset: int = 0) -> slice:
+def _sampled_rows(rows: int, count: int, offset: int) -> slice:
     stride = rows // count | 1  # odd, so that it does not fall on the same few columns of the picture
     return slice(offset % stride, None, stride)
-
-
-def _sampled(x: Tensor, count: int) -> Tensor:
-    return x[_sampled_rows(len(x), count)]

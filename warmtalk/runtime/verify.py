@@ -54,20 +54,21 @@ def measure_errors(actual: Tensor, expected: Tensor) -> Errors:
 
 def verify_pipeline(pipeline: DevicePipeline, artifacts: Artifacts) -> bool:
     """Whether a newly loaded pipeline may serve."""
-    verify = partial(verify_dit, pipeline, artifacts)
-    return verify_if_untried(pipeline.runtime.variant, verify, pipeline.profile, artifacts)
+    verify, runtime = partial(verify_dit, pipeline, artifacts), pipeline.runtime
+    return verify_if_untried(runtime.variant, runtime.kernels, verify, pipeline.profile, artifacts)
 
 
-def needs_proof(candidate: Candidate, artifacts: Artifacts) -> bool:
+def needs_proof(candidate: Candidate, kernels: str, artifacts: Artifacts) -> bool:
     """With no calibration, the selection allows only stand-ins, or the plain 16-bit model that proofs compare with."""
-    return artifacts.is_calibrated and not has_passed(artifacts.results, candidate)
+    is_proved = has_passed(artifacts.results, candidate) and artifacts.results[str(candidate)].kernels == kernels
+    return artifacts.is_calibrated and not is_proved
 
 
 def verify_if_untried(
-    candidate: Candidate, verify: Callable[[], CheckResult], profile: Profile, artifacts: Artifacts
+    candidate: Candidate, kernels: str, verify: Callable[[], CheckResult], profile: Profile, artifacts: Artifacts
 ) -> bool:
     """Whether it may serve. A new result is added to `artifacts`, and to the workspace's proof if that is valid."""
-    if not needs_proof(candidate, artifacts):
+    if not needs_proof(candidate, kernels, artifacts):
         return True
     try:
         result = artifacts.results[str(candidate)] = verify()
@@ -130,7 +131,9 @@ def verify_dit(
         result = _within_bounds(errors, (overall, region), "the 16-bit model's")
         if result.outcome == "passed":
             break
-    return replace(result, seconds=seconds, engines=artifacts.fingerprint_for(variant))
+    return replace(
+        result, seconds=seconds, engines=artifacts.fingerprint_for(variant), kernels=pipeline.runtime.kernels
+    )
 
 
 def _baselines(dit: Dit, probe: Probe, answer: Tensor) -> Iterator[Errors]:
@@ -154,7 +157,12 @@ def _simulate(probe: Probe, dit: Dit) -> Tensor:
 
 def verify_fast_vae(profile: Profile, checks: DeviceChecks, fp16_encoder: bool) -> CheckResult:
     vae = load_vae(checks.weights, checks.device)
-    return verify_vae(vae, *vae_functions(vae, True, fp16_encoder), profile)
+    result = verify_vae(vae, *vae_functions(vae, True, fp16_encoder), profile)
+    return replace(result, kernels=vae_kernels(fp16_encoder))
+
+
+def vae_kernels(fp16_encoder: bool) -> str:
+    return "fp16 encoder" if fp16_encoder else "fp32 encoder"
 
 
 @torch.no_grad()

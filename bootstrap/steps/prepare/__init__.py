@@ -25,7 +25,7 @@ def check(context: StepContext) -> StepCheck:
         return StepCheck("needed", why)
     stored, format = prepared.read_plan(folder), wanted_format(workspace)
     if format != stored.format:
-        return StepCheck("needed", f"it is in {stored.format.upper()}, and the {format} backend is to serve")
+        return StepCheck("needed", f"it is in {stored.format.upper()}, and {format.upper()} is wanted")
     if (
         not why_irreplaceable(workspace)
         and stored != calibration.read_plans(context.profile, not workspace.lacks_fp8)[format]

@@ -21,6 +21,8 @@ from warmtalk.system import machine
 from warmtalk.system.atomic import rename_durably
 from warmtalk.system.machine import gigabytes
 from warmtalk.system.records import locked, read_record, write_record
+from warmtalk.weights.derived import prepared
+from warmtalk.weights.derived.workspace_state import WorkspaceState
 from warmtalk.weights.manifest import PublishedFile
 from warmtalk.weights.parts import parts_of
 
@@ -34,7 +36,15 @@ def check(context: StepContext) -> StepCheck:
     if why := own_files.why_stale(context):
         return StepCheck("needed", why)
     result = _check_published(context)
-    return replace(result, detail=result.detail + describe(profile)) if result.status == "ok" else result
+    remark = describe(profile) if result.status == "ok" else _why_the_dit_is_needed(context.workspace_state)
+    return replace(result, detail=result.detail + remark)
+
+
+def _why_the_dit_is_needed(workspace: WorkspaceState) -> str:
+    """Whoever brought prepared weights expects a short download, and may rather change the profile."""
+    has_only_prepared = workspace.profile.paths.prepared.exists() and workspace.missing_checkpoint_files()
+    why = has_only_prepared and prepared.why_stale(workspace)
+    return f"; the prepared weights cannot replace the DiT's: {why}" if why else ""
 
 
 def _check_published(context: StepContext) -> StepCheck:

@@ -7,7 +7,15 @@ import pytest
 import torch
 
 import warmtalk
-from tests.support.restore import flip_a_byte, restore_tiny, run_step, small_profile, snapshot, statuses
+from tests.support.restore import (
+    delete_checkpoint,
+    flip_a_byte,
+    restore_tiny,
+    run_step,
+    small_profile,
+    snapshot,
+    statuses,
+)
 from warmtalk.weights import layout
 
 
@@ -53,6 +61,15 @@ def test_a_lower_limit_needs_other_weights_but_no_other_calibration(prepared, ca
     strict = replace(prepared, backend="int8", max_layer_error=0.045)
     assert statuses(strict)[:2] == ["ok", "needed"]
     assert warmtalk.load(strict).runtime.plan.attentions and "merged anew" in caplog.text
+
+
+def test_without_the_checkpoint_a_lower_limit_is_named_before_anything_is_fetched(prepared, caplog):
+    delete_checkpoint(prepared)
+    strict, why = replace(prepared, max_layer_error=0.045), "a max_layer_error of 0.045 promotes more layers"
+    assert run_step("weights", strict, check=True)[0].detail.endswith(why)
+    with pytest.raises(warmtalk.UnavailableError, match=why):
+        warmtalk.load(strict)
+    assert "proves again" not in caplog.text
 
 
 def test_weights_that_serve_outlast_a_failure_to_replace_them(prepared, monkeypatch):

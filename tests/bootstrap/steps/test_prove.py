@@ -27,6 +27,7 @@ from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.calibration import calibrated_shape
 from warmtalk.weights.derived.prepared import read_plan
 from warmtalk.weights.derived.proof import COMPUTING, NOT_COMPUTING, code_digest, read_results, write_results
+from warmtalk.weights.derived.results import CheckResult
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="expects the variants that a CPU offers")
 
@@ -113,6 +114,22 @@ def test_with_a_proof_that_is_out_of_date_loading_proves_again_and_writes_nothin
     with pytest.raises(UnavailableError, match="further from the 16-bit"):
         warmtalk.load(profile)
     assert snapshot(proved.paths.proof) == before
+
+
+def test_a_pass_with_other_kernels_does_not_count(proved):
+    results = read_results(proved.paths.proof)
+    write_results(proved.paths.proof, results | {INT8: replace(results[INT8], kernels="hopper")})
+    warmtalk.load(replace(proved, backend="int8"))
+    assert read_results(proved.paths.proof)[INT8].kernels == "plain"
+
+
+def test_another_plan_is_proved_after_too_large_an_error_but_not_after_a_crash(proved):
+    other_plan = replace(proved, backend="int8", max_layer_error=0.09)
+    write_results(proved.paths.proof, {INT8: CheckResult("rejected", "far", errors=(0.5, 0.6), allowed=(0.4, 0.8))})
+    assert warmtalk.load(other_plan).dit.backend == "int8"
+    write_results(proved.paths.proof, {INT8: CheckResult("rejected", "SIGSEGV")})
+    with pytest.raises(UnavailableError, match="SIGSEGV"):
+        warmtalk.load(other_plan)
 
 
 def test_without_a_calibration_eight_bits_do_not_run(proved):

@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from warmtalk import Profile
 from warmtalk.kernels.attention import hopper
 from warmtalk.model.layers import attend
 from warmtalk.runtime.calibrate import calibrate
-from warmtalk.runtime.observer import centred, centred_attention, worst_head_error
+from warmtalk.runtime.observer import centred, centred_attention, linear_error, worst_head_error
 
 MAX_LAYER_ERROR = Profile().max_layer_error
 
@@ -65,6 +66,18 @@ def test_our_attention_passes_on_trained_activations(ours):
         pytest.skip("needs the Hugging Face hub")
     errors = [attention_error(ours, *widened(layer)).item() for layer in layers]
     assert len(errors) == 12 and max(errors) < MAX_LAYER_ERROR / 2, errors
+
+
+@pytest.mark.parametrize("outlier", [np.s_[:, 5], np.s_[5], np.s_[5, 5]], ids=["channel", "token", "value"])
+def test_an_outlier_in_a_linears_output_hides_no_error_and_its_own_is_not_hidden(outlier):
+    expected, noise = torch.randn(2, 512, 1024, generator=torch.Generator().manual_seed(0))
+    assert linear_error(expected + 0.2 * noise, expected) == pytest.approx(0.2, rel=0.01)
+    expected[outlier] = 10_000
+    assert relative_error(expected + 0.2 * noise, expected) < 0.02
+    assert linear_error(expected + 0.2 * noise, expected) == pytest.approx(0.2, rel=0.05)
+    wrong = expected.clone()
+    wrong[outlier] *= 1.2
+    assert linear_error(wrong, expected) == pytest.approx(0.2, rel=0.05)
 
 
 def test_a_feed_forward_whose_bound_is_loose_is_too_far_off_in_fp8(tiny_pipeline):

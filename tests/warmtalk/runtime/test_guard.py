@@ -145,6 +145,13 @@ def test_a_fault_in_q_is_caught_where_the_linear_and_the_kernel_each_look_right(
     assert plan.linears | plan.fp8_linears == {"blocks.1.self_attn.qkv"} and not plan.attentions
 
 
+def test_a_neuron_with_a_huge_bias_does_not_save_its_linear_from_promotion(hard):
+    pipeline = replace(hard, dit=deepcopy(hard.dit))
+    ffn = pipeline.dit.blocks[2].ffn
+    ffn[0].bias[10], ffn[2].weight[:, 10] = 1000, 0
+    assert "blocks.2.ffn.0" in choose_plan(asdict(calibrated(pipeline).measurements), "int8", LIMIT).fp8_linears
+
+
 def test_the_probe_starts_on_the_last_frames_of_the_measured_window(hard, calibration):
     last = torch.tensor(calibration.frames[-TINY.motion_frames :]).permute(3, 0, 1, 2) / 127.5 - 1
     torch.testing.assert_close(calibration.probe.latent[:, :2], hard.encode(last))

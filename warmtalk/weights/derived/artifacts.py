@@ -74,6 +74,9 @@ def valid_artifacts(workspace: WorkspaceState) -> Artifacts:
         chosen = calibration.read_plans(profile, has_fp8=not workspace.lacks_fp8)
         plans |= {format: plan for format, plan in chosen.items() if format not in plans}
     why_proof_stale = prepared.why_stale(workspace) or proof.folder(workspace).why_stale()
+    results = proof.current_results(workspace)
+    if why_proof_stale:  # an error may be the old weights' or the old plan's, and loading will measure it again
+        results = {name: each for name, each in proof.machine_rejections(workspace).items() if not each.is_too_far_off}
     return Artifacts(
         plans=plans,
         prepared=profile.paths.prepared if stored else None,
@@ -81,7 +84,7 @@ def valid_artifacts(workspace: WorkspaceState) -> Artifacts:
         engines_fingerprint=built,
         has_checkpoint=has_checkpoint,
         is_calibrated=True,
-        results=proof.machine_rejections(workspace) if why_proof_stale else proof.current_results(workspace),
+        results=results,
         proof_identity=None if why_proof_stale else proof.identity(profile.paths.proof),
         why_proof_stale=why_proof_stale,
     )
@@ -99,7 +102,7 @@ def find_artifacts(profile: Profile) -> Artifacts:
         if engines.can_be_built(workspace):
             advice = "`warmtalk restore --backend tensorrt` builds them"
         raise UnavailableError(f"The engines cannot be used ({engines.why_unusable(workspace)}); {advice}.")
-    if not artifacts.is_calibrated:  # the selection says what follows
+    if not artifacts.plans:  # the selection says what follows
         return artifacts
     if why := artifacts.why_proof_stale:
         log.warning("The restore is out of date (%s), so each start proves again until `warmtalk restore` runs.", why)

@@ -37,7 +37,7 @@ def why_stale(workspace: WorkspaceState) -> str | None:
         return f"it has layers in FP8, and {workspace.lacks_fp8}"
     if calibration.why_stale(workspace) or guard.holds(calibration.read_report(profile), plan, profile.max_layer_error):
         return None
-    return "more layers have to be promoted"
+    return f"a max_layer_error of {profile.max_layer_error:g} promotes more layers"
 
 
 def usable_plan(workspace: WorkspaceState) -> PrecisionPlan | None:

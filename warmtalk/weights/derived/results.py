@@ -36,6 +36,11 @@ class CheckResult:
     errors: tuple[float, float] | None = None  # over the whole result, and in its worst region
     allowed: tuple[float, float] | None = None
     engines: str | None = None  # the fingerprint of those that were tried
+    kernels: str | None = None  # those that loading selected for it, which a later start may select otherwise
+
+    @property
+    def is_too_far_off(self) -> bool:
+        return not all(error <= bound for error, bound in zip(self.errors or (), self.allowed or (), strict=True))
 
 
 Results = dict[str, CheckResult]  # by `Candidate`, as text
