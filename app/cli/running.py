@@ -126,4 +126,5 @@ def generate_locally(pipeline: warmtalk.Pipeline, inputs: Inputs, output: Path, 
     if inputs.dub:
         from warmtalk.pipeline.dubbing import gpu_wait
 
-        console.print(f"The GPU waited {gpu_wait(took, windows):.1f} s of that for decoding, blending and encoding.")
+        waited = gpu_wait(took, windows)
+        console.print(f"The GPU waited {waited:.1f} s of that between windows, for decoding, blending and encoding.")

@@ -94,6 +94,6 @@ class _TimedFootage:
 
 
 def gpu_wait(wall_seconds: float, windows: list[dict[str, float]]) -> float:
-    """How much of a job's time the GPU had nothing to do, given each window's seconds by stage."""
+    """How long the GPU had nothing to do between a job's windows, given each window's seconds by stage."""
     busy = sum(took for seconds in windows for stage, took in seconds.items() if stage != SOURCE_STAGE)
     return max(0, wall_seconds - busy)
