@@ -20,7 +20,7 @@ from warmtalk.config.geometry import CENTRE, Box, Focus, Size
 from warmtalk.config.limits import Limits
 from warmtalk.config.profile import Profile
 from warmtalk.config.settings import FPS, PRESETS, ResolvedSettings, Settings, parse_settings
-from warmtalk.config.windows import computed_frames
+from warmtalk.config.windows import WindowSpec, computed_frames
 from warmtalk.dubbing.tracking import track_face
 from warmtalk.errors import InputError
 from warmtalk.media.read.framing import framing, resize_and_crop
@@ -63,7 +63,7 @@ def preview_request(service: Service, request: Request, preview: Preview) -> Non
             _add_pictures(preview.shots[:SHOTS_SHOWN], request, service.profile.limits)
         preview.notes[WHOLE_FORM] = cold_start_notes(resolved, service.profile)
         if request.text or "audio" in request.files:
-            frames, computed = max(1, checked.frames), computed_frames(checked.windows)
+            frames = max(1, checked.frames)
             if request.text:
                 _check_later_prompts(resolved, frames / FPS, preview)
             preview.video = {
@@ -71,20 +71,20 @@ def preview_request(service: Service, request: Request, preview: Preview) -> Non
                 "estimated": bool(request.text),
                 "size": str(checked.track.video_size if checked.track else resolved.video_size),
                 "takes": resolved.takes,
-                "run_seconds": service.estimator.estimate(resolved, computed),
-                "preset_seconds": _seconds_by_preset(service, request.settings, resolved, computed),
+                "run_seconds": service.estimator.estimate(resolved, computed_frames(checked.windows)),
+                "preset_seconds": _seconds_by_preset(service, request.settings, resolved, checked.windows),
             }
 
 
 def _seconds_by_preset(
-    service: Service, asked: Settings, resolved: ResolvedSettings, computed: int
+    service: Service, asked: Settings, resolved: ResolvedSettings, windows: list[WindowSpec]
 ) -> dict[str, float | None]:
     """How long one take would be with each preset that goes with the other settings."""
     seconds = {}
     for preset in PRESETS:
         with suppress(InputError):
             settings = replace(asked, preset=preset, size=resolved.size).resolved(service.profile, Size(1, 1))
-            seconds[str(preset)] = service.estimator.estimate(settings, computed)
+            seconds[str(preset)] = service.estimator.estimate(settings, computed_frames(windows))
     return seconds
 
 

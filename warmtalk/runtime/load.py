@@ -24,11 +24,10 @@ from warmtalk.pipeline.memory import apply_residency, limit_fragmentation
 from warmtalk.runtime import tensorrt
 from warmtalk.runtime.device import DeviceChecks, choose_device, compute_dtype
 from warmtalk.runtime.select import select_runtime
-from warmtalk.runtime.verify import needs_proof, vae_kernels, verify_fast_vae, verify_if_untried, verify_pipeline
+from warmtalk.runtime.verify import needs_proof, verify_pipeline, verify_selected_vae
 from warmtalk.weights import layout
 from warmtalk.weights.checkpoint import Checkpoint, open_adapter, open_checkpoint
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.results import vae_candidate
 from warmtalk.weights.encoders import load_audio_encoder, load_image_encoder, load_text_encoder, load_vae
 from warmtalk.weights.lora import open_lora
 from warmtalk.weights.prepared import Prepared, open_prepared
@@ -54,9 +53,7 @@ def load_on_device(
     checks = DeviceChecks(device, weights)
     while True:  # each further round follows a new result
         runtime = select_runtime(profile, checks, artifacts)
-        check_vae = partial(verify_fast_vae, profile, checks, runtime.fp16_vae_encoder)
-        vae = vae_candidate(profile), vae_kernels(runtime.fp16_vae_encoder)
-        if runtime.fast_vae and not verify_if_untried(*vae, check_vae, profile, artifacts):
+        if runtime.fast_vae and not verify_selected_vae(profile, checks, runtime.fp16_vae_encoder, artifacts):
             continue
         fallback = runtime.without_engines()
         if runtime.engines and needs_proof(fallback.variant, fallback.kernels, artifacts):  # which is their baseline

@@ -30,7 +30,7 @@ SAMPLED_OUTPUTS = 1024  # and on about this many of its output channels. Each fo
 SAMPLED_QUERIES = 256  # an attention's on about this many queries, against all keys
 SAMPLED_HEADS = 10  # of an attention in one forward. The next forward takes the next ten
 KEPT_TOKENS = 32  # of each forward, until a layer's range is known and a static scale can be tried on them
-OUTLIER = 4  # times the median norm of a linear's output channels, or of its tokens
+OUTLIER_FACTOR = 4  # a channel or a token is an outlier if its norm is over this many times the median
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,11 @@ def worst_head_error(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def linear_error(actual: Tensor, expected: Tensor) -> Tensor:
-    """Of [tokens, channels]: as they are, or with the outliers scaled down, since those would hide all the others."""
+    """Of [tokens, channels]. Outliers would hide the others' error, so it is also taken with them scaled down."""
     both = torch.stack([actual.float(), expected.float()])
     for axis in (0, 1):
         norms = torch.linalg.vector_norm(both[1], dim=axis, keepdim=True)
-        both /= norms.clamp_min(OUTLIER * norms.median() + 1e-12)
+        both /= norms.clamp_min(OUTLIER_FACTOR * norms.median() + 1e-12)
     return torch.maximum(relative_error(actual, expected), relative_error(*both))
 
 

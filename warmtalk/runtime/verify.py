@@ -28,7 +28,7 @@ from warmtalk.request.inputs import Inputs, read_inputs
 from warmtalk.runtime.device import DeviceChecks, tf32_products
 from warmtalk.weights.derived import calibration, proof
 from warmtalk.weights.derived.artifacts import Artifacts
-from warmtalk.weights.derived.results import Candidate, CheckResult, has_passed, is_transient
+from warmtalk.weights.derived.results import Candidate, CheckResult, has_passed, is_transient, vae_candidate
 from warmtalk.weights.encoders import load_vae
 
 Errors = tuple[float, float]  # over the whole result, and in its worst region
@@ -55,7 +55,13 @@ def measure_errors(actual: Tensor, expected: Tensor) -> Errors:
 def verify_pipeline(pipeline: DevicePipeline, artifacts: Artifacts) -> bool:
     """Whether a newly loaded pipeline may serve."""
     verify, runtime = partial(verify_dit, pipeline, artifacts), pipeline.runtime
-    return verify_if_untried(runtime.variant, runtime.kernels, verify, pipeline.profile, artifacts)
+    return _verify_if_needed(runtime.variant, runtime.kernels, verify, pipeline.profile, artifacts)
+
+
+def verify_selected_vae(profile: Profile, checks: DeviceChecks, fp16_encoder: bool, artifacts: Artifacts) -> bool:
+    """Whether the fast VAE may serve."""
+    verify = partial(verify_fast_vae, profile, checks, fp16_encoder)
+    return _verify_if_needed(vae_candidate(profile), _vae_kernels(fp16_encoder), verify, profile, artifacts)
 
 
 def needs_proof(candidate: Candidate, kernels: str, artifacts: Artifacts) -> bool:
@@ -64,7 +70,7 @@ def needs_proof(candidate: Candidate, kernels: str, artifacts: Artifacts) -> boo
     return artifacts.is_calibrated and not is_proved
 
 
-def verify_if_untried(
+def _verify_if_needed(
     candidate: Candidate, kernels: str, verify: Callable[[], CheckResult], profile: Profile, artifacts: Artifacts
 ) -> bool:
     """Whether it may serve. A new result is added to `artifacts`, and to the workspace's proof if that is valid."""
@@ -158,10 +164,10 @@ def _simulate(probe: Probe, dit: Dit) -> Tensor:
 def verify_fast_vae(profile: Profile, checks: DeviceChecks, fp16_encoder: bool) -> CheckResult:
     vae = load_vae(checks.weights, checks.device)
     result = verify_vae(vae, *vae_functions(vae, True, fp16_encoder), profile)
-    return replace(result, kernels=vae_kernels(fp16_encoder))
+    return replace(result, kernels=_vae_kernels(fp16_encoder))
 
 
-def vae_kernels(fp16_encoder: bool) -> str:
+def _vae_kernels(fp16_encoder: bool) -> str:
     return "fp16 encoder" if fp16_encoder else "fp32 encoder"
 
 

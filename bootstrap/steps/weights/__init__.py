@@ -41,7 +41,7 @@ def check(context: StepContext) -> StepCheck:
 
 
 def _why_the_dit_is_needed(workspace: WorkspaceState) -> str:
-    """Whoever brought prepared weights expects a short download, and may rather change the profile."""
+    """Said before the download, which a user with a backup can often avoid by changing the profile."""
     has_only_prepared = workspace.profile.paths.prepared.exists() and workspace.missing_checkpoint_files()
     why = has_only_prepared and prepared.why_stale(workspace)
     return f"; the prepared weights cannot replace the DiT's: {why}" if why else ""

@@ -20,14 +20,16 @@ from warmtalk.backends import attention
 from warmtalk.backends.dit import Dit
 from warmtalk.config.runtime import Variant
 from warmtalk.model.layers import attend, relative_error
+from warmtalk.runtime.device import DeviceChecks
 from warmtalk.runtime.select import Capabilities
-from warmtalk.runtime.verify import sample_inputs
+from warmtalk.runtime.verify import sample_inputs, verify_selected_vae
 from warmtalk.system.process import ChildError
 from warmtalk.weights.derived.artifacts import Artifacts
 from warmtalk.weights.derived.calibration import calibrated_shape
 from warmtalk.weights.derived.prepared import read_plan
 from warmtalk.weights.derived.proof import COMPUTING, NOT_COMPUTING, code_digest, read_results, write_results
 from warmtalk.weights.derived.results import CheckResult
+from warmtalk.weights.tensors import WeightsFolder
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="expects the variants that a CPU offers")
 
@@ -121,6 +123,14 @@ def test_a_pass_with_other_kernels_does_not_count(proved):
     write_results(proved.paths.proof, results | {INT8: replace(results[INT8], kernels="hopper")})
     warmtalk.load(replace(proved, backend="int8"))
     assert read_results(proved.paths.proof)[INT8].kernels == "plain"
+
+
+def test_the_fast_vae_is_proved_again_only_if_its_encoder_differs(proved, monkeypatch):
+    plain = mock.Mock(side_effect=lambda vae, *_: (vae.encode, vae.decode))  # its kernels need a GPU
+    monkeypatch.setattr("warmtalk.runtime.verify.vae_functions", plain)
+    checks, artifacts = DeviceChecks(torch.device("cpu"), WeightsFolder.of(proved)), Artifacts(is_calibrated=True)
+    for fp16_encoder, proofs in [(False, 1), (False, 1), (True, 2)]:
+        assert verify_selected_vae(proved, checks, fp16_encoder, artifacts) and plain.call_count == proofs
 
 
 def test_another_plan_is_proved_after_too_large_an_error_but_not_after_a_crash(proved):

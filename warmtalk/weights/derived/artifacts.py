@@ -74,9 +74,10 @@ def valid_artifacts(workspace: WorkspaceState) -> Artifacts:
         chosen = calibration.read_plans(profile, has_fp8=not workspace.lacks_fp8)
         plans |= {format: plan for format, plan in chosen.items() if format not in plans}
     why_proof_stale = prepared.why_stale(workspace) or proof.folder(workspace).why_stale()
-    results = proof.current_results(workspace)
     if why_proof_stale:  # an error may be the old weights' or the old plan's, and loading will measure it again
         results = {name: each for name, each in proof.machine_rejections(workspace).items() if not each.is_too_far_off}
+    else:
+        results = proof.current_results(workspace)
     return Artifacts(
         plans=plans,
         prepared=profile.paths.prepared if stored else None,

@@ -36,7 +36,7 @@ class CheckResult:
     errors: tuple[float, float] | None = None  # over the whole result, and in its worst region
     allowed: tuple[float, float] | None = None
     engines: str | None = None  # the fingerprint of those that were tried
-    kernels: str | None = None  # those that loading selected for it, which a later start may select otherwise
+    kernels: str | None = None  # which ran. A pass does not count for others
 
     @property
     def is_too_far_off(self) -> bool:
